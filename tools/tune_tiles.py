@@ -19,9 +19,9 @@ import torch
 
 import moe_dispatch
 from moe_dispatch.backend import Call, Problem
+from moe_dispatch_backends.common.launch import Launch, sample_call
 from moe_dispatch_backends.triton import plan, tables, tiles
-from moe_dispatch_backends.triton.launch import Launch
-from moe_dispatch_backends.triton.layer import Layer, sample_call
+from moe_dispatch_backends.triton.layer import Layer
 from moe_dispatch_backends.triton.tiles import Step, Tile
 
 TOKENS = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)

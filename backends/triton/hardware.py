@@ -24,7 +24,3 @@ def has_fp8(target: Target) -> bool:
 
 def has_tma(target: Target) -> bool:
     return (target.capability or 0) >= 90
-
-
-def has_dependent_launch(target: Target) -> bool:
-    return (target.capability or 0) >= 90

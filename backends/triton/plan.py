@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from moe_dispatch.backend import Problem
 
+from ..common.sizes import tokens_that_fit
 from . import tables, tiles
 from .tiles import Tile
 
-SCRATCH_BYTES = 2 << 30
-MOST_CHUNK_SLOTS = 1 << 20  # keeps grids and the sort's indices far inside 32 bits
 MOST_VECTOR_SLOTS = 16
 
 
@@ -32,16 +31,9 @@ def quantizes_activations(problem: Problem) -> bool:
 
 
 def chunk_tokens(problem: Problem) -> int:
-    """The most tokens whose scratch fits in SCRATCH_BYTES."""
     slot_bytes = problem.hidden * problem.dtype.itemsize + 4
     slot_bytes += problem.intermediate * (6 if tiles.multiplies_in_fp8(problem) else problem.dtype.itemsize)
-    token_bytes = problem.slots_per_token * slot_bytes + 2 * problem.hidden * tiles.multiplies_in_fp8(problem)
-    return max(1, min(SCRATCH_BYTES // token_bytes, MOST_CHUNK_SLOTS // problem.slots_per_token))
-
-
-def sort_block(problem: Problem) -> tuple[int, int, int]:
-    """The ids that a sorting program reads at a step, the groups that a quantizing one does, and their warps."""
-    return (1024, 32, 4) if problem.tokens * problem.slots_per_token <= 2048 else (4096, 128, 8)
+    return tokens_that_fit(problem, slot_bytes, 2 * problem.hidden * tiles.multiplies_in_fp8(problem))
 
 
 def find_table(problem: Problem) -> tables.Table | None:

@@ -6,9 +6,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_dispatch.backend import Projection, Target
 
+from ..common.launch import constants
 from . import hardware
 from .kernels.operands import Matrices, Strided
-from .launch import constants
 
 
 class Weights:

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from moe_dispatch.backend import RoutingRule
 
+from ..common.launch import Launch, constants
+from ..common.sizes import padded
 from .kernels import route as kernel
-from .launch import Launch, constants
-from .sizes import padded
 
 
 def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:

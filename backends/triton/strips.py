@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moe_dispatch.backend import Problem
 
-from .sizes import padded
+from ..common.sizes import padded
 from .tiles import Step, matrix_shape
 
 

@@ -7,11 +7,10 @@ import torch
 
 from moe_dispatch.backend import Problem
 
+from ..common.sizes import ACTIVATION_GROUP, padded
 from . import hardware
-from .sizes import padded
 
 Step = Literal["up", "down"]
-ACTIVATION_GROUP = 128
 MOST_SUMS_PER_THREAD = 128  # fp32 accumulators; more spill out of 255 registers
 
 

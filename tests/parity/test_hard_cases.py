@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import moe_dispatch
 from moe_dispatch import ExpertWeights, registry
 from moe_dispatch_backends import reference
+from moe_dispatch_backends.common import sizes
 from moe_dispatch_backends.triton import plan
 from tests.support.backends import DEVICE
 from tests.support.cases import Case, each_quant, make_case, make_topk, normal, same_bits, tiny_and_sorted
@@ -136,7 +137,7 @@ def batch_sizes_around_thresholds(case, most=1100):
 
     def choice(tokens):
         problem = moe_dispatch.explain(case.weights, tokens=tokens, k=2, quant=case.quant, device="sm90").problem
-        return plan.is_tiny(problem) or (plan.tiling(problem), plan.sort_block(problem))
+        return plan.is_tiny(problem) or (plan.tiling(problem), sizes.sort_block(2 * tokens))
 
     choices = {tokens: choice(tokens) for tokens in range(1, most)}
     return sorted({t + side for t in range(1, most - 1) if choices[t] != choices[t + 1] for side in (0, 1)})
@@ -144,9 +145,9 @@ def batch_sizes_around_thresholds(case, most=1100):
 
 def test_both_sides_of_every_threshold(backend, quant):
     case = make_case(1100, hidden=128, experts=8, quant=quant)
-    sizes = batch_sizes_around_thresholds(case)
-    assert len(sizes) >= 8
-    for tokens in sizes:
+    batches = batch_sizes_around_thresholds(case)
+    assert len(batches) >= 8
+    for tokens in batches:
         check(case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens], ids=case.ids[:tokens]), backend)
 
 
@@ -157,7 +158,7 @@ def test_both_sides_of_the_largest_tiny_batch(backend, quant, tokens):
 
 @pytest.mark.parametrize("combine", [True, False])
 def test_chunks(backend, quant, combine, monkeypatch):
-    monkeypatch.setattr(plan, "SCRATCH_BYTES", 40_000)
+    monkeypatch.setattr(sizes, "SCRATCH_BYTES", 40_000)
     monkeypatch.setattr(reference, "SCRATCH_BYTES", 40_000)
     case = make_case(61, quant=quant, shared=1, combine=combine)
     assert 1 < plan.chunk_tokens(case.explain(backend).problem) < 30

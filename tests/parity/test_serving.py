@@ -10,7 +10,7 @@ import triton
 
 import moe_dispatch
 from moe_dispatch import UnsupportedError, registry
-from moe_dispatch_backends.triton import plan
+from moe_dispatch_backends.common import sizes
 from tests.support.cases import each_quant, make_case, make_topk, normal, same_bits, tiny_and_sorted
 from tests.support.oracle import accepted, assert_within, check, expected
 
@@ -156,10 +156,10 @@ def test_the_tensors_device_is_used(backend):
 
 @each_quant
 def test_scratch_stops_growing(quant, monkeypatch):
-    monkeypatch.setattr(plan, "SCRATCH_BYTES", 16 << 20)
+    monkeypatch.setattr(sizes, "SCRATCH_BYTES", 16 << 20)
     case = make_case(100_000, quant=quant)
     out = check(case, "triton")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     case.run("triton", out=out)
-    assert torch.cuda.max_memory_allocated() - before <= plan.SCRATCH_BYTES
+    assert torch.cuda.max_memory_allocated() - before <= sizes.SCRATCH_BYTES

@@ -13,8 +13,9 @@ from triton.backends.compiler import GPUTarget
 
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain
 from moe_dispatch.backend import RoutingRule, Target
+from moe_dispatch_backends.common.launch import sample_call
 from moe_dispatch_backends.triton import routing, tiles
-from moe_dispatch_backends.triton.layer import Layer, sample_call
+from moe_dispatch_backends.triton.layer import Layer
 from tests.support.tiles import FOREIGN
 
 

@@ -7,7 +7,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moe_dispatch_backends.triton import hardware, strips
+from moe_dispatch_backends.common import launch
+from moe_dispatch_backends.triton import strips
 
 TORCH_DTYPES = {"fp8e4nv": torch.float8_e4m3fn, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 Builder = interpreter.InterpreterBuilder
@@ -87,4 +88,4 @@ def correct():
     interpreter.GridExecutor.__call__ = _launch
     interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     strips.by_formula = _taller_strip
-    hardware.has_dependent_launch = lambda target: False  # inline assembly
+    launch.has_dependent_launch = lambda target: False  # inline assembly

@@ -1,21 +1,6 @@
-"""Device code. Names in capitals are known at compile time.
+"""Device code, by the conventions of `common.kernels`."""
 
-Triton 3.6 limits what a tuple argument may do: one that holds None can't itself be compared with None,
-and it can't hold a tensor descriptor.
-"""
+from . import grouped, route, vector
 
-from . import combine, grouped, quantize, route, sort, vector
-
-# Triton's hash of a kernel depends on which kernels it has hashed before. A fixed order lets every process find
-# what another has compiled.
-for _kernel in (
-    sort.sort_and_quantize,
-    quantize.quantize_rows,
-    grouped.grouped_up,
-    grouped.grouped_down,
-    combine.combine,
-    vector.vector_up,
-    vector.vector_down,
-    route.route,
-):
+for _kernel in (grouped.grouped_up, grouped.grouped_down, vector.vector_up, vector.vector_down, route.route):
     hash(_kernel)

@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
-from .activation import Activation, activate, activate_gated
+from ...common.kernels.activation import Activation, activate, activate_gated
+from ...common.kernels.ordering import follow_previous_kernel
+from ...common.kernels.quantize import to_e4m3
+from ...common.kernels.rows import GROUP, Rows, within
+from ...common.kernels.slots import Slots, input_weight
+from ...common.kernels.sort import Sorted
 from .matmul import Tile, multiply
-from .operands import GROUP, Matrices, Rows, load_bias, within
-from .ordering import follow_previous_kernel
-from .quantize import to_e4m3
-from .slots import Slots, input_weight
-from .sort import Sorted, find_expert, find_tile
+from .operands import Matrices, load_bias
+from .schedule import find_expert, find_tile
 
 
 @triton.jit

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .operands import GROUP, Matrices, Rows, decode, load_scales, load_weights, within
+from ...common.kernels.rows import GROUP, Rows, within
+from .operands import Matrices, decode, load_scales, load_weights
 
 
 class Tile(NamedTuple):

@@ -1,11 +1,11 @@
-"""Weights and activations as kernels take them, and how each is read."""
+"""Weights as kernels take them, and how they are read."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-GROUP = tl.constexpr(128)  # columns of a quantized activation row that share a scale
+from ...common.kernels.rows import within
 
 
 class Strided(NamedTuple):
@@ -27,22 +27,6 @@ class Matrices(NamedTuple):
     K: tl.constexpr
     SCALE_N: tl.constexpr  # the block that shares a scale
     SCALE_K: tl.constexpr
-
-
-class Rows(NamedTuple):
-    """Contiguous activations."""
-
-    data: tl.tensor
-    scales: tl.tensor | None  # one per row and GROUP columns, if the data is e4m3
-
-
-@triton.jit
-def within(start: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """The mask of an aligned block. It costs nothing where blocks fit evenly."""
-    if SIZE % BLOCK == 0:
-        return tl.full([BLOCK], True, tl.int1)
-    else:
-        return start + tl.arange(0, BLOCK) < SIZE
 
 
 @triton.jit

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .activation import Activation, activate, activate_gated
-from .operands import Matrices, decode, load_bias, load_scales, load_weights, within
-from .ordering import follow_previous_kernel
-from .slots import Slots, expert_of, input_weight, output_weight
+from ...common.kernels.activation import Activation, activate, activate_gated
+from ...common.kernels.ordering import follow_previous_kernel
+from ...common.kernels.rows import within
+from ...common.kernels.slots import Slots, expert_of, input_weight, output_weight
+from .operands import Matrices, decode, load_bias, load_scales, load_weights
 
 
 class Strip(NamedTuple):

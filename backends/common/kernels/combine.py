@@ -3,14 +3,15 @@
 import triton
 import triton.language as tl
 
-from .operands import within
 from .ordering import follow_previous_kernel
+from .rows import within
 from .slots import Slots, expert_of, output_weight
 
 
 @triton.jit
 def combine(
     rows: tl.tensor,
+    row_of_slot: tl.tensor | None,
     out: tl.tensor,
     slots: Slots,
     terms: int,
@@ -19,7 +20,7 @@ def combine(
     BLOCK_SLOTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Each row of `out` is the sum of `terms` consecutive weighted slots of `rows`, in fp32 and a fixed order."""
+    """Each row of `out` is the sum of `terms` consecutive weighted slots, in fp32 and a fixed order."""
     follow_previous_kernel(OVERLAP)
     out_row, h = tl.program_id(0) // tl.cdiv(H, BLOCK_H), tl.program_id(0) % tl.cdiv(H, BLOCK_H) * BLOCK_H
     columns, inside = h + tl.arange(0, BLOCK_H), within(h, BLOCK_H, H)
@@ -27,10 +28,14 @@ def combine(
     for start in range(0, terms, BLOCK_SLOTS):
         term = start + tl.arange(0, BLOCK_SLOTS)
         slot = out_row * terms + term
+        if row_of_slot is not None:
+            row = tl.load(row_of_slot + slot, mask=term < terms, other=-1)
+        else:
+            row = tl.where(expert_of(slots, slot, term < terms) >= 0, slot, -1)
         # Nothing wrote a skipped slot's row, and its weight may be NaN: both are selected away.
-        live = expert_of(slots, slot, term < terms) >= 0
+        live = row >= 0
         weight = tl.where(live, output_weight(slots, slot, term < terms), 0.0)
-        pointers = rows + slot.to(tl.int64)[:, None] * H + columns[None, :]
+        pointers = rows + row.to(tl.int64)[:, None] * H + columns[None, :]
         values = tl.load(pointers, mask=live[:, None] & inside[None, :], other=0.0)
         total += tl.sum(values.to(tl.float32) * weight[:, None], axis=0)
     tl.store(out + out_row.to(tl.int64) * H + columns, total, mask=inside)

@@ -1,0 +1,26 @@
+"""Activations as kernels take them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..sizes import ACTIVATION_GROUP
+
+GROUP = tl.constexpr(ACTIVATION_GROUP)
+
+
+class Rows(NamedTuple):
+    """Contiguous activations."""
+
+    data: tl.tensor
+    scales: tl.tensor | None  # if the data is e4m3: one for each row and GROUP columns, or for each row
+
+
+@triton.jit
+def within(start: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """The mask of an aligned block. It costs nothing where blocks fit evenly."""
+    if SIZE % BLOCK == 0:
+        return tl.full([BLOCK], True, tl.int1)
+    else:
+        return start + tl.arange(0, BLOCK) < SIZE
