@@ -1,7 +1,7 @@
 """Runs a Mixture-of-Experts layer with one call, on the fastest backend that fits."""
 
 from .activations import Activation
-from .errors import InvalidInputError, MoEDispatchError, UnsupportedError
+from .errors import BuildError, InvalidInputError, MoEDispatchError, UnsupportedError
 from .formats import Format
 from .layer import explain, run
 from .quantized import QuantizedTensor
@@ -12,6 +12,7 @@ from .weights import ExpertWeights
 
 __all__ = [
     "Activation",
+    "BuildError",
     "Decision",
     "ExpertWeights",
     "Format",

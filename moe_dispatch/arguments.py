@@ -1,11 +1,13 @@
 """Checks the arguments of `run`, so that no backend has to."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .errors import InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
+from .formats import SMALLEST_SCALE
 from .quantized import QuantizedTensor
 from .weights import ExpertWeights
 
@@ -76,6 +78,9 @@ def check_scales(weights: ExpertWeights) -> None:
         if isinstance(matrices, QuantizedTensor) and not (finite := matrices.scales.isfinite()).all():
             name, expert = "w2" if matrices is weights.w2 else "w13", int((~finite).nonzero()[0, 0])
             raise InvalidInputError(f"weights: the scales of {name} must be finite, but expert {expert}'s are not")
+    for scale in weights.input_scales or ():
+        if not SMALLEST_SCALE <= scale.item() < math.inf:
+            raise InvalidInputError(f"weights: input_scales must be finite and above 0, got {scale.item()}")
 
 
 def check_ids(ids: Tensor, expert_map: Tensor | None, experts: int) -> None:

@@ -1,9 +1,22 @@
 """What the author of a backend may use."""
 
 from .capabilities import Backend, Capabilities
+from .configs import config_folders, read_config
 from .derived import derived
-from .devices import Target
+from .devices import Target, target_of
 from .problem import Call, Problem, RoutingRule
 from .weights import Projection
 
-__all__ = ["Backend", "Call", "Capabilities", "Problem", "Projection", "RoutingRule", "Target", "derived"]
+__all__ = [
+    "Backend",
+    "Call",
+    "Capabilities",
+    "Problem",
+    "Projection",
+    "RoutingRule",
+    "Target",
+    "config_folders",
+    "derived",
+    "read_config",
+    "target_of",
+]

@@ -2,8 +2,8 @@
 
 import importlib.util
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from .devices import Target
 from .errors import InvalidInputError, check_count, dtype_name, summary
 from .formats import Format
-from .problem import FEATURES, Call, Problem, RoutingRule
+from .problem import CONDITIONS, FEATURES, Call, Problem, RoutingRule
 from .weights import ExpertWeights
 
 
@@ -30,6 +30,9 @@ class Capabilities:
     untested: Collection[str] = ()  # architectures that it has never run on
     scorings: Collection[str] = ()  # those that its `route` takes
     most_routed_experts: int = 0  # the largest E that its `route` takes
+    needs: Collection[str] = ()  # keys of CONDITIONS
+    on_trial: Collection[str] = ()  # architectures where it is chosen automatically only after matching the reference
+    narrower: Mapping[str, "Capabilities"] = field(default_factory=dict, hash=False)  # further limits, by architecture
 
     def __post_init__(self) -> None:
         """A wrong declaration fails as its plugin loads, not in everyone's calls."""
@@ -42,13 +45,20 @@ class Capabilities:
             "requires",
             "untested",
             "scorings",
+            "needs",
+            "on_trial",
         ):
             listed = getattr(self, name)
             is_list = isinstance(listed, Collection) and not isinstance(listed, str)
             if not is_list and not (listed is None and name in ("architectures", "formats")):
                 raise InvalidInputError(f"{name} must be a list, got {summary(listed)}")
-        if unknown := set(self.features) - set(FEATURES):
-            raise InvalidInputError(f"features must be among {', '.join(FEATURES)}, got {unknown.pop()!r}")
+        for name, known in (("features", FEATURES), ("needs", CONDITIONS)):
+            if unknown := set(getattr(self, name)) - set(known):
+                raise InvalidInputError(f"{name} must be among {', '.join(known)}, got {unknown.pop()!r}")
+        if not isinstance(self.narrower, Mapping) or not all(
+            isinstance(c, Capabilities) for c in self.narrower.values()
+        ):
+            raise InvalidInputError(f"narrower must map architectures to Capabilities, got {summary(self.narrower)}")
         if not all(isinstance(name, str) and name.isidentifier() for name in self.requires):
             raise InvalidInputError(f"requires must name top-level modules, got {self.requires}")
         check_count("size_multiple", self.size_multiple, 1)
@@ -58,10 +68,17 @@ class Capabilities:
 def objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
     """Why the problem is outside the declaration; nothing if it is inside."""
     yield from device_objections(declared, problem.target)
-    if problem.dtype not in declared.dtypes:
-        yield f"takes {', '.join(map(dtype_name, declared.dtypes))}, not {dtype_name(problem.dtype)}"
+    general = list(_layer_objections(declared, problem))
+    yield from general
+    if not general and (narrower := declared.narrower.get(problem.target.architecture)):
+        yield from (f"{reason}, on {problem.target.architecture}" for reason in _layer_objections(narrower, problem))
+
+
+def _layer_objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
     if declared.formats is not None and problem.format not in declared.formats:
         yield f"does not support weights of {problem.format or 'plain floats'}"
+    if problem.dtype not in declared.dtypes:
+        yield f"takes {', '.join(map(dtype_name, declared.dtypes))}, not {dtype_name(problem.dtype)}"
     if problem.activation and problem.activation.name not in declared.activations:
         yield f"does not support the {problem.activation.name} activation"
     for feature in sorted(problem.features.difference(declared.features)):
@@ -69,6 +86,7 @@ def objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
     if problem.hidden % declared.size_multiple or problem.intermediate % declared.size_multiple:
         sizes = f"{problem.hidden} and {problem.intermediate}"
         yield f"needs H and I to be multiples of {declared.size_multiple}, not {sizes}"
+    yield from (f"needs {CONDITIONS[name]}" for name in declared.needs if name not in problem.conditions)
 
 
 def device_objections(declared: Capabilities, target: Target) -> Iterator[str]:
@@ -95,6 +113,18 @@ class Backend(ABC):
 
     def build(self, prepared: Any, problem: Problem) -> None:
         """Compiles what problems like this one need, whatever their tokens and k."""
+        return None
+
+    def is_compiled(self, target: Target) -> bool:
+        """False while it would wait for a slow compiler. It is then not chosen automatically."""
+        return True
+
+    def compile(self, target: Target) -> None:
+        """Does that slow work, with no need of the device, or raises `BuildError`."""
+        return None
+
+    def missing_tools(self, target: Target) -> str | None:
+        """What `compile` lacks and how to get it, as in "needs nvcc: ...". Asked only if it is not compiled."""
         return None
 
     def activation_format(self, problem: Problem) -> Format | None:

@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
 from typing import Annotated
 
@@ -16,10 +17,10 @@ from rich.table import Table
 from rich.text import Text
 
 from . import layer, registry
-from .capabilities import device_objections
-from .devices import default_device, target_of
-from .errors import MoEDispatchError
+from .devices import default_device, find_target, target_of
+from .errors import InvalidInputError, MoEDispatchError
 from .routing import route
+from .selection import obstacles, parse_request
 from .weights import ExpertWeights
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -78,16 +79,16 @@ def info() -> None:
     table = Table("backend", "priority", "here", "devices", "weights")
     for name, backend in registry.installed().backends.items():
         declared = backend.capabilities
-        devices = ", ".join(a for a in declared.architectures or ["any"] if a not in declared.untested)
-        if declared.untested:
-            devices += f"; not run on hardware: {', '.join(declared.untested)}"
+        devices = ", ".join(declared.architectures or ["any"])
         kinds = dict.fromkeys(format.element if format else "float" for format in declared.formats or ())
-        here = "no" if any(device_objections(declared, target)) else "yes"
+        here = "no" if obstacles(backend, target) else "yes" if backend.is_compiled(target) else "not built"
         table.add_row(*map(Text, (name, str(backend.priority), here, devices, ", ".join(kinds) or "all")))
     Console().print(table)
     for name, backend in registry.installed().backends.items():
-        for objection in device_objections(backend.capabilities, target):
-            print(f"{name} {objection}")
+        if untested := backend.capabilities.untested:
+            print(f"{name} is compiled, not run on hardware, for {', '.join(untested)}")
+        for obstacle in obstacles(backend, target):
+            print(f"{name} {obstacle}")
     for name, failure in registry.installed().failures.items():
         print(f"plugin {name} failed to load: {failure}")
 
@@ -111,6 +112,26 @@ def explain(
     decision = layer.explain(weights, tokens=tokens, k=k, quant=quant, device=where, backend=backend)
     print(decision)
     raise typer.Exit(decision.backend is None)
+
+
+@app.command()
+def build(
+    arch: Annotated[str | None, typer.Option(help="sm90, sm100 or a card's name. By default the GPU here.")] = None,
+    backend: Annotated[str | None, typer.Option(help="Backends to build: a,b. By default all.")] = None,
+) -> None:
+    """Compiles the backends that need nvcc, so that `run` can choose them. It needs no GPU."""
+    target, installed = find_target(arch or default_device()), registry.installed().backends
+    if target.capability is None:
+        raise InvalidInputError(f"--arch must name an NVIDIA architecture, such as sm90; {target} is not one")
+    able = [
+        b for b in installed.values() if target.architecture in (b.capabilities.architectures or [target.architecture])
+    ]
+    chosen = [installed[name] for name in parse_request(backend).names] if backend else able
+    if unable := [b.name for b in chosen if b not in able]:
+        raise InvalidInputError(f"--backend must name backends that run on {target.architecture}, got {unable[0]}")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda b: b.compile(target), chosen))
+    print(f"ready for {target.architecture}: {', '.join(b.name for b in chosen)}")
 
 
 def _median_seconds(call: Callable[[], object], device: torch.device) -> float:

@@ -1,13 +1,14 @@
 """`run` as torch.compile sees it: one op of tensors and plain values, with selection and caches inside it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from .activations import Activation
+from .derived import not_kept
 from .dispatch import Options, execute, output_shape
 from .formats import Format
 from .gradients import forward_only, needs_grad, refuse_backward_of
@@ -35,6 +36,7 @@ def run(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: 
         weights.bias2,
         weights.interleaved,
         weights.shared,
+        list(weights.input_scales or ()),
         lasting,
         activation.name,
         bool(activation.gated),
@@ -44,7 +46,7 @@ def run(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: 
         activation.up_offset,
         activation.gate_cap,
         activation.up_cap,
-        options.quant,
+        weights._default_quant() if options.quant is None else options.quant,
         options.backend if options.backend is None or isinstance(options.backend, str) else ",".join(options.backend),
         options.routed_scaling_factor,
         options.expert_map,
@@ -75,6 +77,7 @@ def _run_op(
     bias2: Tensor | None,
     interleaved: bool,
     shared: int,
+    input_scales: Sequence[Tensor],
     lasting: bool,
     activation: str,
     gated: bool,
@@ -112,18 +115,11 @@ def _run_op(
         bias2=bias2,
         interleaved=interleaved,
         shared=shared,
+        input_scales=(input_scales[0], input_scales[1]) if input_scales else None,
     )
     options = Options(quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
-    return execute(hidden, weights if lasting else _unshared(weights, quant), topk_weights, topk_ids, options)
-
-
-def _unshared(weights: ExpertWeights, quant: str | None) -> ExpertWeights:
-    """Weights whose run neither reads nor writes what is kept for these tensors."""
-    if weights.format is None:
-        return weights if quant is None else weights.quantize(quant)
-    if isinstance(weights.w13, QuantizedTensor) and weights._splits_for(weights.format):  # row scales are derived
-        weights.w13 = replace(weights.w13, scales=weights.w13.scales.clone())
-    return weights
+    with nullcontext() if lasting else not_kept():
+        return execute(hidden, weights, topk_weights, topk_ids, options)
 
 
 @_run_op.register_fake

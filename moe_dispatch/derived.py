@@ -1,8 +1,10 @@
 """Keeps what is computed from a weight tensor for as long as that tensor's storage lives and is unchanged."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
@@ -18,6 +20,7 @@ _entries = weakref.WeakKeyDictionary()
 _unfinished: list[torch.cuda.Event] = []
 _refreshes = 0
 _lock = threading.RLock()
+_keeping = ContextVar("keeping", default=True)
 
 
 def derived(source: Tensor, tag: Hashable, make: Callable[[], Value]) -> Value:
@@ -25,6 +28,8 @@ def derived(source: Tensor, tag: Hashable, make: Callable[[], Value]) -> Value:
 
     The result must not hold `source` or a view of it, or neither is ever freed.
     """
+    if not _keeping.get():
+        return make()
     view = (tag, source.storage_offset(), source.shape, source.stride(), source.dtype)
     state = (source.data_ptr(), _version(source))
     with _lock:
@@ -41,6 +46,16 @@ def derived(source: Tensor, tag: Hashable, make: Callable[[], Value]) -> Value:
             if source.is_cuda:
                 _unfinished.append(torch.cuda.current_stream(source.device).record_event())
         return cast(Value, entries[view][1])
+
+
+@contextlib.contextmanager
+def not_kept() -> Iterator[None]:
+    """Within it, `derived` neither reads nor writes what is kept."""
+    before = _keeping.set(False)
+    try:
+        yield
+    finally:
+        _keeping.reset(before)
 
 
 def wait_for_derived(device: torch.device) -> None:

@@ -11,8 +11,10 @@ from .activations import Activation
 from .derived import wait_for_derived
 from .devices import Target, is_capturing, target_of
 from .errors import InvalidInputError, UnsupportedError, check_device, dtype_name
-from .formats import find_scheme
+from .formats import ELEMENTS, PER_TOKEN, STATIC, Format, find_scheme
 from .problem import Call, Problem
+from .quantized import check_packable
+from .readiness import make_ready
 from .selection import Preference, choose, parse_request
 from .weights import ExpertWeights
 
@@ -40,7 +42,7 @@ def describe(
     k: int,
     capturing: bool = False,
 ) -> Problem:
-    scheme = find_scheme(options.quant, weights.format)
+    scheme = find_scheme(weights._default_quant() if options.quant is None else options.quant, weights.format)
     if scheme is None and dtype != weights.dtype:
         raise InvalidInputError(
             f"hidden is {dtype_name(dtype)} but the weights are {dtype_name(weights.dtype)}; cast one to the other"
@@ -53,6 +55,10 @@ def describe(
             "for weights that hold only some of a layer's experts, pass expert_map"
         )
     converting = scheme.weights if scheme and not weights.format else None
+    if converting:
+        check_packable(converting, hidden, intermediate)
+    activation_format = scheme.activations if scheme else None
+    static = weights.input_scales is not None and activation_format == PER_TOKEN
     activation = weights.activation if isinstance(weights.activation, Activation) else None
     split = isinstance(weights.w13, tuple) or (converting is not None and weights._splits_for(converting))
     features = {
@@ -69,6 +75,12 @@ def describe(
         "weight_on_input": options.weight_on_input,
         "uncombined": not options.combine,
         "graph_capture": capturing,
+        "static_scales": static,
+    }
+    conditions = {
+        "aligned_rows": _has_aligned_rows(weights, converting),
+        "unmixed_blocks": split or weights.format is None or not weights._splits_for(weights.format),
+        "quantized_activations": activation_format is not None,
     }
     return Problem(
         target=target,
@@ -80,10 +92,24 @@ def describe(
         hidden=hidden,
         intermediate=intermediate,
         format=converting or weights.format,
-        activation_format=scheme.activations if scheme else None,
+        activation_format=STATIC if static else activation_format,
         activation=activation,
         features=frozenset(name for name, used in features.items() if used),
+        conditions=frozenset(name for name, holds in conditions.items() if holds),
+        all_experts=None if options.expert_map is None else routed,
     )
+
+
+def _has_aligned_rows(weights: ExpertWeights, converting: Format | None) -> bool:
+    if converting:
+        element = ELEMENTS[converting.element]
+        return all(size // element.per_item * element.storage.itemsize % 16 == 0 for size in weights.w2.shape[1:])
+    for matrices in weights._matrices():
+        data = matrices if isinstance(matrices, Tensor) else matrices.data
+        expert, row, column = data.stride()
+        if column != 1 or not expert or not row or (data.data_ptr() | (expert | row) * data.itemsize) % 16:
+            return False
+    return True
 
 
 def execute(
@@ -99,7 +125,8 @@ def execute(
         check_device("expert_map", expert_map.device, "hidden", device)
     tokens, capturing = hidden.numel() // width, is_capturing(device)
     problem = describe(weights, options, target_of(device), hidden.dtype, tokens, k, capturing)
-    backend = choose(problem, parse_request(options.backend))
+    request = parse_request(options.backend)
+    choose(problem, request)  # an empty batch is refused as a full one would be
 
     if out is not None and _can_write_directly(out, hidden, (topk_weights, topk_ids, *weights._tensors())):
         result = out
@@ -109,7 +136,7 @@ def execute(
 
     if tokens and not hidden.is_meta:
         with torch.cuda.device_of(hidden):
-            prepared = weights._prepared_for(backend, problem.format)
+            backend, prepared = make_ready(weights, problem, request)
             wait_for_derived(device)
             if os.environ.get("MOE_DISPATCH_CHECK", "0") not in ("", "0"):
                 _check_values(weights, topk_ids, expert_map, problem)

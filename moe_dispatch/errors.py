@@ -20,6 +20,10 @@ class UnsupportedError(MoEDispatchError, RuntimeError):
     """The input is valid, but what it asks for can't be done here."""
 
 
+class BuildError(UnsupportedError):
+    """A backend's native code could not be compiled or loaded."""
+
+
 def summary(value: Any) -> str:
     """What came, short enough for a message."""
     if isinstance(value, torch.Tensor):

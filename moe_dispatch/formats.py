@@ -17,6 +17,7 @@ class Element:
     storage: torch.dtype
     largest: float
     per_item: int = 1  # values in one item of `storage`, along a row
+    scale_dtype: torch.dtype = torch.float32  # when converting
 
     def encode(self, values: Tensor) -> Tensor:
         return values.clamp(-self.largest, self.largest).to(self.storage)
@@ -25,7 +26,21 @@ class Element:
         return data.float()
 
 
-ELEMENTS = {"e4m3": Element(torch.float8_e4m3fn, largest=448.0)}
+class Int4(Element):
+    """-8 to 7, each stored plus 8, the even column in a byte's low half: compressed-tensors' and GPTQ's nibbles."""
+
+    def encode(self, values: Tensor) -> Tensor:
+        nibbles = (values.round().clamp(-8, 7) + 8).to(torch.uint8)
+        return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+
+    def decode(self, data: Tensor) -> Tensor:
+        return torch.stack([data & 15, data >> 4], -1).flatten(-2).float() - 8
+
+
+ELEMENTS = {
+    "e4m3": Element(torch.float8_e4m3fn, largest=448.0),
+    "int4": Int4(torch.uint8, largest=7.0, per_item=2, scale_dtype=torch.bfloat16),
+}
 
 
 @dataclass(frozen=True)
@@ -53,24 +68,25 @@ class Format:
         """The block's size within a matrix of this shape."""
         return self.block[0] or rows, self.block[1] or columns
 
-    def round(self, values: Tensor) -> Tensor:
-        """A matrix as it would be after quantizing, in fp32."""
-        return self._decode(*self._encode(values))
+    def round(self, values: Tensor, scale: Tensor | None = None) -> Tensor:
+        """A matrix as it would be after quantizing, in fp32. Every block takes `scale`, if one is given."""
+        return self._decode(*self.encode(values, scale))
 
     def _grid_of(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of the scales of a matrix of this shape."""
         height, width = self.block_of(rows, columns)
         return -(-rows // height), -(-columns // width)
 
-    def _encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The data and fp32 scales of [..., rows, columns]. Kernels repeat this arithmetic bit for bit."""
+    def encode(self, values: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The data and scales of [..., rows, columns]. Kernels repeat this arithmetic bit for bit."""
         element = ELEMENTS[self.element]
         *stack, rows, columns = values.shape
         (height, width), (down, across) = self.block_of(rows, columns), self._grid_of(rows, columns)
         padded = torch.nn.functional.pad(values.float(), (0, across * width - columns, 0, down * height - rows))
         blocks = padded.reshape(*stack, down, height, across, width)
         scales = (blocks.abs().amax((-3, -1), keepdim=True) * (1 / element.largest)).clamp(min=SMALLEST_SCALE)
-        scaled = (blocks * scales.reciprocal()).reshape(padded.shape)[..., :rows, :columns]
+        scales = (scales if scale is None else scale.reshape(()).expand_as(scales)).to(element.scale_dtype)
+        scaled = (blocks * scales.float().reciprocal()).reshape(padded.shape)[..., :rows, :columns]
         return element.encode(scaled), scales.reshape(*stack, down, across)
 
     def _decode(self, data: Tensor, scales: Tensor) -> Tensor:
@@ -93,7 +109,18 @@ class Scheme:
         return stored.element == self.weights.element
 
 
-SCHEMES = {"fp8": Scheme("fp8", weights=Format("e4m3", (128, 128)), activations=Format("e4m3", (1, 128)))}
+PER_TOKEN = Format("e4m3", (1, None))  # which a stored static scale replaces
+STATIC = Format("e4m3", (None, None))
+
+# Stored weights run by the first that matches them, unless the caller names another.
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("fp8", weights=Format("e4m3", (128, 128)), activations=Format("e4m3", (1, 128))),
+        Scheme("w4a16", weights=Format("int4", (1, 32)), activations=None),
+        Scheme("w4a8", weights=Format("int4", (1, 128)), activations=PER_TOKEN),
+    )
+}
 
 
 def find_scheme(quant: str | None, stored: Format | None) -> Scheme | None:

@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from . import arguments, compiled
+from . import arguments, compiled, winners
 from .devices import find_target, is_capturing, target_of
 from .dispatch import Options, describe, execute, output_shape
 from .errors import InvalidInputError, UnsupportedError, check_count, check_dtype, check_number
 from .gradients import forward_only, needs_grad
-from .selection import Decision, Preference, choose, decide, notes_on, parse_request
+from .readiness import make_ready
+from .selection import Decision, Preference, decide, notes_on, parse_request
 from .weights import ExpertWeights, Matrices
 
 
@@ -90,11 +91,13 @@ def prepare(weights: ExpertWeights, backend: Preference) -> ExpertWeights:
         raise InvalidInputError("weights on the meta device can be explained, but not prepared; load them first")
     if is_capturing(weights.device):
         raise UnsupportedError("prepare() checks and builds, so call it before CUDA graph capture")
-    problem = describe(weights, Options(), target_of(weights.device), weights.dtype, tokens=1, k=1)
-    chosen = choose(problem, parse_request(backend))
+    plain = describe(weights, Options(), target_of(weights.device), weights.dtype, tokens=1, k=1)
+    request = replace(parse_request(backend), may_compile=True)
     arguments.check_scales(weights)
     with torch.no_grad(), torch.cuda.device_of(weights._tensors()[0]):
-        chosen.build(weights._prepared_for(chosen, weights.format), problem)
+        batches = (replace(plain, tokens=tokens) for tokens in winners.turning_points(plain))
+        for chosen, prepared in dict(make_ready(weights, problem, request) for problem in batches).items():
+            chosen.build(prepared, plain)
     return weights
 
 

@@ -26,6 +26,14 @@ FEATURES = {
     "weight_on_input": "weight_on_input",
     "uncombined": "combine=False",
     "graph_capture": "CUDA graph capture",
+    "static_scales": "static activation scales",
+}
+
+# A backend that needs one of these gets only the calls where it holds.
+CONDITIONS = {
+    "aligned_rows": "weight rows that are contiguous and start at multiples of 16 bytes",
+    "unmixed_blocks": "scale blocks that hold rows of only gate or only up",
+    "quantized_activations": "a quant that lets it quantize activations",
 }
 
 
@@ -45,6 +53,8 @@ class Problem:
     activation_format: Format | None  # the coarsest that the caller allows; None is unquantized
     activation: Activation | None  # None for a callable
     features: frozenset[str]
+    conditions: frozenset[str] = frozenset()  # those that hold
+    all_experts: int | None = None  # routed, wherever they are held; None if all are here
 
     def __str__(self) -> str:
         shared = f"+{self.shared}" if self.shared else ""
@@ -54,6 +64,11 @@ class Problem:
     @property
     def slots_per_token(self) -> int:
         return self.k + self.shared
+
+    @property
+    def rows_per_expert(self) -> float:
+        """What a routed expert gets on average."""
+        return self.tokens * self.k / (self.all_experts or self.experts)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

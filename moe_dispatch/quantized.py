@@ -74,17 +74,28 @@ class QuantizedTensor:
         return values
 
 
+def check_packable(format: Format, *widths: int) -> None:
+    per_item = ELEMENTS[format.element].per_item
+    for width in widths:
+        if width % per_item:
+            raise InvalidInputError(
+                f"weights: {format.element} packs {per_item} values a byte, "
+                f"so H and I must be multiples of {per_item}, got {width}"
+            )
+
+
 @torch.no_grad()
 def quantize(values: Tensor, format: Format) -> QuantizedTensor:
     """Goes a few experts at a time, so that the fp32 temporaries stay small."""
     experts, rows, columns = values.shape
     element = ELEMENTS[format.element]
+    check_packable(format, columns)
     data = values.new_empty((experts, rows, columns // element.per_item), dtype=element.storage)
-    scales = values.new_empty((experts, *format._grid_of(rows, columns)), dtype=torch.float32)
+    scales = values.new_empty((experts, *format._grid_of(rows, columns)), dtype=element.scale_dtype)
     at_once = max(1, VALUES_AT_ONCE // (rows * columns))
     for first in range(0, 0 if values.is_meta else experts, at_once):
         some = slice(first, first + at_once)
-        data[some], scales[some] = format._encode(values[some])
+        data[some], scales[some] = format.encode(values[some])
     return QuantizedTensor(data, scales, format, dtype=values.dtype)
 
 

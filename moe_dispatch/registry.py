@@ -26,6 +26,7 @@ class Hooks:
 class Registry:
     backends: dict[str, Backend]  # highest priority first
     failures: dict[str, str] = field(default_factory=dict)  # entry point to what went wrong
+    ruled_out: dict[tuple[str, str], str] = field(default_factory=dict)  # backend and architecture to what went wrong
 
 
 @functools.cache

@@ -3,10 +3,12 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 
-from . import registry
+from . import configs, registry, winners
 from .capabilities import Backend, device_objections, objections
+from .devices import Target
 from .errors import InvalidInputError, UnsupportedError, summary
 from .formats import Format
 from .problem import Problem, RoutingRule
@@ -25,6 +27,7 @@ class Decision:
     rejected: Mapping[str, str]  # every other backend
     activation_format: Format | None = None
     notes: tuple[str, ...] = ()
+    _uncompiled: str | None = field(default=None, repr=False)  # the backend that would have won, were it compiled
 
     def __str__(self) -> str:
         lines = [f"problem: {self.problem}", f"backend: {self.backend or 'none'}, {self.reason}"]
@@ -40,6 +43,7 @@ class Request:
 
     names: tuple[str, ...] = ()
     source: str = ""
+    may_compile: bool = False  # even if none is named
 
 
 def parse_request(backend: Preference) -> Request:
@@ -64,7 +68,7 @@ def _parse_names(text: str, source: str, installed: registry.Registry) -> Reques
 
 
 def decide(problem: Problem, request: Request) -> Decision:
-    return _decide(problem, request, registry.installed())
+    return _decide(problem, request, registry.installed(), os.environ.get(configs.VARIABLE, ""))
 
 
 def choose(problem: Problem, request: Request) -> Backend:
@@ -73,29 +77,79 @@ def choose(problem: Problem, request: Request) -> Backend:
     if decision.backend is None:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in decision.rejected.items())
         raise UnsupportedError(f"no backend can run {problem}:{reasons or ' none is installed'}")
-    if decision.backend == "torch" and not request.names and problem.target.architecture != "cpu":
-        _warn_once("; ".join(f"{name} {reason}" for name, reason in decision.rejected.items()))
+    if uncompiled := decision._uncompiled:
+        _warn_once(f"{uncompiled} would be faster, but {_not_built(problem.target)}")
+    elif decision.backend == "torch" and not request.names and problem.target.architecture != "cpu":
+        reasons = "; ".join(f"{name} {reason}" for name, reason in decision.rejected.items())
+        _warn_once(f"using the slow torch backend on an accelerator: {reasons}")
     return registry.installed().backends[decision.backend]
 
 
+def rule_out(backend: Backend, target: Target, reason: str, details: str = "") -> None:
+    """Keeps a backend from being chosen automatically on this architecture, for the rest of the process."""
+    registry.installed().ruled_out[backend.name, target.architecture] = reason
+    registry.logger.warning("not using %s: it %s%s", backend.name, reason, details and f"\n{details}")
+    reconsider()
+
+
+def reconsider() -> None:
+    _decide.cache_clear()
+
+
+def obstacles(backend: Backend, target: Target) -> list[str]:
+    """What stands between a backend and this device, whatever the layer."""
+    return list(device_objections(backend.capabilities, target)) or _missing_tools(backend, target)
+
+
 @functools.lru_cache(maxsize=4096)
-def _decide(problem: Problem, request: Request, installed: registry.Registry) -> Decision:
-    against = {name: "; ".join(objections(b.capabilities, problem)) for name, b in installed.backends.items()}
-    candidates = request.names or tuple(installed.backends)
-    winner = next((name for name in candidates if not against[name]), None)
+def _decide(problem: Problem, request: Request, installed: registry.Registry, user_folder: str) -> Decision:
+    target, backends = problem.target, installed.backends
+    against = {
+        name: "; ".join(list(objections(backend.capabilities, problem)) or _missing_tools(backend, target))
+        for name, backend in backends.items()
+    }
+    uncompiled = None
     if request.names:
+        winner = next((name for name in request.names if not against[name]), None)
         asker = request.source if request.source == VARIABLE else "the backend argument"
         reason = f"named by {asker}" if winner else f"as nothing that {asker} names can run it"
-        passed_over = {name: f"comes after {winner} in" if name in candidates else "not named by" for name in against}
-        rejected = {name: against[name] or f"{passed_over[name]} {asker}" for name in against}
+        lost = {
+            n: f"comes after {winner} in {asker}" if n in request.names else f"not named by {asker}" for n in against
+        }
     else:
-        reason = "the highest priority of those that can run it" if winner else "as nothing can run it"
-        rejected = {name: against[name] or f"has a lower priority than {winner}" for name in against}
-    others = {name: why for name, why in rejected.items() if name != winner}
-    activation_format = installed.backends[winner].activation_format(problem) if winner else None
+        if not target.described:
+            against = {n: why or installed.ruled_out.get((n, target.architecture), "") for n, why in against.items()}
+        measured = winners.find(problem, user_folder)
+        ranked = sorted((n for n in backends if not against[n]), key=lambda n: not measured or n != measured.backend)
+        waiting = list(takewhile(lambda name: _must_wait(backends[name], target, request), ranked))
+        against |= dict.fromkeys(waiting, _not_built(target))
+        uncompiled, winner = next(iter(waiting), None), next(iter(ranked[len(waiting) :]), None)
+        if measured and winner == measured.backend:
+            reason, lost = measured.reason, dict.fromkeys(against, f"ranks below {winner} in that table")
+        else:
+            reason = "the highest priority of those that can run it" if winner else "as nothing can run it"
+            lost = dict.fromkeys(against, f"has a lower priority than {winner}")
     return Decision(
-        problem=problem, backend=winner, reason=reason, rejected=others, activation_format=activation_format
+        problem=problem,
+        backend=winner,
+        reason=reason,
+        rejected={name: why or lost[name] for name, why in against.items() if name != winner},
+        activation_format=backends[winner].activation_format(problem) if winner else None,
+        _uncompiled=uncompiled,
     )
+
+
+def _missing_tools(backend: Backend, target: Target) -> list[str]:
+    missing = None if target.described or backend.is_compiled(target) else backend.missing_tools(target)
+    return [missing] if missing else []
+
+
+def _must_wait(backend: Backend, target: Target, request: Request) -> bool:
+    return not (request.may_compile or target.described or backend.is_compiled(target))
+
+
+def _not_built(target: Target) -> str:
+    return f"is not built: run `moe-dispatch build --arch {target.architecture}`, or call .prepare() on the weights"
 
 
 def notes_on(decision: Decision) -> tuple[str, ...]:
@@ -105,7 +159,9 @@ def notes_on(decision: Decision) -> tuple[str, ...]:
         backend = registry.installed().backends[decision.backend]
         notes += backend.notes(problem)
         if problem.target.architecture in backend.capabilities.untested:
-            notes.append(f"note: {backend.name} is not run on hardware for {problem.target.architecture}")
+            notes.append(f"note: {backend.name} is compiled, not run on hardware, for {problem.target.architecture}")
+        if problem.target.architecture in backend.capabilities.on_trial:
+            notes.append("note: it is chosen automatically only after a small batch matches the reference")
     if problem.target.described:
         notes.append("note: a described device; assumes packages installed, kernels built and checks passed")
     return tuple(notes)
@@ -127,5 +183,5 @@ def _find_router(rule: RoutingRule, experts: int, request: Request, installed: r
 
 
 @functools.cache
-def _warn_once(reasons: str) -> None:
-    registry.logger.warning("using the slow torch backend on an accelerator: %s", reasons)
+def _warn_once(message: str) -> None:
+    registry.logger.warning("%s", message)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .activations import Activation
-from .derived import derived, fingerprint, refresh
+from .derived import derived, fingerprint, not_kept, refresh
 from .devices import find_device
 from .errors import InvalidInputError, check_count, check_device, check_dtype, check_tensor, summary
 from .formats import Format, find_scheme
@@ -27,6 +27,7 @@ class Projection:
 
     weight: Matrices  # [experts, outputs, inputs]
     bias: Tensor | None  # [experts, outputs]
+    input_scale: Tensor | None = None  # one value, for a problem with the feature "static_scales"
 
 
 class ExpertWeights:
@@ -38,7 +39,12 @@ class ExpertWeights:
     bias13, bias2: [E, rows of w13] and [E, H].
     interleaved: gate and up rows alternate, in w13 and bias13.
     shared: the last `shared` experts run for every token, at weight 1.
+    input_scales: static scales for the inputs of w13 and w2, one value each. They replace w4a8's per-token scales.
     """
+
+    # Defaults, which also serve weights that were pickled without them.
+    input_scales: tuple[Tensor, Tensor] | None = None
+    _quant: str | None = None  # the name that `quantize` was given
 
     def __init__(
         self,
@@ -50,6 +56,7 @@ class ExpertWeights:
         bias2: Tensor | None = None,
         interleaved: bool = False,
         shared: int = 0,
+        input_scales: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         if not isinstance(activation, Activation) and not callable(activation):
             activation = Activation(activation)
@@ -60,6 +67,7 @@ class ExpertWeights:
         self.bias2 = bias2
         self.interleaved = bool(interleaved)
         self.shared = shared
+        self.input_scales = tuple(input_scales) if isinstance(input_scales, list) else input_scales
         self._memo: tuple[Hashable, dict[Hashable, Any]] = (None, {})
         self._made_in_graph = torch.compiler.is_compiling()
         self._validate()
@@ -91,13 +99,21 @@ class ExpertWeights:
         return sum(tensor.nbytes for tensor in self._tensors())
 
     def quantize(self, name: str, *, calibration: Any = None) -> "ExpertWeights":
-        """A quantized copy. Weights that are already of that kind come back as they are."""
+        """A quantized copy, which `run` takes as `quant=name`. Weights already of that kind are not copied."""
         scheme = find_scheme(name, self.format)
         if scheme is None:
             raise InvalidInputError('quantize needs the name of a format, such as "fp8", got None')
         if calibration is not None:
-            raise InvalidInputError(f"calibration must be None: {name} scales each token's activations as they come")
-        return self if self.format else self._quantized(scheme.weights, lambda source, tag, make: make())
+            raise InvalidInputError(
+                f"calibration must be None: {name} scales each token's activations as they come, "
+                "unless it is w4a8 and the weights have input_scales"
+            )
+        if self.format and find_scheme(self._default_quant(), self.format) == scheme:
+            return self
+        with not_kept():
+            result = copy.copy(self) if self.format else self._quantized(scheme.weights)
+        result._quant = name
+        return result
 
     def dequantize(self, dtype: torch.dtype | None = None) -> "ExpertWeights":
         """Float weights with w13 in one tensor, by default in the dtype that they were quantized from."""
@@ -105,12 +121,11 @@ class ExpertWeights:
         check_dtype("dtype", dtype)
         *parts, w2 = (m.to(dtype) if isinstance(m, Tensor) else m.dequantize(dtype) for m in self._matrices())
         w13 = torch.stack(parts, 2 if self.interleaved else 1).flatten(1, 2) if len(parts) == 2 else parts[0]
-        return self._with([w13, w2], self.bias13, self.bias2)
+        return self._with([w13, w2])
 
     def to(self, device: torch.device | str | int) -> "ExpertWeights":
         device = find_device(device, "call dequantize() to change the dtype")
-        biases = (bias if bias is None else bias.to(device) for bias in (self.bias13, self.bias2))
-        return self._with([matrices.to(device) for matrices in self._matrices()], *biases)
+        return self._with([matrices.to(device) for matrices in self._matrices()])
 
     def prepare(self, backend: str | Sequence[str] | None = None) -> "ExpertWeights":
         """Checks the weights and builds their kernels now, so that `run` need not."""
@@ -125,13 +140,15 @@ class ExpertWeights:
 
     def projections(self) -> tuple[Projection | None, Projection, Projection]:
         """The gate (None if ungated), up and down projections, however w13 is laid out."""
-        down = Projection(weight=self.w2, bias=self.bias2)
+        scale13, scale2 = self.input_scales or (None, None)
+        down = Projection(weight=self.w2, bias=self.bias2, input_scale=scale2)
         if not self._is_gated():
-            return None, Projection(weight=self._matrices()[0], bias=self.bias13), down
+            return None, Projection(weight=self._matrices()[0], bias=self.bias13, input_scale=scale13), down
         gate, up = (
             Projection(
                 weight=self.w13[half] if isinstance(self.w13, tuple) else take_rows(self.w13, rows),
                 bias=None if self.bias13 is None else self.bias13[:, rows],
+                input_scale=scale13,
             )
             for half, rows in enumerate(self._halves())
         )
@@ -149,26 +166,35 @@ class ExpertWeights:
             memo[key] = backend.prepare(self._quantized(format) if format and not self.format else copy.copy(self))
         return memo[key]
 
-    def _quantized(self, format: Format, cache: Callable[..., Any] = derived) -> "ExpertWeights":
+    def _default_quant(self) -> str | None:
+        """What `quant=None` stands for, where the format alone does not say."""
+        if self.format is None:
+            return None
+        return self._quant or ("w4a8" if self.input_scales is not None and self.format.element == "int4" else None)
+
+    def _quantized(self, format: Format) -> "ExpertWeights":
         def convert(source: Tensor, rows: slice = slice(None)) -> QuantizedTensor:
             tag = (format, rows.indices(source.shape[1]))
-            return cast(QuantizedTensor, cache(source, tag, lambda: quantize(source[:, rows], format)))
+            return derived(source, tag, lambda: quantize(source[:, rows], format))
 
         *w13, w2 = cast(list[Tensor], self._matrices())
         if len(w13) == 1 and self._splits_for(format):
             parts = [convert(w13[0], rows) for rows in self._halves()]
         else:
             parts = [convert(part) for part in w13]
-        return self._with([*parts, convert(w2)], self.bias13, self.bias2)
+        return self._with([*parts, convert(w2)])
 
     def _splits_for(self, format: Format) -> bool:
         """Whether a block would span gate and up, whose magnitudes can differ a lot."""
         _, hidden, intermediate = self.w2.shape
         height, _ = format.block_of(2 * intermediate, hidden)
-        return self._is_gated() and (self.interleaved or intermediate % height != 0)
+        return self._is_gated() and height > 1 and (self.interleaved or intermediate % height != 0)
 
-    def _with(self, matrices: Sequence[Matrices], bias13: Tensor | None, bias2: Tensor | None) -> "ExpertWeights":
-        return ExpertWeights(
+    def _with(self, matrices: Sequence[Matrices]) -> "ExpertWeights":
+        """The other tensors follow these to their device."""
+        device, scales = matrices[0].device, self.input_scales
+        bias13, bias2 = (bias if bias is None else bias.to(device) for bias in (self.bias13, self.bias2))
+        result = ExpertWeights(
             (matrices[0], matrices[1]) if len(matrices) == 3 else matrices[0],
             matrices[-1],
             activation=self.activation,
@@ -176,13 +202,17 @@ class ExpertWeights:
             bias2=bias2,
             interleaved=self.interleaved,
             shared=self.shared,
+            input_scales=None if scales is None else (scales[0].to(device), scales[1].to(device)),
         )
+        result._quant = self._quant if result.format == self.format else None
+        return result
 
     def _matrices(self) -> list[Matrices]:
         return [*self.w13, self.w2] if isinstance(self.w13, tuple) else [self.w13, self.w2]
 
     def _tensors(self) -> list[Tensor]:
         tensors = [bias for bias in (self.bias13, self.bias2) if bias is not None]
+        tensors += self.input_scales or ()
         for matrices in self._matrices():
             tensors += [matrices] if isinstance(matrices, Tensor) else [matrices.data, matrices.scales]
         return tensors
@@ -225,6 +255,8 @@ class ExpertWeights:
                 check_device(name, bias.device, "w2", w2.device)
                 if bias.shape != (experts, width):
                     raise InvalidInputError(f"{name} must be {[experts, width]}, got {list(bias.shape)}")
+        if self.input_scales is not None:
+            _check_input_scales(self.input_scales, w2.device)
         check_count("shared", self.shared, 0)
         if self.shared >= experts:
             raise InvalidInputError(f"shared must leave a routed expert among the {experts}, got {self.shared}")
@@ -244,3 +276,16 @@ def _check_matrices(name: str, matrices: Any, w2: Matrices) -> None:
     kind, wanted = _format_of(matrices) or matrices.dtype, _format_of(w2) or w2.dtype
     if kind != wanted:
         raise InvalidInputError(f"{name} is {kind} but w2 is {wanted}; give both in one format")
+
+
+def _check_input_scales(scales: Any, device: torch.device) -> None:
+    if not isinstance(scales, tuple) or len(scales) != 2:
+        raise InvalidInputError(f"input_scales must be a pair of tensors, for w13 and w2, got {summary(scales)}")
+    for scale in scales:
+        check_tensor("each of input_scales", scale)
+        check_dtype("input_scales", scale.dtype)
+        check_device("input_scales", scale.device, "w2", device)
+        if scale.numel() != 1:
+            raise InvalidInputError(
+                f"each of input_scales must hold one value, got {summary(scale)}; of a scale per expert, pass .max()"
+            )

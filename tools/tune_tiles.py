@@ -7,15 +7,15 @@ import argparse
 import json
 import multiprocessing
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from timing import Shape, capture, random_call, replay_microseconds, write_lines
 
 import moe_dispatch
 from moe_dispatch.backend import Call, Problem
@@ -27,30 +27,6 @@ from moe_dispatch_backends.triton.tiles import Step, Tile
 TOKENS = (4, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 STEPS: tuple[Step, ...] = ("up", "down")
 FINALISTS = 4
-
-
-class Shape(NamedTuple):
-    experts: int
-    k: int
-    hidden: int
-    intermediate: int
-    quant: str | None = None
-
-    @classmethod
-    def parse(cls, text: str) -> "Shape":
-        experts, k, hidden, intermediate, *quant = text.split(",")
-        return cls(int(experts), int(k), int(hidden), int(intermediate), *quant)
-
-    def weights(self, device: str) -> moe_dispatch.ExpertWeights:
-        def normal(rows: int, columns: int) -> torch.Tensor:
-            return torch.randn(self.experts, rows, columns, dtype=torch.bfloat16, device=device).mul_(columns**-0.5)
-
-        w13, w2 = normal(2 * self.intermediate, self.hidden), normal(self.hidden, self.intermediate)
-        floats = moe_dispatch.ExpertWeights(w13, w2)
-        return floats.quantize(self.quant) if self.quant else floats
-
-    def problem(self, tokens: int) -> Problem:
-        return moe_dispatch.explain(self.weights("meta"), tokens=tokens, k=self.k, device="cuda").problem
 
 
 def candidates(problem: Problem, step: Step) -> list[Tile]:
@@ -95,31 +71,9 @@ def compile_tile(shape: Shape, problem: Problem, step: Step, tile: Tile) -> None
         launch.start(problem.target, only_compile=True)
 
 
-def random_call(problem: Problem) -> Call:
-    """Some experts are busier than others, as in real models."""
-    hidden = torch.randn(problem.tokens, problem.hidden, dtype=problem.dtype, device="cuda")
-    logits = torch.randn(problem.tokens, problem.experts, device="cuda") + 0.3 * torch.randn(problem.experts).cuda()
-    weights, ids = moe_dispatch.route(logits, problem.k)
-    return replace(sample_call(problem), hidden=hidden, topk_weights=weights, topk_ids=ids, out=hidden.clone())
-
-
 def microseconds(launches: Sequence[Launch], problem: Problem, rounds: int) -> float:
-    graph, times = torch.cuda.CUDAGraph(), []
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()  # torch.cuda.graph would empty the allocator's cache each time
-        for launch in launches:
-            launch.start(problem.target)
-        graph.capture_end()
-    for _ in range(rounds):
-        time.sleep(0.01 * (rounds > 1))  # close rivals start from the same power state
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3)
-    return statistics.median(times)
+    graph = capture(lambda: [launch.start(problem.target) for launch in launches])
+    return statistics.median(replay_microseconds(graph, rest=rounds > 1) for _ in range(rounds))
 
 
 def time_tile(layer: Layer, calls: list[Call], step: Step, tile: Tile, wanted: torch.Tensor, rounds: int) -> float:
@@ -159,9 +113,7 @@ def entry(tile: Tile) -> dict[str, Any]:
 def write_table(path: Path, best: dict[int, dict[Step, Tile]]) -> None:
     lines = [f'"format_version": {tables.FORMAT_VERSION}']
     lines += [f'"{n}": {json.dumps(entry(t["up"]) | {"down": entry(t["down"])})}' for n, t in sorted(best.items())]
-    partial = path.with_suffix(".partial")
-    partial.write_text("{\n  " + ",\n  ".join(lines) + "\n}\n")
-    partial.replace(path)
+    write_lines(path, lines)
 
 
 def main() -> None:
@@ -170,7 +122,6 @@ def main() -> None:
     parser.add_argument("shapes", nargs="+", type=Shape.parse, metavar="E,K,H,I[,quant]")
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
     problems = {s: [p for p in map(s.problem, options.tokens) if not plan.is_tiny(p)] for s in options.shapes}
 
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:

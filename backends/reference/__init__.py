@@ -31,6 +31,7 @@ class TorchBackend(Backend):
             "expert_map",
             "weight_on_input",
             "uncombined",
+            "static_scales",
         ),
     )
 

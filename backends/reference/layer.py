@@ -8,6 +8,8 @@ from torch import Tensor
 from moe_dispatch import Activation, ExpertWeights, Format, InvalidInputError
 from moe_dispatch.backend import Call, Projection
 
+from ..common.with_torch import local_experts
+
 
 @dataclass(frozen=True)
 class Rounding:
@@ -15,43 +17,39 @@ class Rounding:
 
     format: Format | None
 
-    def of_input(self, rows: Tensor) -> Tensor:
-        return rows if self.format is None else self.format.round(rows)
+    def of_input(self, rows: Tensor, static: Tensor | None) -> Tensor:
+        return rows if self.format is None else self.format.round(rows, static)
 
-    def of_intermediate(self, rows: Tensor) -> Tensor:
-        return self.of_input(rows)
+    def of_intermediate(self, rows: Tensor, static: Tensor | None) -> Tensor:
+        return self.of_input(rows, static)
 
 
 def run_layer(weights: ExpertWeights, call: Call, rounding: Rounding) -> Tensor:
     """The result in fp32, in the shape of `call.out`."""
     gate, up, down = weights.projections()
     experts, input_weights, output_weights = _slots(call)
-    inputs = rounding.of_input(call.hidden.float())
+    static = (up.input_scale, down.input_scale) if "static_scales" in call.problem.features else (None, None)
+    inputs = rounding.of_input(call.hidden.float(), static[0])
     rows = inputs.new_zeros(*experts.shape, call.problem.hidden)
     with torch.autocast(inputs.device.type, enabled=False):
         for expert in experts[experts >= 0].unique().tolist():
             token, slot = (experts == expert).nonzero(as_tuple=True)
             x = inputs[token] * input_weights[token, slot, None]
             x = _activate(weights, _project(gate, expert, x) if gate else None, _project(up, expert, x))
-            x = _project(down, expert, rounding.of_intermediate(x))
+            x = _project(down, expert, rounding.of_intermediate(x, static[1]))
             rows[token, slot] = x * output_weights[token, slot, None]
     return rows.sum(1) if call.combine else rows
 
 
 def _slots(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """For [T, K + shared] slots: the local expert, or -1 to skip, and the factors on its input and output."""
-    problem, ids = call.problem, call.topk_ids.long()
-    if call.expert_map is not None:
-        known = (ids >= 0) & (ids < len(call.expert_map))
-        ids = call.expert_map[ids.where(known, 0)].long().where(known, -1)
-    ids = ids.where((ids >= 0) & (ids < problem.experts), -1)
-    routing, ones = call.topk_weights.float(), torch.ones_like(ids, dtype=torch.float32)
-    on_input, on_output = (routing, ones) if call.weight_on_input else (ones, routing)
-
-    shared = (problem.experts + torch.arange(problem.shared, device=ids.device)).expand(len(ids), -1)
-    unweighted = torch.ones_like(shared, dtype=torch.float32)
+    problem, routing = call.problem, call.topk_weights.float()
+    on_input, on_output = (
+        (routing, torch.ones_like(routing)) if call.weight_on_input else (torch.ones_like(routing), routing)
+    )
+    unweighted = routing.new_ones(len(routing), problem.shared)
     return (
-        torch.cat([ids, shared], 1),
+        local_experts(call.topk_ids, problem.experts, problem.shared, call.expert_map),
         torch.cat([on_input, unweighted], 1),
         torch.cat([on_output * call.routed_scaling_factor, unweighted], 1),
     )

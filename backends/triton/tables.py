@@ -2,11 +2,9 @@
 
 import functools
 import importlib.metadata
-import importlib.resources
 import json
 import logging
 import re
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +12,12 @@ from typing import Any
 import torch
 
 from moe_dispatch import InvalidInputError
-from moe_dispatch.backend import Problem
+from moe_dispatch.backend import Problem, config_folders, read_config
 
 from .tiles import Tile
 
 VARIABLE = "MOE_DISPATCH_CONFIG_DIR"
 FORMAT_VERSION = 1
-MOST_BYTES = 1 << 20
 SIZE_KEYS = {
     "BLOCK_SIZE_M": "m",
     "BLOCK_SIZE_N": "n",
@@ -64,10 +61,7 @@ def file_name(problem: Problem) -> str:
 @functools.cache
 def find(name: str, user_folder: str) -> Table | None:
     """The user's table, else ours; of each, this Triton version's, else the nearest version's."""
-    if user_folder and not Path(user_folder).expanduser().is_dir():
-        raise InvalidInputError(f"{VARIABLE} must name a folder, got {user_folder!r}")
-    shipped = Path(str(importlib.resources.files("moe_dispatch_configs")))
-    for root in [Path(user_folder).expanduser(), shipped] if user_folder else [shipped]:
+    for root in config_folders(user_folder):
         for version, folder in _folders_by_nearness(root):
             for path in (folder / name, folder / name.replace(", ", ",")):  # vLLM's names have no space
                 if path.is_file():
@@ -119,30 +113,14 @@ def _log_other_version(folder: Path) -> None:
 
 
 def _read_entries(path: Path) -> dict[int, Any]:
-    if path.stat().st_size > MOST_BYTES:
-        raise InvalidInputError(f"{path}: a tile table is at most {MOST_BYTES} bytes, got {path.stat().st_size}")
-    try:
-        table = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"{path}: can't read it as JSON: {error}") from error
-    if not isinstance(table, dict):
-        raise InvalidInputError(f"{path}: must be an object from token counts to tiles")
+    table = read_config(path, FORMAT_VERSION)
     table.pop("triton_version", None)  # vLLM's tuner writes it
-    if (version := table.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InvalidInputError(f'{path}: "format_version" must be {FORMAT_VERSION} for this release, got {version!r}')
     for key in table:
         if not re.fullmatch(r"[1-9][0-9]{0,17}", key):
             raise InvalidInputError(f'{path}: "{key}" must be a token count, such as "16"')
     if not table:
         raise InvalidInputError(f"{path}: must list at least one token count")
     return {int(key): entry for key, entry in table.items()}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f'"{key}" appears {count} times in one object')
-    return dict(pairs)
 
 
 def _tile(entry: Any, where: str) -> Tile:

@@ -9,7 +9,8 @@ import pytest
 
 from moe_dispatch_backends.triton.hardware import SHARED_MEMORY
 
-KERNELS = "sort_and_quantize grouped_up grouped_down combine vector_up vector_down route"
+KERNELS = """sort_and_quantize grouped_up grouped_down combine vector_up vector_down route
+problem_sizes permute_rows transpose_scales"""
 
 
 @pytest.mark.parametrize("architecture", ["sm80", "sm89", "sm90", "sm100", "sm120"])
@@ -23,7 +24,7 @@ def test_compiles_and_fits(architecture, pytestconfig):
     )
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
-    assert {name for name, _, _ in kernels} - {"quantize_rows"} == set(KERNELS.split())
+    assert {name for name, _, _ in kernels} - {"quantize_rows", "quantize_activated"} == set(KERNELS.split())
     assert max(shared for _, shared, _ in kernels) <= SHARED_MEMORY[architecture]
     without_tensor_cores = [name for name, _, products in kernels if name.startswith("grouped") and not products]
     # fp32 must not use TF32. Without an fp8 type, fp32 tokens times fp8 weights is an fp32 product too.

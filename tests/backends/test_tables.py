@@ -88,7 +88,7 @@ MALFORMED = {
     "can't read it as JSON: Expecting value": b"",
     '"1" appears 2 times': b'{"1": {}, "1": {}}',
     "at most 1048576 bytes": b" " * (1 << 21),
-    "must be an object from token counts": [entry()],
+    "must be an object, got": [entry()],
     "must list at least one token count": {},
     '"many" must be a token count': {"many": entry()},
     '"format_version" must be 1': {"format_version": 2, "1": entry()},

@@ -24,7 +24,7 @@ def test_demo_from_another_folder(tmp_path):
         [sys.executable, "-m", "moe_dispatch", "demo"], cwd=tmp_path, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert f"backend: {'triton' if DEVICE.type == 'cuda' else 'torch'}, the highest priority" in result.stdout
+    assert re.search(f"backend: ({'triton|cutlass_fp8' if DEVICE.type == 'cuda' else 'torch'}), the", result.stdout)
     assert "e4m3" in result.stdout and re.search(r"time: [\d.]+ ms", result.stdout)
     assert 0.01 < float(re.search(r"error: ([\d.]+)", result.stdout)[1]) < 0.07
 
@@ -32,6 +32,16 @@ def test_demo_from_another_folder(tmp_path):
 def test_info(command):
     code, out, _ = command("info")
     assert code == 0 and re.search(r"triton +│ 50", out) and re.search(r"torch +│ 0 +│ yes", out)
+    assert "cutlass_fp8 is compiled, not run on hardware, for sm100\n" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(("--arch", "cpu"), "such as sm90"), (("--arch", "B200", "--backend", "cutlass_w4a8"), "run on sm100")],
+)
+def test_build_names_a_mistake(command, arguments, words):
+    code, _, err = command("build", *arguments)
+    assert code == 2 and words in err
 
 
 def test_explain_answers_for_a_card_that_is_not_here(command):

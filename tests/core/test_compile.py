@@ -54,6 +54,15 @@ def test_every_option_reaches_the_op(combine, dynamic):
     assert same_bits(out, wanted)
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_w4a8_reaches_the_op(static):
+    case = make_case()
+    case.weights.input_scales = (normal().abs() / 400, normal().abs() / 400) if static else None
+    case.weights = case.weights.quantize("w4a8").prepare()
+    assert same_bits(torch.compile(case.run, fullgraph=True, backend=COMPILER)(), case.run(None))
+    assert not same_bits(case.run(None), case.but(quant="w4a16").run(None))
+
+
 def test_routing_options_reach_the_op():
     logits, bias = normal(5, 16), normal(16)
 

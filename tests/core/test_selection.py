@@ -9,7 +9,8 @@ import torch
 
 from moe_dispatch import ExpertWeights, Format, InvalidInputError, UnsupportedError, explain, registry, selection
 from moe_dispatch.backend import Backend, Capabilities, Target
-from moe_dispatch.problem import FEATURES
+from moe_dispatch.problem import CONDITIONS, FEATURES
+from moe_dispatch.quantized import quantize
 from tests.support.cases import make_case
 
 W13 = torch.empty(128, 1536, 2048, dtype=torch.bfloat16, device="meta")
@@ -101,8 +102,9 @@ def test_a_missing_package_declines_here_but_not_on_a_described_device(install):
         ("sm80", "triton", False),
         ("A100", "triton", False),
         ("sm89", "triton", True),
-        ("NVIDIA H100 80GB HBM3", "triton", True),
-        ("sm_100a", "triton", True),
+        ("sm90", "cutlass_fp8", True),
+        ("sm_100a", "cutlass_fp8", True),
+        ("sm103", "triton", True),
         ("sm121", "triton", True),
         ("sm130", "torch", True),  # newer is not a superset
     ],
@@ -113,15 +115,48 @@ def test_fp8_by_device(device, backend, quantized):
     assert decision.activation_format == (Format("e4m3", (1, 128)) if quantized else None)
 
 
+def stored(element, block, hidden=256, intermediate=128, change=lambda data: data, **options):
+    format = Format(element, block)
+    floats = make_case(hidden=hidden, intermediate=intermediate).weights
+    w13, w2 = (quantize(matrices, format) for matrices in (floats.w13, floats.w2))
+    return ExpertWeights(w13, replace(w2, data=change(w2.data)), **options)
+
+
+def shifted(data):
+    return torch.cat([data.flatten()[:8], data.flatten()])[8:].view_as(data)
+
+
+@pytest.mark.parametrize(
+    ("weights", "quant", "device", "reason"),
+    [
+        (lambda: stored("int4", (1, 64)), "w4a8", "sm90", "does not support weights of int4 in 1x64 blocks"),
+        (lambda: stored("int4", (1, 192)), "w4a8", "sm90", "does not support weights of int4 in 1x192 blocks"),
+        (lambda: stored("int4", (1, 128), hidden=144), "w4a8", "sm90", "multiples of 32, not 144 and 128"),
+        (lambda: stored("int4", (1, 128)), "w4a16", "sm90", CONDITIONS["quantized_activations"]),
+        (lambda: stored("int4", (1, 128), change=shifted), "w4a8", "sm90", CONDITIONS["aligned_rows"]),
+        (lambda: stored("e4m3", (128, 128), change=lambda d: d.mT.contiguous().mT), "fp8", "sm90", "contiguous"),
+        (lambda: stored("e4m3", (128, 128), interleaved=True), "fp8", "sm90", CONDITIONS["unmixed_blocks"]),
+        (lambda: stored("e4m3", (128, 128), intermediate=192), "fp8", "sm90", CONDITIONS["unmixed_blocks"]),
+        (lambda: stored("e4m3", (128, 128), hidden=160), "fp8", "sm100", "not 160 and 128, on sm100"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_the_cutlass_kernels_would_misread_is_declined(weights, quant, device, reason):
+    decision = explain(weights(), tokens=64, k=2, quant=quant, device=device)
+    assert reason in decision.rejected["cutlass_fp8" if quant == "fp8" else "cutlass_w4a8"]
+
+
 def test_explanations_read_well():
     text = str(explain(WEIGHTS, tokens=1, k=8, quant="fp8", device="sm100"))
     assert text.splitlines() == [
         "problem: T=1 K=8 E=128 H=2048 I=768, bfloat16, weights e4m3 in 128x128 blocks, on sm100",
-        "backend: triton, the highest priority of those that can run it",
-        "activations: unquantized",
-        "not torch: has a lower priority than triton",
-        "kernels: matrix-vector, with no sort",
-        "note: triton is not run on hardware for sm100",
+        "backend: cutlass_fp8, the highest priority of those that can run it",
+        "activations: e4m3 in 1x128 blocks",
+        "not cutlass_w4a8: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
+        "not triton: has a lower priority than cutlass_fp8",
+        "not torch: has a lower priority than cutlass_fp8",
+        "note: cutlass_fp8 is compiled, not run on hardware, for sm100",
+        "note: it is chosen automatically only after a small batch matches the reference",
         "note: a described device; assumes packages installed, kernels built and checks passed",
     ]
 

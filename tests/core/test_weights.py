@@ -31,7 +31,7 @@ def conversions(monkeypatch):
 
 def test_each_block_uses_its_whole_range_and_rounds_to_nearest():
     matrix, format = uneven(200, 300, block=(128, 128)), Format("e4m3", (128, 128))
-    data, scales = format._encode(matrix)
+    data, scales = format.encode(matrix)
     assert scales.shape == (2, 3)
     torch.testing.assert_close(scales[1, 2], matrix[128:, 256:].abs().max() / 448)
     half_a_step = torch.maximum(matrix.abs() * 2.0**-4, scales.max() * 2.0**-10)

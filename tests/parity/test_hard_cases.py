@@ -12,8 +12,8 @@ from moe_dispatch_backends import reference
 from moe_dispatch_backends.common import sizes
 from moe_dispatch_backends.triton import plan
 from tests.support.backends import DEVICE
-from tests.support.cases import Case, each_quant, make_case, make_topk, normal, same_bits, tiny_and_sorted
-from tests.support.oracle import accepted, assert_within, check, expected
+from tests.support.cases import Case, accepted, each_quant, make_case, make_topk, normal, same_bits, tiny_and_sorted
+from tests.support.oracle import assert_within, check, expected
 
 pytestmark = each_quant
 
@@ -34,7 +34,9 @@ class FilledAllocations(TorchDispatchMode):
 @pytest.mark.parametrize("combine", [True, False])
 def test_no_tokens(backend, quant, combine, monkeypatch):
     monkeypatch.setattr(registry.installed().backends[backend], "run", lambda *_: pytest.fail("launched"))
-    out = make_case(0, quant=quant, combine=combine).run(backend)
+    case = make_case(0, quant=quant, combine=combine)
+    accepted(case, backend)
+    out = case.run(backend)
     assert out.shape == ((0, 256) if combine else (0, 2, 256)) and out.dtype == torch.bfloat16
 
 
@@ -81,6 +83,7 @@ def test_nan_stays_in_its_row(backend, quant, tokens, experts, poison):
 def test_nan_logits_stay_in_their_row(backend, quant, poison, monkeypatch):
     monkeypatch.setenv("MOE_DISPATCH_BACKEND", backend)
     case, logits = make_case(8, quant=quant), normal(8, 4)
+    accepted(case, backend)
     clean = case.routed(*reversed(moe_dispatch.route(logits, 2)))
     logits[3] = poison
     out = case.routed(*reversed(moe_dispatch.route(logits, 2))).run(backend)
@@ -115,7 +118,7 @@ def test_strides(backend, quant, layout, tokens):
     }[layout]
     case = make_case(tokens, quant=quant)
     strided = case.but(hidden=change(case.hidden), scores=change(case.scores), ids=change(case.ids))
-    assert same_bits(strided.run(backend), check(case, backend))
+    assert same_bits(check(case, backend), strided.run(backend))
 
 
 @pytest.mark.parametrize("rows", [(128, 130, 0, 65), (0, 0, 0, 300)], ids=str)
@@ -145,7 +148,7 @@ def batch_sizes_around_thresholds(case, most=1100):
 
 def test_both_sides_of_every_threshold(backend, quant):
     case = make_case(1100, hidden=128, experts=8, quant=quant)
-    batches = batch_sizes_around_thresholds(case)
+    batches = batch_sizes_around_thresholds(case.but(quant=quant and "fp8"))
     assert len(batches) >= 8
     for tokens in batches:
         check(case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens], ids=case.ids[:tokens]), backend)
@@ -161,7 +164,7 @@ def test_chunks(backend, quant, combine, monkeypatch):
     monkeypatch.setattr(sizes, "SCRATCH_BYTES", 40_000)
     monkeypatch.setattr(reference, "SCRATCH_BYTES", 40_000)
     case = make_case(61, quant=quant, shared=1, combine=combine)
-    assert 1 < plan.chunk_tokens(case.explain(backend).problem) < 30
+    assert 1 < plan.chunk_tokens(accepted(case, backend).problem) < 30
     wanted = check(case, backend)
     if combine:
         assert same_bits(case.run(backend, out=case.hidden), wanted)
@@ -173,6 +176,8 @@ def test_chunks(backend, quant, combine, monkeypatch):
     [(160, 192), (67, 45), pytest.param(2880, 2880, marks=pytest.mark.gpu), (2880, 64), (64, 2880)],
 )
 def test_awkward_sizes(backend, quant, hidden, intermediate, tokens):
+    if quant == "w4a8":  # two values share a byte
+        hidden, intermediate = hidden + hidden % 2, intermediate + intermediate % 2
     check(make_case(tokens, hidden=hidden, intermediate=intermediate, experts=2, quant=quant, bias=True), backend)
 
 
@@ -181,8 +186,11 @@ def test_gate_and_up_of_very_different_magnitude(backend, quant, tokens):
     case = make_case(tokens, hidden=160, intermediate=192, quant=quant)
     case.weights.w13[:, 192:] *= 2.0**-20
     unquantized = case.but(quant=None).run("torch").float()
-    # Five roundings to e4m3 at 2**-4 each, in quadrature. Had up shared the gate's blocks, a third would be lost.
-    assert_within(check(case, backend), unquantized, 5**0.5 * 2.0**-4 * unquantized.norm(dim=-1))
+    # Five roundings in quadrature. To e4m3 each is 2**-4; had up shared the gate's blocks, a third would be lost.
+    # To int4 it is half a step of 1/7 of a group's largest value, which is about 3 standard deviations.
+    of_weights = 3 / 14 if quant == "w4a8" else 2.0**-4
+    relative = (3 * of_weights**2 + 2 * 2.0**-8) ** 0.5
+    assert_within(check(case, backend), unquantized, relative * unquantized.norm(dim=-1))
 
 
 @tiny_and_sorted
@@ -197,6 +205,7 @@ def test_all_zero_rows_and_blocks(backend, quant, tokens):
 @pytest.mark.parametrize("combine", [True, False])
 def test_32_bit_overflow_in_the_batch(backend, quant, combine):
     case = make_case(2, hidden=4096, experts=8, k=8, quant=quant, combine=combine)
+    accepted(case, backend)
     hidden = torch.randn(65_537, 4096, dtype=torch.bfloat16, device=DEVICE)
     whole, ends = Case(hidden, case.weights, *make_topk(65_537, 8, 8), quant, case.options), [0, 1, 32_768, -2, -1]
     part = whole.but(hidden=hidden[ends], scores=whole.scores[ends], ids=whole.ids[ends])
@@ -221,16 +230,19 @@ def test_32_bit_overflow_in_the_weights(backend, quant, tokens):
 
     small = make_case(tokens, hidden=4096, intermediate=1024, experts=2)
     small.weights = small.weights.quantize(quant) if quant else small.weights
+    accepted(small, backend)
     large = small.but(weights=ExpertWeights(grown(small.weights.w13), grown(small.weights.w2)), ids=small.ids + 255)
+    large.quant = small.quant = quant
     assert_within(large.run(backend), *expected(small, accepted(small, backend)))
     del large
     torch.cuda.empty_cache()
 
 
 @tiny_and_sorted
-def test_scaling_factor(backend, quant, tokens):
-    case = make_case(tokens, dtype=torch.float32, quant=quant)
-    torch.testing.assert_close(case.run(backend, routed_scaling_factor=2.5), 2.5 * check(case, backend))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_scaling_factor(backend, quant, tokens, dtype):
+    case = make_case(tokens, dtype=dtype, quant=quant)
+    torch.testing.assert_close(2.5 * check(case, backend), case.run(backend, routed_scaling_factor=2.5))
 
 
 @tiny_and_sorted

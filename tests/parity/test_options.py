@@ -8,9 +8,9 @@ import torch
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor
 from moe_dispatch.quantized import quantize
-from tests.support.backends import DEVICE
-from tests.support.cases import each_quant, make_case, make_topk, same_bits, tiny_and_sorted, uneven
-from tests.support.oracle import accepted, assert_within, check, expected
+from tests.support.backends import DEVICE, must_accept
+from tests.support.cases import accepted, each_quant, make_case, make_topk, same_bits, tiny_and_sorted, uneven
+from tests.support.oracle import assert_within, check, expected
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -35,6 +35,12 @@ def test_dtypes(backend, dtype, tokens, quant):
 @pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
 def test_activations(backend, activation, tokens):
     check(make_case(tokens, dtype=torch.float32, activation=activation), backend)
+
+
+@pytest.mark.parametrize("quant", ["fp8", "w4a8"])
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_activations_between_quantized_projections(backend, activation, quant):
+    check(make_case(7, quant=quant, activation=activation), backend)
 
 
 @each_quant
@@ -102,8 +108,9 @@ def test_weight_layouts(backend, layout, tokens, quant):
     else:
         change = offset_by_one if layout == "sliced" else lambda t: t.mT.contiguous().mT
         weights = ExpertWeights(laid_out(stored.w13, change), laid_out(stored.w2, change))
-    moved = case.but(weights=weights)
-    assert_within(moved.run(backend), *expected(case.but(weights=stored), accepted(moved, backend)))
+    moved = case.but(weights=weights, quant=quant)
+    wanted = expected(moved.but(weights=stored), accepted(moved, backend))
+    assert_within(moved.run(backend), *wanted)
 
 
 @tiny_and_sorted
@@ -113,6 +120,33 @@ def test_stored_fp8_blocks(backend, block, tokens):
     sides = (1, block[0] or 256, block[1] or 256)
     w13, w2 = uneven(4, 256, 256, block=sides) / 16, uneven(4, 256, 128, block=sides) / 11
     check(case.but(weights=ExpertWeights(quantize(w13, format), quantize(w2, format))), backend)
+
+
+@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("group", [32, 64, 128, 256, None])
+def test_stored_int4_groups(backend, group, scale_dtype):
+    """Every nibble, -8 too, which converting never gives."""
+
+    def stored(rows, columns):
+        data = torch.randint(256, (4, rows, columns // 2), dtype=torch.uint8).to(DEVICE)
+        scales = uneven(4, rows, -(-columns // (group or columns)), block=(1, 1, 1)) / 100
+        return QuantizedTensor(data, scales.to(scale_dtype), Format("int4", (1, group)))
+
+    case = make_case(9, hidden=640, intermediate=384, quant="w4a8")
+    check(case.but(weights=ExpertWeights(stored(768, 640), stored(640, 384))), backend)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize(
+    "options", [{}, {"weight_on_input": True, "shared": 1, "bias": True}], ids=["plain", "options"]
+)
+def test_static_scales(backend, tokens, options):
+    case = make_case(tokens, quant="w4a8", **options)
+    dynamic = check(case, backend)
+    # Small enough that some values saturate, which per-token scales never do.
+    case.weights.input_scales = (torch.tensor(2 / 448, device=DEVICE), torch.tensor([0.25 / 448], device=DEVICE))
+    assert accepted(case, backend).activation_format == Format("e4m3", (None, None))
+    assert (check(case, backend) - dynamic).norm() > 0.1 * dynamic.norm()
 
 
 @tiny_and_sorted
@@ -131,6 +165,8 @@ def test_every_e4m3_weight_is_decoded_exactly(backend):
     format, one = Format("e4m3", (None, None)), torch.ones(1, 1, 1, device=DEVICE)
     up = QuantizedTensor(torch.eye(32, 256, device=DEVICE)[None].to(w2.dtype), one, format)
     weights = ExpertWeights(up, QuantizedTensor(w2, one, format), activation="relu2")
+    if not must_accept(backend, format):
+        pytest.skip("fp8 with one scale a tensor, and no gate")
     for tokens in (1, 2):
         topk = (torch.ones(tokens, 1, device=DEVICE), torch.zeros(tokens, 1, dtype=torch.int32, device=DEVICE))
         out = moe_dispatch.run(
@@ -155,7 +191,7 @@ def test_out(backend, tokens, quant):
 def test_out_that_overlaps_hidden(backend):
     case = make_case(40)
     room = torch.cat([case.hidden, case.hidden[:3]])
-    assert same_bits(case.but(hidden=room[:40]).run(backend, out=room[3:]), check(case, backend))
+    assert same_bits(check(case, backend), case.but(hidden=room[:40]).run(backend, out=room[3:]))
 
 
 @pytest.mark.parametrize("combine", [True, False])
@@ -172,7 +208,9 @@ def test_leading_axes(backend, batch, combine):
 def test_backends_agree_with_each_other(all_backends, tokens, quant):
     case = make_case(tokens, quant=quant, bias=True)
     decisions = [decision for name in all_backends if (decision := case.explain(name)).backend]
-    assert len(decisions) >= 3
+    if quant == "w4a8" and len(decisions) < 2:
+        pytest.skip("only the reference runs it here")
+    assert len(decisions) >= (2 if quant == "w4a8" else 3)
     for first, second in itertools.combinations(decisions, 2):
         (exact, allowed), (other_exact, _) = expected(case, first), expected(case, second)
         # Backends that quantize activations differently are apart by what their references are.
@@ -185,7 +223,9 @@ def test_the_comparison_catches_small_faults(all_backends, quant):
     wanted, allowed = expected(case, case.explain("torch"))
     one_row_off = wanted.clone()
     one_row_off[7] *= 1.06 if quant else 1.02
-    unquantized_activations = case.but(quant=None, weights=case.weights.quantize("fp8").dequantize()).run("torch")
+    unquantized_activations = case.but(quant=None, weights=case.weights.quantize(quant or "fp8").dequantize()).run(
+        "torch"
+    )
     for faulty in (one_row_off, unquantized_activations):
         with pytest.raises(AssertionError, match="too far"):
             assert_within(faulty, wanted, allowed)

@@ -2,29 +2,37 @@
 
 import pytest
 import torch
-from hypothesis import given, seed, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
+from moe_dispatch.formats import SCHEMES
 from tests.parity.test_options import ACTIVATIONS
-from tests.support.backends import DEVICE
+from tests.support.backends import DEVICE, UNDER_TEST, must_accept
 from tests.support.cases import make_case
 from tests.support.oracle import check
 
 
 @st.composite
-def cases(draw):
+def cases(draw, declared):
+    """Sizes and formats follow the declaration, so that a narrow backend gets cases too."""
+
+    def size(*choices):
+        return -(-draw(st.sampled_from(choices)) // declared.size_multiple) * declared.size_multiple
+
+    formats = {None: None} | {name: SCHEMES[name].weights for name in ("fp8", "w4a8")}
+    quants = [name for name, format in formats.items() if declared.formats is None or format in declared.formats]
     torch.manual_seed(draw(st.integers(0, 2**16)))
     experts = draw(st.integers(1, 12))
     activation = draw(st.sampled_from(["silu", *ACTIVATIONS.values()]))
     gated = activation != "relu2" and getattr(activation, "gated", True)
     case = make_case(
         draw(st.integers(1, 70)),
-        hidden=draw(st.sampled_from([32, 72, 128, 200, 384])),
-        intermediate=draw(st.sampled_from([32, 40, 128, 136, 256])),
+        hidden=size(32, 72, 128, 200, 384),
+        intermediate=size(32, 40, 128, 136, 256),
         experts=experts,
         k=draw(st.integers(1, min(experts, 5))),
-        dtype=draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float32])),
-        quant=draw(st.sampled_from([None, "fp8"])),
+        dtype=draw(st.sampled_from(declared.dtypes)),
+        quant=draw(st.sampled_from(quants)),
         activation=activation,
         bias=draw(st.booleans()),
         shared=draw(st.integers(0, 2)),
@@ -43,8 +51,10 @@ def cases(draw):
 def test_random_layers(backend, batch):
     @seed(batch)
     @settings(max_examples=6)
-    @given(cases())
+    @given(cases(UNDER_TEST[backend].capabilities))
     def matches_the_reference(case):
+        decision = case.explain(backend)
+        assume(decision.backend or must_accept(backend, decision.problem.format))
         check(case, backend)
 
     matches_the_reference()

@@ -11,8 +11,8 @@ import triton
 import moe_dispatch
 from moe_dispatch import UnsupportedError, registry
 from moe_dispatch_backends.common import sizes
-from tests.support.cases import each_quant, make_case, make_topk, normal, same_bits, tiny_and_sorted
-from tests.support.oracle import accepted, assert_within, check, expected
+from tests.support.cases import accepted, each_quant, make_case, make_topk, normal, same_bits, tiny_and_sorted
+from tests.support.oracle import assert_within, check, expected
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +40,7 @@ def test_graphs(capturable, tokens, quant):
     def step():
         return case.routed(*reversed(moe_dispatch.route(logits, 2))).run(capturable)
 
+    accepted(case, capturable)
     step()
     for _ in range(2):
         graph, out = capture(step)
@@ -51,8 +52,14 @@ def test_graphs(capturable, tokens, quant):
         del graph, out
 
 
-def test_capture_of_a_first_call(capturable):
+@each_quant
+def test_capture_of_a_first_call(capturable, quant):
     case = make_case(hidden=96, intermediate=96)  # a shape that nothing has compiled for
+    if quant:
+        case.weights = case.weights.quantize(quant)
+    accepted(case, capturable)
+    if not capturable.startswith("triton"):
+        case.weights = case.weights.prepare(capturable)
     graph, out = capture(lambda: case.run(capturable))
     graph.replay()
     assert same_bits(out, check(case, capturable))
@@ -74,14 +81,15 @@ def test_capture_refuses_what_it_cannot_record(all_backends, monkeypatch):
 
 
 @each_quant
-def test_prepare_leaves_nothing_to_compile(quant, monkeypatch):
-    case = make_case(3000, hidden=384, experts=16, k=16)
-    weights = (case.weights.quantize(quant) if quant else case.weights).prepare("triton")
+def test_prepare_leaves_nothing_to_compile(capturable, quant, monkeypatch):
+    case = make_case(3000, hidden=384, experts=16, k=16, quant=quant)
+    accepted(case, capturable)
+    weights = (case.weights.quantize(quant) if quant else case.weights).prepare(capturable)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **found: compiled.append(found["fn"].name))
     for tokens, k in product((1, 2, 7, 16, 100, 777, 3000), (1, 4, 16)):
         batch = {"hidden": case.hidden[:tokens], "scores": case.scores[:tokens, :k], "ids": case.ids[:tokens, :k]}
-        check(case.but(weights=weights, **batch), "triton")
+        check(case.but(weights=weights, **batch), capturable)
     assert not compiled
 
 
@@ -114,21 +122,23 @@ def test_a_conversion_on_one_stream_is_awaited_by_another():
 
 @each_quant
 @pytest.mark.parametrize("tokens", [1, 300])
-def test_no_host_synchronization(tokens, quant):
+def test_no_host_synchronization(capturable, tokens, quant):
     case, logits, bias = make_case(tokens, quant=quant, shared=1), normal(tokens, 4), normal(4)
     expert_map = torch.arange(4, device=logits.device)
+    decision = accepted(case, capturable)
     torch.cuda.set_sync_debug_mode("error")
     try:
         case = case.routed(*reversed(moe_dispatch.route(logits, 2, bias=bias, groups=2, top_groups=1)))
-        out = case.run("triton", expert_map=expert_map)
+        out = case.run(capturable, expert_map=expert_map)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_within(out, *expected(case, accepted(case, "triton")))
+    assert_within(out, *expected(case, decision))
 
 
 @each_quant
 def test_threads(backend, quant):
     first = make_case(quant=quant)
+    accepted(first, backend)
     cases = [make_case(tokens, quant=quant).but(weights=first.weights) for tokens in (1, 3, 40, 200)]
     torch.cuda.synchronize()
     together = threading.Barrier(len(cases))
@@ -148,18 +158,19 @@ def test_threads(backend, quant):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_the_tensors_device_is_used(backend):
-    case = make_case()
-    assert same_bits(case.to("cuda:1").run(backend).to("cuda:0"), check(case, backend))
+@each_quant
+def test_the_tensors_device_is_used(backend, quant):
+    case = make_case(quant=quant)
+    assert same_bits(check(case, backend), case.to("cuda:1").run(backend).to("cuda:0"))
     assert torch.cuda.current_device() == 0
 
 
 @each_quant
-def test_scratch_stops_growing(quant, monkeypatch):
+def test_scratch_stops_growing(capturable, quant, monkeypatch):
     monkeypatch.setattr(sizes, "SCRATCH_BYTES", 16 << 20)
     case = make_case(100_000, quant=quant)
-    out = check(case, "triton")
+    out = check(case, capturable)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    case.run("triton", out=out)
+    case.run(capturable, out=out)
     assert torch.cuda.max_memory_allocated() - before <= sizes.SCRATCH_BYTES

@@ -1,4 +1,4 @@
-"""The backends that the parity suite runs on: all that are installed, and Triton as it runs on older cards."""
+"""The backends that the parity suite runs on: all that can run here, and Triton as it runs on older cards."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ import torch
 
 from moe_dispatch import registry
 from moe_dispatch.backend import Target
+from moe_dispatch.devices import target_of
+from moe_dispatch.selection import obstacles
 from moe_dispatch_backends.triton import TritonBackend
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -39,7 +41,13 @@ class TritonAs(TritonBackend):
         return super().route(logits, bias, self.moved(rule))
 
 
-UNDER_TEST = registry.installed().backends | {"triton-sm80": TritonAs("triton-sm80", "sm80", 1)}
+def must_accept(name, format):
+    """Whether it is a fault for this backend to decline a valid case."""
+    return name == "torch" or (name.startswith("triton") and not (format and format.element == "int4"))
+
+
+UNDER_TEST = {name: b for name, b in registry.installed().backends.items() if not obstacles(b, target_of(DEVICE))}
+UNDER_TEST["triton-sm80"] = TritonAs("triton-sm80", "sm80", 1)
 if DEVICE.type == "cpu":
     from tests.support import interpreter
 

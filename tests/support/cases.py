@@ -8,9 +8,9 @@ import torch
 
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights
-from tests.support.backends import DEVICE
+from tests.support.backends import DEVICE, must_accept
 
-each_quant = pytest.mark.parametrize("quant", [None, "fp8"])
+each_quant = pytest.mark.parametrize("quant", [None, "fp8", "w4a8"])
 tiny_and_sorted = pytest.mark.parametrize("tokens", [1, 4])  # Triton's two paths
 
 
@@ -44,6 +44,15 @@ class Case:
     def routed(self, ids, scores=None):
         ids = torch.as_tensor(ids, device=DEVICE)
         return self.but(ids=ids, scores=self.scores if scores is None else torch.as_tensor(scores, device=DEVICE))
+
+
+def accepted(case, backend):
+    """The backend's decision. Skips if it declines a case that it may."""
+    decision = case.explain(backend)
+    if decision.backend is None:
+        assert not must_accept(backend, decision.problem.format), decision
+        pytest.skip(decision.rejected[backend])
+    return decision
 
 
 def normal(*shape):

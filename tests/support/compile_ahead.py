@@ -6,6 +6,7 @@ It is a program because a process that has Triton's interpreter on can't compile
 import json
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import torch
 import triton
@@ -13,7 +14,10 @@ from triton.backends.compiler import GPUTarget
 
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain
 from moe_dispatch.backend import RoutingRule, Target
-from moe_dispatch_backends.common.launch import sample_call
+from moe_dispatch_backends.common import steps
+from moe_dispatch_backends.common.kernels.rows import Rows
+from moe_dispatch_backends.common.launch import Launch, sample_call
+from moe_dispatch_backends.cutlass import layer_class
 from moe_dispatch_backends.triton import routing, tiles
 from moe_dispatch_backends.triton.layer import Layer
 from tests.support.tiles import FOREIGN
@@ -70,6 +74,33 @@ def launches(architecture):
     rule = RoutingRule(target=Target(architecture=architecture), scoring="sigmoid", **options)
     outputs = (empty(4, 8, dtype=torch.float32), empty(4, 8, dtype=torch.int32))
     yield routing.route_launch(empty(4, 1024), empty(1024), *outputs, rule)
+
+    if architecture in ("sm90", "sm100"):
+        yield from around_cutlass(plain, architecture)
+    yield from of_ops(with_e4m3=architecture != "sm80")
+
+
+def around_cutlass(floats, architecture):
+    layers = [floats.quantize("fp8")]
+    if architecture == "sm90":
+        static = ExpertWeights(floats.w13, floats.w2, input_scales=(empty(), empty(1, dtype=torch.float32)))
+        layers += [floats.quantize("w4a8"), static.quantize("w4a8")]
+    for weights in layers:
+        call = sample_call(explain(weights, tokens=16, k=8, device=architecture).problem)
+        every = layer_class(architecture)(weights, Mock()).launches(replace(call, weight_on_input=True))
+        yield from (launch for launch in every if isinstance(launch, Launch))
+
+
+def of_ops(with_e4m3):
+    ids, rows = empty(4, 2, dtype=torch.int64), empty(8, 200, dtype=torch.float32)
+    slots = steps.make_slots(ids, ids, 3, 0)
+    order = steps.new_order(slots, inverse=True)
+    yield steps.sort_and_quantize(slots, order, ids, Rows(ids, None))
+    yield steps.problem_sizes(order, empty(3, 3, dtype=torch.int32), 1, 256, True)
+    yield steps.permute_rows(rows.to(torch.float8_e4m3fn), rows.to(torch.float8_e4m3fn), order, 1)
+    yield steps.transpose_scales(rows, rows, order, None)
+    if with_e4m3:
+        yield steps.quantize_rows(rows, steps.new_e4m3(rows, 8, 200, whole_row=True), None, whole_row=True)
 
 
 if __name__ == "__main__":

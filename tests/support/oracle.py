@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-import pytest
 import torch
 
 from moe_dispatch.backend import Call
 from moe_dispatch.formats import ELEMENTS
 from moe_dispatch_backends.reference.layer import Rounding, run_layer
+from tests.support.cases import accepted
 
 FP32_ROUNDOFF = 2.0**-24
 FP8_SUM_ROUNDOFF = 2.0**-10  # Hopper keeps 13 fraction bits while it sums fp8 products; a row passes three such sums
@@ -19,8 +19,8 @@ class Nudged(Rounding):
 
     side: int
 
-    def of_intermediate(self, rows):
-        data, scales = self.format._encode(rows)
+    def of_intermediate(self, rows, static):
+        data, scales = self.format.encode(rows, static)
         steps = self.format._decode(torch.ones_like(rows).to(data.dtype), scales)
         error = FP8_SUM_ROUNDOFF * (rows.abs() + rows.square().mean(1, keepdim=True).sqrt())
         return self.format._decode(ELEMENTS[self.format.element].encode((rows + self.side * error) / steps), scales)
@@ -60,15 +60,6 @@ def assert_within(got, wanted, allowed):
         f"{int(wrong.sum())} of {wrong.numel()} rows are too far from the reference; first at "
         f"{wrong.nonzero()[0].tolist()}: {distance[wrong][0]:.3g} where {allowed[wrong][0]:.3g} is allowed"
     )
-
-
-def accepted(case, backend):
-    """The backend's decision. Skips if it declines, which the built-in ones may not."""
-    decision = case.explain(backend)
-    if decision.backend is None:
-        assert not backend.startswith(("torch", "triton")), decision
-        pytest.skip(decision.rejected[backend])
-    return decision
 
 
 def check(case, backend):

@@ -1,4 +1,4 @@
-"""Activations to e4m3. The arithmetic is `Format._encode`'s."""
+"""Activations to e4m3. The arithmetic is `Format.encode`'s."""
 
 from typing import NamedTuple
 

@@ -14,7 +14,7 @@ class Rows(NamedTuple):
     """Contiguous activations."""
 
     data: tl.tensor
-    scales: tl.tensor | None  # if the data is e4m3: one for each row and GROUP columns, or for each row
+    scales: tl.tensor  # one for each row and GROUP columns, or for each row; None unless the data is e4m3
 
 
 @triton.jit

@@ -1,0 +1,124 @@
+"""Compiles a source file of csrc/ into a shared library, once, and keeps it on disk."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from moe_dispatch import BuildError
+
+from . import toolchain
+from .toolchain import Toolchain
+
+VARIABLE = "MOE_DISPATCH_CACHE_DIR"
+SOURCES = Path(__file__).with_name("csrc")
+FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden")
+
+logger = logging.getLogger("moe_dispatch")
+
+
+@dataclass(eq=False)
+class Library:
+    """The build of csrc/<name>_<architecture>.cu.
+
+    In the cache, its folder is named by the sources and flags, and its file by the compiler and headers. So without
+    those tools, any file in the folder will do.
+    """
+
+    name: str
+    architecture: str
+    seconds: int  # that a build takes, roughly
+    _path: Path | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}_{self.architecture}"
+
+    def is_built(self) -> bool:
+        self._path = self._path or self._find()
+        return self._path is not None
+
+    def missing_tools(self) -> str | None:
+        tools = toolchain.find(self.architecture)
+        return tools if isinstance(tools, str) else None
+
+    def build(self) -> Path:
+        if self.is_built() and self._path:
+            return self._path
+        if isinstance(tools := toolchain.find(self.architecture), str):
+            raise BuildError(f"building {self} {tools}")
+        path = self._path_for(tools)
+        logger.warning("building %s with nvcc, which takes about %d s and is done once", self, self.seconds)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():  # else another process built it while this one waited
+                    self._compile(tools, path)
+        except OSError as error:
+            raise BuildError(f"can't build {self} into {path.parent}, which {VARIABLE} can move: {error}") from error
+        self._path = path
+        return path
+
+    def load(self) -> ctypes.CDLL:
+        """Needs the GPU."""
+        return _load(self.build())
+
+    def _flags(self) -> tuple[str, ...]:
+        number = self.architecture.removeprefix("sm")
+        return (*FLAGS, f"-gencode=arch=compute_{number}a,code=sm_{number}a")
+
+    def _folder(self) -> Path:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moe_dispatch")
+        files = [SOURCES / f"{self}.cu", *sorted(SOURCES.rglob("*.cuh"))]
+        key = _digest(*self._flags(), *(file.read_text("utf-8") for file in files))
+        return Path(os.environ.get(VARIABLE) or default).expanduser().absolute() / f"{self}-{key}"
+
+    def _path_for(self, tools: Toolchain) -> Path:
+        return self._folder() / f"{_digest(tools.versions)}.so"
+
+    def _find(self) -> Path | None:
+        try:
+            built = sorted(self._folder().glob("*.so"))
+        except OSError:  # unreadable; building would say so
+            return None
+        if built and isinstance(tools := toolchain.find(self.architecture), Toolchain):
+            built = [path for path in built if path == self._path_for(tools)]
+        return built[0] if built else None
+
+    def _compile(self, tools: Toolchain, path: Path) -> None:
+        with tempfile.TemporaryDirectory(prefix="moe_dispatch-") as work:
+            # nvcc hands its paths to a shell, so it gets none of the user's.
+            shutil.copytree(SOURCES, Path(work, "csrc"), copy_function=shutil.copyfile)
+            Path(work, "cutlass").symlink_to(tools.headers)
+            Path(work, "lib").symlink_to(tools.nvcc.parent.parent / "lib")  # pip's nvcc looks only in lib64
+            command = [str(tools.nvcc), *self._flags(), "-Icutlass", "-Llib", f"csrc/{self}.cu", "-o", "built.so"]
+            done = subprocess.run(
+                command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+            )
+            if done.returncode:
+                raise BuildError(f"{tools.nvcc} exited with {done.returncode} while building {self}\n{done.stdout}")
+            # Only a whole file ever has the name that loads.
+            os.replace(shutil.copy(Path(work, "built.so"), path.with_suffix(".partial")), path)
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _load(path: Path) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"{path} does not load; delete it to build it again: {error}") from error
+    library.check.restype = library.gate_up.restype = library.down.restype = ctypes.c_char_p
+    if failure := library.check():
+        raise BuildError(f"{path} can't run here; build it with an nvcc that the driver supports: {failure.decode()}")
+    return library

@@ -1,0 +1,105 @@
+// The loading warpgroup: weights by TMA, and rows by cp.async, which can gather them.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "pipeline.cuh"
+
+namespace moe {
+
+template <class T>
+CUTE_DEVICE void copy_async(const void* from, void* to) {
+  cute::SM80_CP_ASYNC_CACHEALWAYS<T>::copy(*static_cast<const T*>(from), *static_cast<T*>(to));
+}
+
+template <class Weights, Projection kProjection>
+CUTE_DEVICE void load_tile(const Gemm& gemm, const CUtensorMap* maps, const Tile& tile, Ring<Weights>& ring) {
+  // Eight threads copy a row's 128 bytes, so the warpgroup copies 16 rows at once.
+  constexpr int kAtOnce = kWarpgroup / 8, kTurns = kRows / kAtOnce;
+  const int thread = threadIdx.x, first = thread / 8, chunk = thread % 8;
+  unsigned offsets[kTurns];  // a chunk of a batch is under 4 GiB
+  CUTE_UNROLL
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int row = tile.first_row + min(first + turn * kAtOnce, tile.rows - 1);
+    const unsigned source = kProjection == Projection::down ? row : unsigned(gemm.slot_of_row[row]) / gemm.slots_per_token;
+    offsets[turn] = source * gemm.width + chunk * 16;
+  }
+
+  const int steps = blocks(gemm.width, kStep);
+  const float* scale = gemm.input_scales + tile.first_scale(Weights::kScalesEachStep ? steps : 1, 0) + thread;
+#ifdef X_EVICT
+  const auto hint = tile.expert_rows <= X_EVICT ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
+#else
+  const auto hint = cute::TMA::CacheHintSm90::EVICT_NORMAL;
+#endif
+  CUTE_NO_UNROLL
+  for (int step = 0; step < steps; ++step) {
+    ring.wait_until_empty();
+    auto& operands = ring.operands();
+    auto& notes = ring.notes();
+    if (thread == 0) {
+      notes.tile = tile;
+#ifdef X_NOLOAD
+      ring.full().arrive();
+#else
+      ring.full().arrive_and_expect_tx(sizeof operands.weights);
+      CUTE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        cute::SM90_TMA_LOAD_3D::copy(&maps[half], reinterpret_cast<uint64_t*>(&ring.full()), uint64_t(hint),
+                                     operands.weights[half], step * Weights::kStepBytes,
+                                     tile.first_output<kProjection>(half), tile.expert);
+      }
+#endif
+    }
+
+    // Columns past the edge become zeros. Nobody stores the sums of rows past the end, whatever they hold.
+    const bool inside = step * kStep + chunk * 16 < gemm.width;
+    const uint8_t* from = gemm.inputs + step * kStep;
+    uint8_t* to = operands.inputs + first * kStep + swizzled(first, chunk);
+    CUTE_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (turn * kAtOnce >= tile.rows) break;
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(from + offsets[turn]),
+                                                         *reinterpret_cast<uint4*>(to + turn * kAtOnce * kStep), inside);
+    }
+
+    if (thread < tile.rows && (Weights::kScalesEachStep || step == steps - 1)) {
+      copy_async<float>(scale, &notes.input_scales[thread]);
+    }
+    if (Weights::kScalesEachStep) scale += tile.expert_rows;
+    if (const int half = thread / 32 - 2; half >= 0) {  // the first warp has the TMA to issue
+      const Matrices& matrices = gemm.halves[half];
+      const int output = tile.first_output<kProjection>(half);
+      Weights::load_scales(matrices, matrices.scales + tile.expert * matrices.scale_expert_bytes, output,
+                           gemm.outputs - output, step, notes.weight_scales[half]);
+    }
+    ring.pass_filled();
+  }
+}
+
+// Blocks take tiles as they come free, because a tile's cost depends on its rows.
+template <class Weights, Projection kProjection>
+CUTE_DEVICE void load_tiles(const Gemm& gemm, const CUtensorMap* maps, Shared<Weights>& shared) {
+  Ring<Weights> ring(shared);
+  TileFinder finder(gemm, column_count(kProjection, gemm.outputs));
+  int number = blockIdx.x;
+  for (int turn = 0;; turn ^= 1) {
+    const Tile tile = finder.find(number);
+    if (tile.rows == 0) break;
+    load_tile<Weights, kProjection>(gemm, maps, tile, ring);
+    if (threadIdx.x == 0) shared.next_tile[turn] = gridDim.x + atomicAdd(gemm.tiles_taken, 1);
+    sync(kLoaders, kWarpgroup);
+    number = shared.next_tile[turn];
+  }
+
+  ring.wait_until_empty();
+  if (threadIdx.x == 0) {
+    ring.notes().tile.rows = 0;
+    ring.full().arrive();
+  }
+  ring.pass_filled();
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+}  // namespace moe

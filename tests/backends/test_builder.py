@@ -1,0 +1,178 @@
+"""Building on demand. Most tests use a stand-in for nvcc, which records its calls and can stall or fail."""
+
+import ctypes
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from moe_dispatch import BuildError
+from moe_dispatch_backends.cutlass import builder, toolchain
+from moe_dispatch_backends.cutlass.builder import Library
+
+NVCC = """#!{python}
+import os, pathlib, sys, time
+here = pathlib.Path(__file__).parent
+if sys.argv[1] == "--version":
+    sys.exit(print("Cuda compilation tools, release {release}, V0"))
+with open(here / "calls", "a") as calls:
+    print(*sys.argv[1:], file=calls)
+out = pathlib.Path(sys.argv[sys.argv.index("-o") + 1])
+out.write_text("half")
+while (here / "stall").exists():
+    time.sleep(0.02)
+if (here / "fail").exists():
+    sys.exit("fp8_sm90.cu(3): error: no such thing")
+out.write_text("whole")
+"""
+BUILD = "from moe_dispatch_backends.cutlass.builder import Library; print(Library('fp8', 'sm90', 1).build())"
+
+
+def write_nvcc(home, release="13.0"):
+    (home / "bin").mkdir(parents=True)
+    (home / "bin" / "nvcc").write_text(NVCC.format(python=sys.executable, release=release))
+    (home / "bin" / "nvcc").chmod(0o755)
+    return home / "bin"
+
+
+def calls(tools):
+    return (tools / "calls").read_text().splitlines() if (tools / "calls").exists() else []
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def library(architecture="sm90"):
+    return Library("fp8", architecture, seconds=40)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_DISPATCH_CACHE_DIR", str(folder := tmp_path / "the $(cache), é"))
+    return folder
+
+
+@pytest.fixture
+def tools(tmp_path, monkeypatch, cache):
+    """The folder of a stand-in nvcc, which CUDA_HOME names."""
+    if not toolchain.find_headers():
+        pytest.skip("needs the nvidia-cutlass package")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda home"))
+    return write_nvcc(tmp_path / "cuda home")
+
+
+def test_a_build_says_so_and_is_done_once(tools, caplog):
+    assert not library().is_built()
+    with caplog.at_level(logging.WARNING, "moe_dispatch"):
+        path = library().build()
+        assert library().is_built() and library().build() == path
+    assert caplog.messages == ["building fp8_sm90 with nvcc, which takes about 40 s and is done once"]
+    assert path.read_text() == "whole" and len(calls(tools)) == 1
+    assert "arch=compute_90a,code=sm_90a" in calls(tools)[0] and "/" not in calls(tools)[0].replace("csrc/", "")
+
+
+@pytest.mark.parametrize("changed", ["source", "header", "flags", "compiler", "cutlass", "architecture"])
+def test_what_the_cache_is_keyed_by(tools, changed, tmp_path, monkeypatch):
+    sources = shutil.copytree(builder.SOURCES, tmp_path / "csrc")
+    monkeypatch.setattr(builder, "SOURCES", sources)
+    first = library().build()
+    if changed in ("source", "header"):
+        (sources / ("fp8_sm90.cu" if changed == "source" else "sm90/store.cuh")).write_text("// changed")
+    elif changed == "flags":
+        monkeypatch.setattr(builder, "FLAGS", (*builder.FLAGS, "-lineinfo"))
+    elif changed == "compiler":
+        monkeypatch.setenv("CUDA_HOME", str(write_nvcc(tmp_path / "newer", "13.1").parent))
+    elif changed == "cutlass":
+        (tmp_path / "cutlass").mkdir(), (tmp_path / "cutlass" / "version.h").write_text("#define CUTLASS_PATCH 9")
+        monkeypatch.setattr(toolchain, "find_headers", lambda: tmp_path)
+    second = library("sm100" if changed == "architecture" else "sm90")
+    assert not second.is_built() and second.build() != first and first.exists()
+
+
+def test_a_filled_cache_needs_no_tools(tools, monkeypatch):
+    path = library().build()
+    monkeypatch.setattr(toolchain, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "find_headers", lambda: None)
+    assert library().is_built() and library().build() == path
+    with pytest.raises(BuildError, match=r"moe-dispatch\[cutlass\].*nvcc 12.8 or later: set CUDA_HOME"):
+        library("sm100").build()
+
+
+def test_where_nvcc_comes_from(tools, tmp_path, monkeypatch):
+    on_path, from_pip = write_nvcc(tmp_path / "path"), write_nvcc(tmp_path / "site/nvidia/cu13")
+    (record := tmp_path / "site/nvidia_cuda_nvcc-13.0.dist-info").mkdir()
+    (record / "RECORD").write_text("nvidia/cu13/bin/nvcc,,\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PATH", str(on_path))
+    for folder in (tools, on_path, from_pip):
+        assert toolchain.find_nvcc() == folder / "nvcc"
+        (folder / "nvcc").unlink()
+
+
+def test_an_old_compiler_is_named(tools, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(write_nvcc(tmp_path / "old", "12.6").parent))
+    assert library().missing_tools() is None
+    assert "needs nvcc 12.8 or later" in (reason := library("sm100").missing_tools()) and "release 12.6" in reason
+
+
+def test_a_failed_build_raises_with_the_log_and_keeps_nothing(tools):
+    (tools / "fail").touch()
+    with pytest.raises(BuildError, match=r"exited with 1 while building fp8_sm90\n.*error: no such thing"):
+        library().build()
+    assert not library().is_built()
+
+
+def test_a_cache_that_cannot_be_written_is_named(tools, cache):
+    cache.write_text("a file")
+    with pytest.raises(BuildError, match="MOE_DISPATCH_CACHE_DIR can move"):
+        library().build()
+
+
+def test_a_damaged_library_is_named(tools):
+    with pytest.raises(BuildError, match=r"\.so does not load; delete it"):
+        library().load()
+
+
+def test_processes_that_start_together_build_once(tools):
+    (tools / "stall").touch()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, "-c", BUILD], **pipes) for _ in range(3)]
+    assert all("building fp8_sm90" in process.stderr.readline() for process in processes)
+    (tools / "stall").unlink()
+    assert {process.communicate()[0].strip() for process in processes} == {str(library().build())}
+    assert len(calls(tools)) == 1
+
+
+def test_a_killed_build_leaves_nothing_that_loads(tools, cache, tmp_path):
+    (tools / "stall").touch()
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    process = subprocess.Popen([sys.executable, "-c", BUILD], start_new_session=True, env=environment)
+    wait_for(lambda: calls(tools))
+    os.killpg(process.pid, signal.SIGKILL), process.wait()
+    assert not library().is_built() and not list(cache.rglob("*.so"))
+    (tools / "stall").unlink()
+    assert library().build().read_text() == "whole"
+
+
+@pytest.mark.skipif(isinstance(toolchain.find("sm100"), str), reason="needs nvcc and the nvidia-cutlass package")
+@pytest.mark.parametrize(
+    ("architecture", "names"), [("sm100", ["fp8"]), ("sm90", ["fp8", "w4a8"])], ids=["sm100", "sm90"]
+)
+def test_the_command_compiles_the_real_sources_without_a_gpu(architecture, names, cache):
+    command = [sys.executable, "-m", "moe_dispatch", "build", "--arch", architecture]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 0, done.stderr
+    for name in names:
+        built = Library(name, architecture, seconds=0)
+        assert built.is_built() and f"building {built} with nvcc" in done.stderr and f"cutlass_{name}" in done.stdout
+        native = ctypes.CDLL(str(built.build()))
+        assert native.check and native.gate_up and native.down

@@ -1,0 +1,125 @@
+"""Winner tables: which entry applies, and what a wrong file is told."""
+
+import json
+from importlib.resources import files
+
+import pytest
+import torch
+
+from moe_dispatch import ExpertWeights, Format, InvalidInputError, explain, registry, winners
+from moe_dispatch.devices import target_of
+from tests.support.backends import DEVICE, UNDER_TEST
+from tests.support.cases import make_case
+from tests.support.oracle import check
+
+H100 = "NVIDIA H100 80GB HBM3"
+FP8 = {"element": "e4m3", "block": [128, 128]}
+LAYER = {"weights": FP8, "experts": 16, "hidden": 256, "intermediate": 128, "k": 4}
+TABLE = {
+    "format_version": 1,
+    "architecture": "sm90",
+    "layers": [LAYER | {"from_tokens": {"2": "triton", "100": "cutlass_fp8", "1000": "triton"}}],
+    "rules": [{"weights": FP8, "from_rows_per_expert": {"0": "cutlass_fp8", "7.5": "triton"}}],
+}
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    def write(table, card=H100, encoding="utf-8"):
+        (tmp_path / "winners").mkdir(exist_ok=True)
+        path = tmp_path / "winners" / f"{card.replace(' ', '_')}.json"
+        path.write_text(json.dumps(table), encoding)
+        monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path))
+        return path
+
+    return write
+
+
+def decision(tokens, k=4, experts=16, hidden=256, intermediate=128, device="H100", **options):
+    w13 = torch.empty(experts, 2 * intermediate, hidden, dtype=torch.bfloat16, device="meta")
+    weights = ExpertWeights(w13, w13.new_empty(experts, hidden, intermediate))
+    return explain(weights, tokens=tokens, k=k, quant="fp8", device=device, **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_listed_layer_goes_by_its_batch_size(write, encoding):
+    path = write(TABLE, encoding=encoding)
+    chosen = [decision(tokens).backend for tokens in (1, 99, 100, 999, 1000, 10**6)]
+    assert chosen == ["triton", "triton", "cutlass_fp8", "cutlass_fp8", "triton", "triton"]
+    assert decision(1).reason == f"measured fastest for this layer, by {path}"
+    assert decision(1).rejected["cutlass_fp8"] == "ranks below triton in that table"
+
+
+def test_another_k_and_experts_held_elsewhere_count_by_rows(write):
+    write(TABLE)
+    assert [decision(tokens, k=2).backend for tokens in (199, 200)] == ["triton", "cutlass_fp8"]
+    elsewhere = torch.arange(64)
+    assert [decision(tokens, expert_map=elsewhere).backend for tokens in (399, 400)] == ["triton", "cutlass_fp8"]
+
+
+def test_other_layers_and_cards_follow_the_rule_and_an_architecture_has_none(write):
+    write(TABLE)
+    for other in ({"hidden": 512}, {"device": "H200"}):
+        assert [decision(tokens, **other).backend for tokens in (29, 30)] == ["cutlass_fp8", "triton"]
+    assert "rows per expert" in decision(30, hidden=512).reason
+    assert all("priority" in decision(30, device=device).reason for device in ("sm90", "B200"))
+
+
+def test_a_name_beats_the_table_and_a_winner_that_cannot_run_gives_way(write):
+    write(TABLE)
+    assert decision(1, backend="cutlass_fp8").backend == "cutlass_fp8"
+    assert decision(100, dtype=torch.float32).backend == "triton"
+
+
+def test_a_backend_that_is_not_installed_gives_way(write):
+    write(TABLE | {"layers": [LAYER | {"from_tokens": {"1": "uninstalled"}}]})
+    assert decision(1).backend == "cutlass_fp8" and "priority" in decision(1).reason
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"format_version": 2}, '"format_version" must be 1'),
+        ({"architecture": "SM 90"}, '"architecture" must be such as "sm90"'),
+        ({"layer": []}, '"layer" is not one of'),
+        ({"layers": {}}, '"layers" must be a list'),
+        ({"layers": [3]}, r'"layers"\[0\] must be an object'),
+        ({"layers": [LAYER]}, '"from_tokens" is missing'),
+        ({"layers": [LAYER | {"from_tokens": {}}]}, '"from_tokens" must be such as'),
+        ({"layers": [LAYER | {"from_tokens": {"1e3": "triton"}}]}, 'got "1e3"'),
+        ({"layers": [LAYER | {"from_tokens": {"1": 5}}]}, "must map numbers to backends"),
+        ({"layers": [TABLE["layers"][0] | {"k": 0}]}, '"k" must be a positive'),
+        ({"layers": TABLE["layers"] * 2}, "two entries have the same"),
+        ({"rules": [TABLE["rules"][0] | {"weights": FP8 | {"element": "fp8"}}]}, "element must be one of"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_table_names_the_file_and_the_key(write, change, words):
+    path = write(TABLE | change)
+    with pytest.raises(InvalidInputError, match=words) as raised:
+        decision(1)
+    assert str(path) in str(raised.value)
+
+
+def test_the_shipped_table_uses_both_fp8_backends():
+    table = winners.read(files("moe_dispatch_configs") / "winners" / f"{H100.replace(' ', '_')}.json")
+    assert {name for entry in table.entries for name in entry.turns.values()} <= set(registry.installed().backends)
+    assert (Format(**FP8), None) in {(entry.format, entry.shape) for entry in table.entries}
+    for sizes in ((8, 32, 7168, 2048), (6, 100, 1280, 640)):
+        assert [decision(tokens, *sizes).backend for tokens in (1, 8192)] == ["triton", "cutlass_fp8"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif("cutlass_fp8" not in UNDER_TEST, reason="needs cutlass_fp8")
+def test_two_backends_take_turns_over_one_copy_of_the_weights(write, monkeypatch):
+    write(TABLE, card=target_of(DEVICE).card)
+    floats = make_case(experts=16).weights
+    weights, ran = floats.quantize("fp8"), []
+    before = torch.cuda.memory_allocated()
+    weights = weights.prepare()
+    assert torch.cuda.memory_allocated() == before
+    for backend in registry.installed().backends.values():
+        monkeypatch.setattr(backend, "run", lambda *call, b=backend, run=backend.run: ran.append(b.name) or run(*call))
+    for tokens in (1, 100, 1000):
+        check(make_case(tokens, experts=16, k=4, quant="fp8").but(weights=weights), None)
+    assert ran == ["triton", "cutlass_fp8", "triton"]
