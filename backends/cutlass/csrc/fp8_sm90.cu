@@ -10,7 +10,7 @@ struct Fp8Blocks {
   using Scales = float;
 
   static CUTE_DEVICE void load_scales(const Matrices& matrices, const uint8_t* scales, int first_output,
-                                     int outputs_left, int step, Scales& to) {
+                                      int outputs_left, int step, Scales& to) {
     if (threadIdx.x % 32 == 0 && outputs_left > 0) {
       copy_async<float>(scales + first_output / kHalf * matrices.scale_row_bytes + step * sizeof(float), &to);
     }
@@ -30,7 +30,6 @@ struct Fp8Blocks {
     }
   }
 
-  // wgmma sums fp8 products with fewer bits than fp32, so it gets only one step's.
   template <class Operands, class Notes, class Sums>
   static CUTE_DEVICE void multiply(const Gemm&, const Operands& operands, const Notes& notes, Sums& sums) {
     using namespace cute;
@@ -45,22 +44,13 @@ struct Fp8Blocks {
       Tensor left = mma.get_slice(0).partition_fragment_A(operand<64>(Sums::kSwapped ? weights : inputs));
       Tensor right = mma.get_slice(0).partition_fragment_B(operand<Sums::kWidth>(Sums::kSwapped ? inputs : weights));
 
-      warpgroup_fence_operand(products);
-      warpgroup_arrive();
-      CUTE_UNROLL
-      for (int k = 0; k < size<2>(left); ++k) {
-        mma.accumulate_ = k == 0 ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
-        gemm(mma, left(_, _, k), right(_, _, k), products);
-      }
-      warpgroup_commit_batch();
-
+      start_products(mma, left, right, products);
       float scales[Sums::kValues];  // few are distinct
       CUTE_UNROLL
       for (int i = 0; i < Sums::kValues; ++i) {
         scales[i] = notes.input_scales[sums.row(i)] * notes.weight_scales[sums.half(block)];
       }
-      warpgroup_wait<0>();
-      warpgroup_fence_operand(products);
+      await_products(products);
       CUTE_UNROLL
       for (int i = 0; i < Sums::kValues; ++i) sums.values[block][i] += scales[i] * products(i);
     }

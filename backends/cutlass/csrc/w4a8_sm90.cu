@@ -3,9 +3,6 @@
 
 #include "sm90/grouped_gemm.cuh"
 
-#ifndef X_TOGETHER
-#define X_TOGETHER 64
-#endif
 namespace moe {
 
 // Picks four of the eight bytes by four nibbles. A nibble of 8 or more gives the byte's top bit, repeated.
@@ -38,7 +35,7 @@ struct Int4Groups {
   };
 
   static CUTE_DEVICE void load_scales(const Matrices& matrices, const uint8_t* scales, int first_output,
-                                     int outputs_left, int step, Scales& to) {
+                                      int outputs_left, int step, Scales& to) {
     const int size = matrices.scale_type == Float::fp32 ? 4 : 2, byte = threadIdx.x % 32 * 16;
     if (byte < min(outputs_left, kHalf) * size) {
       const uint8_t* group = scales + unsigned(step) / matrices.steps_per_scale * matrices.scale_row_bytes;
@@ -68,47 +65,19 @@ struct Int4Groups {
     using Block = Shape<_64, Int<Sums::kWidth>, Int<kStep>>;
     auto mma = make_tiled_mma(GMMA::rs_op_selector<E4m3, E4m3, float, Block>());
     Tensor right = mma.get_slice(0).partition_fragment_B(operand<Sums::kWidth>(operands.inputs));
-#ifdef X_NOMMA
-    return;
-#endif
-
-    // A narrow wgmma is all latency, so both blocks go at once where the registers allow.
-    constexpr int kAtOnce = Sums::kWidth <= X_TOGETHER ? 2 : 1;
-    Tensor left = make_tensor<E4m3>(append(partition_shape_A(mma, select<0, 2>(Block{})), Int<kAtOnce>{}));
-    Tensor products = make_tensor<float>(append(partition_shape_C(mma, select<0, 1>(Block{})), Int<kAtOnce>{}));
-    Tensor words = recast<uint32_t>(left);
+    Tensor left = make_tensor<E4m3>(partition_shape_A(mma, select<0, 2>(Block{})));
+    Tensor products = partition_fragment_C(mma, take<0, 2>(Block{}));
 
     CUTE_UNROLL
-    for (int first = 0; first < 2; first += kAtOnce) {
+    for (int block = 0; block < 2; ++block) {
+      const int half = sums.half(block), row = sums.output(block, 0);
+      decode_block(operands.weights[half], row, recast<uint32_t>(left)(_, 0, _));
+      start_products(mma, left, right, products);
+      const Float type = arguments.halves[block].scale_type;
+      const float scales[] = {notes.weight_scales[half].at(row, type), notes.weight_scales[half].at(row + 8, type)};
+      await_products(products);
       CUTE_UNROLL
-      for (int j = 0; j < kAtOnce; ++j) {
-        decode_block(operands.weights[sums.half(first + j)], sums.output(first + j, 0), words(_, 0, _, j));
-      }
-
-      warpgroup_fence_operand(products);
-      warpgroup_arrive();
-      CUTE_UNROLL
-      for (int k = 0; k < size<2>(left); ++k) {
-        mma.accumulate_ = k == 0 ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
-        CUTE_UNROLL
-        for (int j = 0; j < kAtOnce; ++j) gemm(mma, left(_, _, k, j), right(_, _, k), products(_, _, _, j));
-      }
-      warpgroup_commit_batch();
-
-      float scales[kAtOnce][2];
-      CUTE_UNROLL
-      for (int j = 0; j < kAtOnce; ++j) {
-        const Scales& of_half = notes.weight_scales[sums.half(first + j)];
-        const Float type = arguments.halves[first + j].scale_type;
-        for (int lower : {0, 1}) scales[j][lower] = of_half.at(sums.output(first + j, 2 * lower), type);
-      }
-      warpgroup_wait<0>();
-      warpgroup_fence_operand(products);
-      CUTE_UNROLL
-      for (int j = 0; j < kAtOnce; ++j) {
-        CUTE_UNROLL
-        for (int i = 0; i < Sums::kValues; ++i) sums.values[first + j][i] += scales[j][i / 2 % 2] * products(i, 0, 0, j);
-      }
+      for (int i = 0; i < Sums::kValues; ++i) sums.values[block][i] += scales[i / 2 % 2] * products(i);
     }
   }
 
@@ -121,7 +90,8 @@ struct Int4Groups {
       const uint8_t* chunk = weights + row * kStepBytes + (k ^ (row / 2 % 4)) * 16;  // TMA's 64-byte swizzle
       CUTE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        words(i, k) = decode(reinterpret_cast<const uint16_t*>(chunk + i % 2 * 8 * kStepBytes + i / 2 * 8)[threadIdx.x % 4]);
+        words(i, k) =
+            decode(reinterpret_cast<const uint16_t*>(chunk + i % 2 * 8 * kStepBytes + i / 2 * 8)[threadIdx.x % 4]);
       }
     }
     CUTE_UNROLL

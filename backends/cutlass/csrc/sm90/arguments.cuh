@@ -30,9 +30,9 @@ struct Gemm {
   const float* input_scales;  // of the sorted rows, transposed within each expert
   const int* bounds;          // expert e has the sorted rows from bounds[e] to bounds[e + 1]
   const int* slot_of_row;
-  int* tiles_taken;  // zero at launch
-  void* out;         // a row for each sorted row
-  float* out_scales;  // laid out as input_scales, where `out` is e4m3
+  int* tiles_taken;                              // zero at launch
+  void* out;                                     // a row for each sorted row
+  float* out_scales;                             // laid out as input_scales, where `out` is e4m3
   int experts, outputs, width, slots_per_token;  // an input row has `width` values
   Float out_type;                                // of the second GEMM
   Activation activation;

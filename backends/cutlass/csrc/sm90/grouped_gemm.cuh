@@ -21,6 +21,26 @@ struct Parameters {
   Gemm gemm;
 };
 
+// wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
+template <class Mma, class Left, class Right, class Products>
+CUTE_DEVICE void start_products(Mma mma, const Left& left, const Right& right, Products& products) {
+  using namespace cute;
+  warpgroup_fence_operand(products);
+  warpgroup_arrive();
+  CUTE_UNROLL
+  for (int k = 0; k < size<2>(left); ++k) {
+    mma.accumulate_ = k == 0 ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
+    gemm(mma, left(_, _, k), right(_, _, k), products);
+  }
+  warpgroup_commit_batch();
+}
+
+template <class Products>
+CUTE_DEVICE void await_products(Products& products) {
+  cute::warpgroup_wait<0>();
+  cute::warpgroup_fence_operand(products);
+}
+
 template <class Weights, Projection kProjection>
 CUTE_DEVICE void multiply_tiles(const Gemm& gemm, Shared<Weights>& shared, int warpgroup) {
   Ring<Weights> ring(shared);
@@ -87,11 +107,8 @@ bool describe_weights(const Gemm& gemm, const Matrices& matrices, CUtensorMap& m
   const cuuint64_t strides[] = {cuuint64_t(matrices.row_bytes), cuuint64_t(matrices.expert_bytes)};
   const cuuint32_t box[] = {Weights::kStepBytes, kHalf, 1}, dense[] = {1, 1, 1};
   const auto swizzle = Weights::kStepBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-#ifndef X_PROMOTE
-#define X_PROMOTE CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-#endif
   return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(matrices.data), sizes, strides,
-                          box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, X_PROMOTE,
+                          box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
@@ -116,11 +133,11 @@ const char* launch(const Gemm& gemm, int processors, cudaStream_t stream) {
 
 }  // namespace moe
 
-#define MOE_EXPORT_GEMMS(Weights)                                                    \
+#define MOE_EXPORT_GEMMS(Weights)                                                                     \
   MOE_EXPORT check() { return moe::check_kernel(moe::grouped_gemm<Weights, moe::Projection::down>); } \
-  MOE_EXPORT gate_up(const moe::Gemm* gemm, int processors, cudaStream_t stream) {   \
-    return moe::launch<Weights, moe::Projection::gate_up>(*gemm, processors, stream); \
-  }                                                                                  \
-  MOE_EXPORT down(const moe::Gemm* gemm, int processors, cudaStream_t stream) {      \
-    return moe::launch<Weights, moe::Projection::down>(*gemm, processors, stream);   \
+  MOE_EXPORT gate_up(const moe::Gemm* gemm, int processors, cudaStream_t stream) {                    \
+    return moe::launch<Weights, moe::Projection::gate_up>(*gemm, processors, stream);                 \
+  }                                                                                                   \
+  MOE_EXPORT down(const moe::Gemm* gemm, int processors, cudaStream_t stream) {                       \
+    return moe::launch<Weights, moe::Projection::down>(*gemm, processors, stream);                    \
   }

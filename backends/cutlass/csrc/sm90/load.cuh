@@ -22,17 +22,15 @@ CUTE_DEVICE void load_tile(const Gemm& gemm, const CUtensorMap* maps, const Tile
   CUTE_UNROLL
   for (int turn = 0; turn < kTurns; ++turn) {
     const int row = tile.first_row + min(first + turn * kAtOnce, tile.rows - 1);
-    const unsigned source = kProjection == Projection::down ? row : unsigned(gemm.slot_of_row[row]) / gemm.slots_per_token;
+    const unsigned source =
+        kProjection == Projection::down ? row : unsigned(gemm.slot_of_row[row]) / gemm.slots_per_token;
     offsets[turn] = source * gemm.width + chunk * 16;
   }
 
   const int steps = blocks(gemm.width, kStep);
   const float* scale = gemm.input_scales + tile.first_scale(Weights::kScalesEachStep ? steps : 1, 0) + thread;
-#ifdef X_EVICT
-  const auto hint = tile.expert_rows <= X_EVICT ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
-#else
-  const auto hint = cute::TMA::CacheHintSm90::EVICT_NORMAL;
-#endif
+  using Hint = cute::TMA::CacheHintSm90;
+  const Hint hint = tile.expert_rows <= kRows ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;  // no other tile reads them
   CUTE_NO_UNROLL
   for (int step = 0; step < steps; ++step) {
     ring.wait_until_empty();
@@ -40,9 +38,6 @@ CUTE_DEVICE void load_tile(const Gemm& gemm, const CUtensorMap* maps, const Tile
     auto& notes = ring.notes();
     if (thread == 0) {
       notes.tile = tile;
-#ifdef X_NOLOAD
-      ring.full().arrive();
-#else
       ring.full().arrive_and_expect_tx(sizeof operands.weights);
       CUTE_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -50,7 +45,6 @@ CUTE_DEVICE void load_tile(const Gemm& gemm, const CUtensorMap* maps, const Tile
                                      operands.weights[half], step * Weights::kStepBytes,
                                      tile.first_output<kProjection>(half), tile.expert);
       }
-#endif
     }
 
     // Columns past the edge become zeros. Nobody stores the sums of rows past the end, whatever they hold.
@@ -61,7 +55,8 @@ CUTE_DEVICE void load_tile(const Gemm& gemm, const CUtensorMap* maps, const Tile
     for (int turn = 0; turn < kTurns; ++turn) {
       if (turn * kAtOnce >= tile.rows) break;
       cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(from + offsets[turn]),
-                                                         *reinterpret_cast<uint4*>(to + turn * kAtOnce * kStep), inside);
+                                                         *reinterpret_cast<uint4*>(to + turn * kAtOnce * kStep),
+                                                         inside);
     }
 
     if (thread < tile.rows && (Weights::kScalesEachStep || step == steps - 1)) {

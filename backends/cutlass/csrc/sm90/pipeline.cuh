@@ -74,6 +74,7 @@ class Ring {
     keep_order();
   }
 
+  // As in CUTLASS's own cp.async mainloops, this barrier alone orders the copies before wgmma's reads.
   CUTE_DEVICE void pass_filled() {
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full()));
     ++place_;

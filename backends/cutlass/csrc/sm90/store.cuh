@@ -93,7 +93,8 @@ CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums,
       const Quantizer<32> quantize(fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w))));
       if (lane == 0) scales[row] = quantize.scale;
       if (first_output + 4 * lane < gemm.outputs) {
-        reinterpret_cast<ushort2*>(out + row * gemm.outputs)[lane] = {quantize(four.x, four.y), quantize(four.z, four.w)};
+        reinterpret_cast<ushort2*>(out + row * gemm.outputs)[lane] = {quantize(four.x, four.y),
+                                                                      quantize(four.z, four.w)};
       }
     }
     sync(kMultipliers, 2 * kWarpgroup);
@@ -103,7 +104,8 @@ CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums,
     for (int first = 0; first < 4; first += 2) {
       float largest = 0.f;
       CUTE_UNROLL
-      for (int i = first; i < Sums::kValues; i += 4) largest = fmaxf(largest, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
+      for (int i = first; i < Sums::kValues; i += 4)
+        largest = fmaxf(largest, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
       const Quantizer<4> quantize(largest);
       const int row = sums.row(first);
       if (lane % 4 == 0 && row < tile.rows) scales[row] = quantize.scale;
@@ -118,7 +120,8 @@ CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums,
     for (int turn = 0; turn < 4; ++turn) {
       const int row = sums.first_row() + threadIdx.x / 32 % 4 * 16 + turn * 4 + lane / 8, chunk = lane % 8;
       if (row < tile.rows && first_output + 16 * chunk < gemm.outputs) {
-        reinterpret_cast<uint4*>(out + row * gemm.outputs)[chunk] = *reinterpret_cast<uint4*>(rows[row] + swizzled(row, chunk));
+        reinterpret_cast<uint4*>(out + row * gemm.outputs)[chunk] =
+            *reinterpret_cast<uint4*>(rows[row] + swizzled(row, chunk));
       }
     }
     __syncwarp();
@@ -156,7 +159,8 @@ CUTE_DEVICE void store_rows(const Gemm& gemm, const Tile& tile, Sums& sums, Stag
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   auto stage = [&](auto instruction, const float* eight, int row, int chunk) {
     instruction.copy(pack<kType>(eight[0], eight[1]), pack<kType>(eight[2], eight[3]), pack<kType>(eight[4], eight[5]),
-                     pack<kType>(eight[6], eight[7]), *reinterpret_cast<cute::uint128_t*>(rows[row] + swizzled(row, chunk)));
+                     pack<kType>(eight[6], eight[7]),
+                     *reinterpret_cast<cute::uint128_t*>(rows[row] + swizzled(row, chunk)));
   };
 
   constexpr int kPasses = Sums::kSwapped ? blocks(Sums::kWidth, 64) : 2;
@@ -188,7 +192,8 @@ CUTE_DEVICE void store_rows(const Gemm& gemm, const Tile& tile, Sums& sums, Stag
     for (int turn = 0; turn < height / 8; ++turn) {
       const int row = 8 * turn + 2 * warp + lane / 16;
       const uint4 eight = *reinterpret_cast<uint4*>(rows[row] + swizzled(row, chunk));
-      if (first_row + row < tile.rows && output < gemm.outputs) *reinterpret_cast<uint4*>(out + row * gemm.outputs) = eight;
+      if (first_row + row < tile.rows && output < gemm.outputs)
+        *reinterpret_cast<uint4*>(out + row * gemm.outputs) = eight;
     }
   }
 }

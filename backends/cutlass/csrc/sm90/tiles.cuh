@@ -56,7 +56,8 @@ class TileFinder {
     const int band_start = place / (kBand * columns_) * kBand, in_band = place - band_start * columns_;
     const int height = min(row_blocks - band_start, kBand);
     const int skipped = (band_start + in_band % height) * kRows;
-    return Tile{first_expert_ + lane, in_band / height, first_row + skipped, min(rows - skipped, kRows), first_row, rows};
+    return Tile{first_expert_ + lane,       in_band / height, first_row + skipped,
+                min(rows - skipped, kRows), first_row,        rows};
   }
 
  private:
