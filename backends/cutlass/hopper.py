@@ -32,9 +32,9 @@ class Matrices(ctypes.Structure):
         ("data", c_void_p),
         *_fields(c_int64, "expert_bytes row_bytes"),
         ("scales", c_void_p),
-        *_fields(c_int64, "scale_expert_bytes scale_row_bytes"),
+        *_fields(c_int64, "scale_expert_bytes scale_output_bytes scale_step_bytes"),
         ("bias", c_void_p),
-        *_fields(c_int, "scale_type steps_per_scale"),
+        *_fields(c_int, "scale_type scale_shift"),
     )
 
 
@@ -107,27 +107,30 @@ class HopperLayer(Layer):
         bias = None if projection.bias is None else as_fp32(projection.bias)
         self.tensors += (weight.data, scales, bias)
         _, group = weight.format.block_of(*weight.shape[1:])
+        expert_bytes, output_bytes, step_bytes = (stride * scales.itemsize for stride in scales.stride())
         return Matrices(
             address(weight.data),
             *weight.data.stride()[:2],
             address(scales),
-            *(stride * scales.itemsize for stride in scales.stride()[:2]),
+            expert_bytes,
+            output_bytes,
             address(bias),
             FLOATS.index(scales.dtype),
-            blocks(group, ACTIVATION_GROUP),
+            step_bytes,
+            (blocks(group, ACTIVATION_GROUP) - 1).bit_length(),
         )
 
 
 def _block_scales(scales: Tensor) -> Tensor:
-    return scales if scales.dtype == torch.float32 and scales.stride(2) == 1 else as_fp32(scales)
+    return scales if scales.dtype == torch.float32 else as_fp32(scales)
 
 
 def _group_scales(scales: Tensor) -> Tensor:
-    """As [experts, groups, outputs], so that a step's scales lie side by side."""
+    """Laid out as [experts, groups, outputs], so that a step's scales lie side by side."""
     by_group = scales.mT
     expert, group, output = by_group.stride()
     conforms = output == 1 and (by_group.data_ptr() | (expert | group) * scales.itemsize) % 16 == 0
-    return conformed(by_group, conforms, "by group", lambda source: source.new_empty(source.shape).copy_(source))
+    return conformed(by_group, conforms, "by group", lambda source: source.new_empty(source.shape).copy_(source)).mT
 
 
 def _form(activation: Activation) -> ActivationForm:

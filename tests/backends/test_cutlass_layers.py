@@ -57,14 +57,13 @@ def on_hopper(gemm, is_down, is_int4):
         data, scales = half.data + expert * half.expert_bytes, half.scales + expert * half.scale_expert_bytes
         assert data % 16 == half.row_bytes % 16 == 0
         if is_int4:
-            assert scales % 16 == half.scale_row_bytes % 16 == 0
-            grid = at(
-                scales, FLOATS[half.scale_type], -(-steps // half.steps_per_scale), n, row_bytes=half.scale_row_bytes
-            )
-            format = Format("int4", (1, 128 * half.steps_per_scale))
+            dtype, groups = FLOATS[half.scale_type], ((steps - 1) >> half.scale_shift) + 1
+            assert scales % 16 == half.scale_step_bytes % 16 == 0 and half.scale_output_bytes == dtype.itemsize
+            grid = at(scales, dtype, groups, n, row_bytes=half.scale_step_bytes)
+            format = Format("int4", (1, 128 << half.scale_shift))
             weights = format._decode(at(data, torch.uint8, n, k // 2, row_bytes=half.row_bytes), grid.T)
         else:
-            grid = at(scales, torch.float32, -(-n // 128), steps, row_bytes=half.scale_row_bytes)
+            grid = at(scales, torch.float32, -(-n // 128), steps, row_bytes=half.scale_output_bytes)
             weights = BLOCKS._decode(at(data, E4M3, n, k, row_bytes=half.row_bytes), grid)
         return inputs @ weights.T + (at(half.bias + 4 * expert * n, torch.float32, n) if half.bias else 0)
 

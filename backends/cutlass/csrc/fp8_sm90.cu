@@ -8,12 +8,11 @@ struct Fp8Blocks {
   static constexpr int kStepBytes = kStep, kStages = 4;
   static constexpr bool kScalesEachStep = true;
   using Scales = float;
+  using ScalePiece = float;
 
-  static CUTE_DEVICE void load_scales(const Matrices& matrices, const uint8_t* scales, int first_output,
-                                      int outputs_left, int step, Scales& to) {
-    if (threadIdx.x % 32 == 0 && outputs_left > 0) {
-      copy_async<float>(scales + first_output / kHalf * matrices.scale_row_bytes + step * sizeof(float), &to);
-    }
+  static CUTE_DEVICE const uint8_t* find_scales(const Matrices& of, int expert, int first_output, int outputs_left) {
+    if (threadIdx.x % 32 > 0 || outputs_left <= 0) return nullptr;
+    return of.scales + expert * of.scale_expert_bytes + first_output / kHalf * of.scale_output_bytes;
   }
 
   // Swapped, a thread needs the scales of a quarter of the rows; unswapped, of two. So full tiles are not swapped.

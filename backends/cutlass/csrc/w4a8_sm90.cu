@@ -12,11 +12,14 @@ CUTE_DEVICE uint32_t look_up(uint64_t bytes, uint32_t nibbles) {
   return picked;
 }
 
+// A literal 2 would become a shift, on the ALU that decoding already fills. This way the FMA unit multiplies.
+__constant__ uint32_t two = 2;
+
 // Four nibbles, each a value plus 8, as four e4m3. No byte of either table has its top bit set, so each gives
 // zero for the other's nibbles. The negative codes are all even, and are kept halved to clear that bit.
 CUTE_DEVICE uint32_t decode(uint32_t nibbles) {
   constexpr uint64_t kMinus8ToMinus1 = 0xB8'C0'C4'C8'CA'CC'CE'D0, kZeroTo7 = 0x4E'4C'4A'48'44'40'38'00;
-  return 2 * look_up(kMinus8ToMinus1 / 2, nibbles) + look_up(kZeroTo7, nibbles ^ 0x8888);
+  return two * look_up(kMinus8ToMinus1 / 2, nibbles) + look_up(kZeroTo7, nibbles ^ 0x8888);
 }
 
 struct Int4Groups {
@@ -34,13 +37,12 @@ struct Int4Groups {
     }
   };
 
-  static CUTE_DEVICE void load_scales(const Matrices& matrices, const uint8_t* scales, int first_output,
-                                      int outputs_left, int step, Scales& to) {
-    const int size = matrices.scale_type == Float::fp32 ? 4 : 2, byte = threadIdx.x % 32 * 16;
-    if (byte < min(outputs_left, kHalf) * size) {
-      const uint8_t* group = scales + unsigned(step) / matrices.steps_per_scale * matrices.scale_row_bytes;
-      copy_async<uint4>(group + first_output * size + byte, reinterpret_cast<uint8_t*>(&to) + byte);
-    }
+  using ScalePiece = uint4;
+
+  static CUTE_DEVICE const uint8_t* find_scales(const Matrices& of, int expert, int first_output, int outputs_left) {
+    const int byte = threadIdx.x % 32 * sizeof(ScalePiece);
+    if (byte >= min(outputs_left, kHalf) * of.scale_output_bytes) return nullptr;
+    return of.scales + expert * of.scale_expert_bytes + first_output * of.scale_output_bytes + byte;
   }
 
   // Always swapped: only wgmma's left operand can come from registers.

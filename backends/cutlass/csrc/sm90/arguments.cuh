@@ -11,11 +11,11 @@ enum class Float : int { bf16, fp16, fp32 };
 struct Matrices {
   const uint8_t* data;
   int64_t expert_bytes, row_bytes;
-  const uint8_t* scales;  // fp8: [experts, output blocks, input blocks]. int4: [experts, groups, outputs]
-  int64_t scale_expert_bytes, scale_row_bytes;
+  const uint8_t* scales;  // [experts, blocks of outputs, blocks of inputs]; for int4, outputs lie side by side
+  int64_t scale_expert_bytes, scale_output_bytes, scale_step_bytes;
   const float* bias;  // [experts, outputs], or null
   Float scale_type;
-  int steps_per_scale;  // along the inputs
+  int scale_shift;  // along the inputs, a scale lasts 2^scale_shift steps
 };
 
 // min(cap(g) * sigmoid(g * (linear + cubic * g^2)), limit_after) * (cap(clamp(up)) + up_offset),

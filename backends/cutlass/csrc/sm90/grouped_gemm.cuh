@@ -2,7 +2,8 @@
 // the format:
 //   kStepBytes, kStages   the bytes of a weight row in one step, and the steps in flight
 //   kScalesEachStep       whether an input row has a scale for each step, or only one
-//   Scales, load_scales   a half's weight scales for one step, and how a warp fetches them
+//   Scales                a half's weight scales for one step
+//   find_scales           the ScalePiece of them that a lane fetches for the first step, or null
 //   with_shape            picks the shape of the sums from a tile's rows
 //   multiply              adds one step to the sums
 #pragma once

@@ -29,6 +29,13 @@ CUTE_DEVICE void load_tile(const Gemm& gemm, const CUtensorMap* maps, const Tile
 
   const int steps = blocks(gemm.width, kStep);
   const float* scale = gemm.input_scales + tile.first_scale(Weights::kScalesEachStep ? steps : 1, 0) + thread;
+  // The last two warps fetch the halves' weight scales; the first has the TMA to issue.
+  using Piece = typename Weights::ScalePiece;
+  const int scale_half = thread / 32 % 2, first_output = tile.first_output<kProjection>(scale_half);
+  const Matrices& matrices = gemm.halves[scale_half];
+  const uint8_t* weight_scale =
+      thread < 64 ? nullptr : Weights::find_scales(matrices, tile.expert, first_output, gemm.outputs - first_output);
+
   using Hint = cute::TMA::CacheHintSm90;
   const Hint hint = tile.expert_rows <= kRows ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;  // no other tile reads them
   CUTE_NO_UNROLL
@@ -53,7 +60,7 @@ CUTE_DEVICE void load_tile(const Gemm& gemm, const CUtensorMap* maps, const Tile
     uint8_t* to = operands.inputs + first * kStep + swizzled(first, chunk);
     CUTE_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      if (turn * kAtOnce >= tile.rows) break;
+      if (turn % 2 == 0 && turn * kAtOnce >= tile.rows) break;
       cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(from + offsets[turn]),
                                                          *reinterpret_cast<uint4*>(to + turn * kAtOnce * kStep),
                                                          inside);
@@ -63,11 +70,9 @@ CUTE_DEVICE void load_tile(const Gemm& gemm, const CUtensorMap* maps, const Tile
       copy_async<float>(scale, &notes.input_scales[thread]);
     }
     if (Weights::kScalesEachStep) scale += tile.expert_rows;
-    if (const int half = thread / 32 - 2; half >= 0) {  // the first warp has the TMA to issue
-      const Matrices& matrices = gemm.halves[half];
-      const int output = tile.first_output<kProjection>(half);
-      Weights::load_scales(matrices, matrices.scales + tile.expert * matrices.scale_expert_bytes, output,
-                           gemm.outputs - output, step, notes.weight_scales[half]);
+    if (weight_scale != nullptr) {
+      copy_async<Piece>(weight_scale + (step >> matrices.scale_shift) * matrices.scale_step_bytes,
+                        reinterpret_cast<Piece*>(&notes.weight_scales[scale_half]) + thread % 32);
     }
     ring.pass_filled();
   }
