@@ -109,15 +109,16 @@ class HopperLayer(Layer):
         _, group = weight.format.block_of(*weight.shape[1:])
         expert_bytes, output_bytes, step_bytes = (stride * scales.itemsize for stride in scales.stride())
         return Matrices(
-            address(weight.data),
-            *weight.data.stride()[:2],
-            address(scales),
-            expert_bytes,
-            output_bytes,
-            address(bias),
-            FLOATS.index(scales.dtype),
-            step_bytes,
-            (blocks(group, ACTIVATION_GROUP) - 1).bit_length(),
+            data=address(weight.data),
+            expert_bytes=weight.data.stride(0),
+            row_bytes=weight.data.stride(1),
+            scales=address(scales),
+            scale_expert_bytes=expert_bytes,
+            scale_output_bytes=output_bytes,
+            scale_step_bytes=step_bytes,
+            bias=address(bias),
+            scale_type=FLOATS.index(scales.dtype),
+            scale_shift=(blocks(group, ACTIVATION_GROUP) - 1).bit_length(),
         )
 
 

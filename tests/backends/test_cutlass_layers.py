@@ -5,6 +5,7 @@ Stand-ins take the native functions' place, and compute from nothing but the str
 
 import ctypes
 import math
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import torch
 from moe_dispatch import Activation, Format
 from moe_dispatch.backend import Target
 from moe_dispatch_backends import cutlass
+from moe_dispatch_backends.cutlass import blackwell, builder, hopper
 from moe_dispatch_backends.cutlass.layer import NativeLaunch
 from tests.support.backends import DEVICE, UNDER_TEST
 from tests.support.cases import make_case
@@ -148,9 +150,29 @@ def test_static_scales(stand_in):
 
 def test_scales_that_are_not_transposed_would_be_caught(stand_in, monkeypatch):
     def gather_only(scales, out, order, slots):
-        return cutlass.hopper.steps.permute_rows(scales, out, order, slots.per_token)
+        return hopper.steps.permute_rows(scales, out, order, slots.per_token)
 
-    cutlass.layer_class("sm90")
-    monkeypatch.setattr(cutlass.hopper.steps, "transpose_scales", gather_only)
+    monkeypatch.setattr(hopper.steps, "transpose_scales", gather_only)
     with pytest.raises(AssertionError, match="too far"):
         check(make_case(11, quant="fp8"), stand_in("fp8", "sm90"))
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "mirror"),
+    [
+        ("sm90/arguments.cuh", "Matrices", hopper.Matrices),
+        ("sm90/arguments.cuh", "Activation", hopper.ActivationForm),
+        ("sm90/arguments.cuh", "Gemm", hopper.Gemm),
+        ("fp8_sm100.cu", "Gemm", blackwell.Gemm),
+    ],
+)
+def test_the_structs_mirror_the_sources(file, name, mirror):
+    kinds = {"int": ctypes.c_int, "Float": ctypes.c_int, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
+    kinds |= {"Matrices": hopper.Matrices * 2, "Activation": hopper.ActivationForm}
+    source = re.sub("//.*", "", (builder.SOURCES / file).read_text())
+    fields = []
+    for kind, names in re.findall(
+        r"(\w+\*?) ([\w, ]+)(?:\[2\])?;", re.search(rf"struct {name} {{(.*?)}}", source, re.S)[1]
+    ):
+        fields += [(field, ctypes.c_void_p if "*" in kind else kinds[kind]) for field in names.split(", ")]
+    assert list(mirror._fields_) == fields
