@@ -109,6 +109,6 @@ class CutlassW4a8(CutlassBackend):
 @hookimpl
 def moe_dispatch_backends() -> list[Backend]:
     return [
-        CutlassFp8(Library("fp8", "sm90", seconds=40), Library("fp8", "sm100", seconds=90)),
+        CutlassFp8(Library("fp8", "sm90", seconds=40), Library("fp8", "sm100", seconds=150)),
         CutlassW4a8(Library("w4a8", "sm90", seconds=45)),
     ]
