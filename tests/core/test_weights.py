@@ -74,7 +74,7 @@ def test_views_of_one_storage_are_told_apart():
 @each_quant
 def test_changed_weights_are_seen(backend, quant):
     case = make_case(quant=quant)
-    first = case.run(backend)
+    first = check(case, backend)
     case.weights.w2.mul_(2)
     assert same_bits(case.run(backend), 2 * first)
     case.weights.w2.data = 2 * case.weights.w2
@@ -85,7 +85,7 @@ def test_changed_weights_are_seen(backend, quant):
 
 def test_a_changed_activation_is_seen(backend):
     case = make_case()
-    first = case.run(backend)
+    first = check(case, backend)
     case.weights.activation = Activation("gelu")
     assert not same_bits(check(case, backend), first)
 
