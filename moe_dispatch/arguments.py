@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
+from .errors import ID_DTYPES, InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
 from .formats import SMALLEST_SCALE
 from .quantized import QuantizedTensor
 from .weights import ExpertWeights
-
-ID_DTYPES = (torch.int32, torch.int64)
 
 
 def as_weights(weights: Any) -> ExpertWeights:
@@ -54,11 +52,6 @@ def check_batch(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, to
     check_device("topk ids", topk_ids.device, "hidden", hidden.device)
 
 
-def check_expert_map(expert_map: Any) -> None:
-    if not isinstance(expert_map, Tensor) or expert_map.dim() != 1 or expert_map.dtype not in ID_DTYPES:
-        raise InvalidInputError(f"expert_map must be an int32 or int64 tensor of [global E], got {summary(expert_map)}")
-
-
 def check_out(out: Any, shape: tuple[int, ...], hidden: Tensor) -> None:
     check_tensor("out", out)
     if out.shape != shape or out.dtype != hidden.dtype:
@@ -75,12 +68,20 @@ def check_out(out: Any, shape: tuple[int, ...], hidden: Tensor) -> None:
 def check_scales(weights: ExpertWeights) -> None:
     """Synchronizes."""
     for matrices in weights._matrices():
-        if isinstance(matrices, QuantizedTensor) and not (finite := matrices.scales.isfinite()).all():
-            name, expert = "w2" if matrices is weights.w2 else "w13", int((~finite).nonzero()[0, 0])
-            raise InvalidInputError(f"weights: the scales of {name} must be finite, but expert {expert}'s are not")
+        if isinstance(matrices, QuantizedTensor):
+            for scales in (matrices.scales, matrices.global_scales):
+                if scales is not None and not (finite := _is_finite(scales)).all():
+                    name, expert = "w2" if matrices is weights.w2 else "w13", int((~finite).nonzero()[0, 0])
+                    raise InvalidInputError(
+                        f"weights: the scales of {name} must be finite, but expert {expert}'s are not"
+                    )
     for scale in weights.input_scales or ():
         if not SMALLEST_SCALE <= scale.item() < math.inf:
             raise InvalidInputError(f"weights: input_scales must be finite and above 0, got {scale.item()}")
+
+
+def _is_finite(scales: Tensor) -> Tensor:
+    return ~scales.isnan() if scales.itemsize == 1 else scales.isfinite()  # the one-byte kinds have no infinity
 
 
 def check_ids(ids: Tensor, expert_map: Tensor | None, experts: int) -> None:

@@ -29,6 +29,9 @@ def run(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: 
         topk_ids,
         [m if isinstance(m, Tensor) else m.data for m in matrices],
         [m.scales for m in matrices if isinstance(m, QuantizedTensor)],
+        [m.zero_points if isinstance(m, QuantizedTensor) else None for m in matrices],
+        [m.global_scales if isinstance(m, QuantizedTensor) else None for m in matrices],
+        format.scale if format else "",
         format.element if format else None,
         (format.block[0] if format else None),
         (format.block[1] if format else None),
@@ -46,7 +49,7 @@ def run(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: 
         activation.up_offset,
         activation.gate_cap,
         activation.up_cap,
-        weights._default_quant() if options.quant is None else options.quant,
+        weights._quant if options.quant is None and format else options.quant,
         options.backend if options.backend is None or isinstance(options.backend, str) else ",".join(options.backend),
         options.routed_scaling_factor,
         options.expert_map,
@@ -70,6 +73,9 @@ def _run_op(
     topk_ids: Tensor,
     data: Sequence[Tensor],
     scales: Sequence[Tensor],
+    zero_points: Sequence[Tensor | None],
+    global_scales: Sequence[Tensor | None],
+    scale_kind: str,
     element: str | None,
     block_rows: int | None,
     block_columns: int | None,
@@ -96,8 +102,11 @@ def _run_op(
 ) -> Tensor:
     matrices: Sequence[Matrices] = data
     if element is not None:
-        format = Format(element, (block_rows, block_columns))
-        matrices = [QuantizedTensor(*pair, format) for pair in zip(data, scales, strict=True)]
+        format = Format(element, (block_rows, block_columns), scale_kind)
+        matrices = [
+            QuantizedTensor(values, grid, format, zero_points=zeros, global_scales=whole)
+            for values, grid, zeros, whole in zip(data, scales, zero_points, global_scales, strict=True)
+        ]
     weights = ExpertWeights(
         (matrices[0], matrices[1]) if len(matrices) == 3 else matrices[0],
         matrices[-1],
@@ -124,7 +133,7 @@ def _run_op(
 
 @_run_op.register_fake
 def _(hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor, *others: object) -> Tensor:
-    shared, combine = cast(int, others[8]), cast(bool, others[-1])
+    shared, combine = cast(int, others[11]), cast(bool, others[-1])
     return hidden.new_empty(output_shape(hidden, topk_ids, shared, combine))
 
 

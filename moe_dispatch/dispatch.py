@@ -10,8 +10,9 @@ from . import arguments
 from .activations import Activation
 from .derived import wait_for_derived
 from .devices import Target, is_capturing, target_of
+from .elements import ELEMENTS
 from .errors import InvalidInputError, UnsupportedError, check_device, dtype_name
-from .formats import ELEMENTS, PER_TOKEN, STATIC, Format, find_scheme
+from .formats import Format
 from .problem import Call, Problem
 from .quantized import check_packable
 from .readiness import make_ready
@@ -42,7 +43,7 @@ def describe(
     k: int,
     capturing: bool = False,
 ) -> Problem:
-    scheme = find_scheme(weights._default_quant() if options.quant is None else options.quant, weights.format)
+    scheme = weights._scheme(options.quant)
     if scheme is None and dtype != weights.dtype:
         raise InvalidInputError(
             f"hidden is {dtype_name(dtype)} but the weights are {dtype_name(weights.dtype)}; cast one to the other"
@@ -57,8 +58,9 @@ def describe(
     converting = scheme.weights if scheme and not weights.format else None
     if converting:
         check_packable(converting, hidden, intermediate)
-    activation_format = scheme.activations if scheme else None
-    static = weights.input_scales is not None and activation_format == PER_TOKEN
+    static = scheme.static if scheme and weights.input_scales is not None else None
+    on_blackwell = scheme.on_blackwell if scheme and (target.capability or 0) >= 100 else None
+    activation_format = static or on_blackwell or (scheme.activations if scheme else None)
     activation = weights.activation if isinstance(weights.activation, Activation) else None
     split = isinstance(weights.w13, tuple) or (converting is not None and weights._splits_for(converting))
     features = {
@@ -76,6 +78,7 @@ def describe(
         "uncombined": not options.combine,
         "graph_capture": capturing,
         "static_scales": static,
+        "zero_points": weights._has_zero_points(),
     }
     conditions = {
         "aligned_rows": _has_aligned_rows(weights, converting),
@@ -92,7 +95,7 @@ def describe(
         hidden=hidden,
         intermediate=intermediate,
         format=converting or weights.format,
-        activation_format=STATIC if static else activation_format,
+        activation_format=activation_format,
         activation=activation,
         features=frozenset(name for name, used in features.items() if used),
         conditions=frozenset(name for name, holds in conditions.items() if holds),

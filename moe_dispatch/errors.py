@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+ID_DTYPES = (torch.int32, torch.int64)
 
 
 class MoEDispatchError(Exception):
@@ -58,6 +59,11 @@ def check_tensor(name: str, value: Any) -> None:
         raise InvalidInputError(f"{name} must be a tensor, got {summary(value)}")
     if value.layout != torch.strided:
         raise InvalidInputError(f"{name} must be a dense tensor, got {value.layout}")
+
+
+def check_expert_map(expert_map: Any) -> None:
+    if not isinstance(expert_map, torch.Tensor) or expert_map.dim() != 1 or expert_map.dtype not in ID_DTYPES:
+        raise InvalidInputError(f"expert_map must be an int32 or int64 tensor of [global E], got {summary(expert_map)}")
 
 
 def check_device(name: str, device: torch.device, other: str, wanted: torch.device) -> None:

@@ -1,134 +1,105 @@
-"""Quantized formats: how values are stored and scaled, and what each `quant` name means."""
+"""Quantized formats: how values are stored and scaled."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .errors import InvalidInputError, summary
+from .elements import ELEMENTS
+from .errors import FLOAT_DTYPES, InvalidInputError, summary
 
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # its reciprocal is finite, so an all-zero block stays zero
-
-
-@dataclass(frozen=True)
-class Element:
-    """One stored number. A packed kind overrides `encode` and `decode`."""
-
-    storage: torch.dtype
-    largest: float
-    per_item: int = 1  # values in one item of `storage`, along a row
-    scale_dtype: torch.dtype = torch.float32  # when converting
-
-    def encode(self, values: Tensor) -> Tensor:
-        return values.clamp(-self.largest, self.largest).to(self.storage)
-
-    def decode(self, data: Tensor) -> Tensor:
-        return data.float()
-
-
-class Int4(Element):
-    """-8 to 7, each stored plus 8, the even column in a byte's low half: compressed-tensors' and GPTQ's nibbles."""
-
-    def encode(self, values: Tensor) -> Tensor:
-        nibbles = (values.round().clamp(-8, 7) + 8).to(torch.uint8)
-        return nibbles[..., ::2] | nibbles[..., 1::2] << 4
-
-    def decode(self, data: Tensor) -> Tensor:
-        return torch.stack([data & 15, data >> 4], -1).flatten(-2).float() - 8
-
-
-ELEMENTS = {
-    "e4m3": Element(torch.float8_e4m3fn, largest=448.0),
-    "int4": Int4(torch.uint8, largest=7.0, per_item=2, scale_dtype=torch.bfloat16),
-}
+SCALE_DTYPES = {"float": FLOAT_DTYPES, "e4m3": (torch.float8_e4m3fn,), "e8m0": (torch.float8_e8m0fnu,)}
 
 
 @dataclass(frozen=True)
 class Format:
-    """A kind of number, and the block of (rows, columns) that shares one scale.
+    """A kind of number, the block of (rows, columns) that shares one scale, and the kind of that scale.
 
     None spans the whole axis. Blocks at the edges may be partial.
+    A scale is a "float"; a power of two, "e8m0"; or an "e4m3" that a matrix's global scale multiplies.
     """
 
     element: str
     block: tuple[int | None, int | None]
+    scale: str = "float"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.element, str) or self.element not in ELEMENTS:
-            raise InvalidInputError(f"element must be one of {', '.join(ELEMENTS)}, got {summary(self.element)}")
+        for name, value, known in (("element", self.element, ELEMENTS), ("scale", self.scale, SCALE_DTYPES)):
+            if not isinstance(value, str) or value not in known:
+                raise InvalidInputError(f"{name} must be one of {', '.join(known)}, got {summary(value)}")
         is_pair = isinstance(self.block, tuple | list) and len(self.block) == 2
         if not is_pair or not all(size is None or (isinstance(size, int) and size > 0) for size in self.block):
             raise InvalidInputError(f"block must be (rows, columns), each positive or None, got {self.block!r}")
         object.__setattr__(self, "block", tuple(self.block))
 
     def __str__(self) -> str:
-        return f"{self.element} in {'x'.join(str(size or 'all') for size in self.block)} blocks"
+        scales = "" if self.scale == "float" else f" with {self.scale} scales"
+        return f"{self.element} in {'x'.join(str(size or 'all') for size in self.block)} blocks{scales}"
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
         """The block's size within a matrix of this shape."""
         return self.block[0] or rows, self.block[1] or columns
 
+    def encode(self, values: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The data and scales of [..., rows, columns]. Kernels repeat this arithmetic bit for bit.
+
+        scale: one for each matrix, or for all. It replaces float scales, and is the global scale of e4m3 ones.
+        """
+        element = ELEMENTS[self.element]
+        *stack, rows, columns = values.shape
+        (height, width), (down, across) = self.block_of(rows, columns), self._grid_of(rows, columns)
+        padded = torch.nn.functional.pad(values.float(), (0, across * width - columns, 0, down * height - rows))
+        blocks = padded.reshape(*stack, down, height, across, width)
+        needed = (blocks.abs().amax((-3, -1), keepdim=True) * (1 / element.largest)).clamp(min=SMALLEST_SCALE)
+        given = None if scale is None else scale.float().reshape(*(stack if scale.numel() > 1 else ()), 1, 1, 1, 1)
+        scales, steps = self._store_scales(needed, given)
+        scaled = (blocks * steps.reciprocal()).reshape(padded.shape)[..., :rows, :columns]
+        return element.encode(scaled), scales.reshape(*stack, down, across)
+
     def round(self, values: Tensor, scale: Tensor | None = None) -> Tensor:
-        """A matrix as it would be after quantizing, in fp32. Every block takes `scale`, if one is given."""
-        return self._decode(*self.encode(values, scale))
+        """A matrix as it would be after `encode`, in fp32."""
+        rounded = self._decode(*self.encode(values, scale))
+        return rounded * scale.float().reshape(()) if self._has_global_scale and scale is not None else rounded
+
+    @property
+    def _has_global_scale(self) -> bool:
+        return self.scale == "e4m3"
+
+    @property
+    def _converted_scale_dtype(self) -> torch.dtype:
+        return ELEMENTS[self.element].scale_dtype if self.scale == "float" else SCALE_DTYPES[self.scale][0]
+
+    def _whole_scale(self, largest: Tensor) -> Tensor:
+        """The static or global scale at which `largest` is the largest value that fits."""
+        reach = ELEMENTS[self.element].largest * (ELEMENTS["e4m3"].largest if self._has_global_scale else 1)
+        return (largest.float() / reach).clamp(min=SMALLEST_SCALE)
 
     def _grid_of(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of the scales of a matrix of this shape."""
         height, width = self.block_of(rows, columns)
         return -(-rows // height), -(-columns // width)
 
-    def encode(self, values: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The data and scales of [..., rows, columns]. Kernels repeat this arithmetic bit for bit."""
-        element = ELEMENTS[self.element]
-        *stack, rows, columns = values.shape
-        (height, width), (down, across) = self.block_of(rows, columns), self._grid_of(rows, columns)
-        padded = torch.nn.functional.pad(values.float(), (0, across * width - columns, 0, down * height - rows))
-        blocks = padded.reshape(*stack, down, height, across, width)
-        scales = (blocks.abs().amax((-3, -1), keepdim=True) * (1 / element.largest)).clamp(min=SMALLEST_SCALE)
-        scales = (scales if scale is None else scale.reshape(()).expand_as(scales)).to(element.scale_dtype)
-        scaled = (blocks * scales.float().reciprocal()).reshape(padded.shape)[..., :rows, :columns]
-        return element.encode(scaled), scales.reshape(*stack, down, across)
+    def _store_scales(self, needed: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The scales as stored, and the fp32 steps that they stand for."""
+        if self._has_global_scale:
+            whole = 1.0 if given is None else given
+            stored = ELEMENTS["e4m3"].encode(needed / whole)
+            return stored, (stored.float() * whole).clamp(min=SMALLEST_SCALE)
+        if self.scale == "e8m0":  # rounded up, so that nothing saturates; an infinity or NaN gives the NaN code
+            exponents = (needed.nan_to_num(torch.inf, torch.inf).view(torch.int32) + 0x7FFFFF) >> 23
+            stored = exponents.to(torch.uint8).view(torch.float8_e8m0fnu)
+        else:
+            stored = (needed if given is None else given.expand_as(needed)).to(self._converted_scale_dtype)
+        return stored, stored.float()
 
-    def _decode(self, data: Tensor, scales: Tensor) -> Tensor:
-        """One matrix in fp32."""
+    def _decode(self, data: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
+        """One matrix in fp32, before any global scale."""
         values = ELEMENTS[self.element].decode(data)
         rows, columns = values.shape
         height, width = self.block_of(rows, columns)
-        return values * scales.float().repeat_interleave(height, 0)[:rows].repeat_interleave(width, 1)[:, :columns]
 
+        def spread(grid: Tensor) -> Tensor:
+            return grid.float().repeat_interleave(height, 0)[:rows].repeat_interleave(width, 1)[:, :columns]
 
-@dataclass(frozen=True)
-class Scheme:
-    """What a `quant` name stands for."""
-
-    name: str
-    weights: Format  # what float weights are converted to
-    activations: Format | None  # the coarsest that a backend may use
-
-    def matches(self, stored: Format) -> bool:
-        return stored.element == self.weights.element
-
-
-PER_TOKEN = Format("e4m3", (1, None))  # which a stored static scale replaces
-STATIC = Format("e4m3", (None, None))
-
-# Stored weights run by the first that matches them, unless the caller names another.
-SCHEMES = {
-    scheme.name: scheme
-    for scheme in (
-        Scheme("fp8", weights=Format("e4m3", (128, 128)), activations=Format("e4m3", (1, 128))),
-        Scheme("w4a16", weights=Format("int4", (1, 32)), activations=None),
-        Scheme("w4a8", weights=Format("int4", (1, 128)), activations=PER_TOKEN),
-    )
-}
-
-
-def find_scheme(quant: str | None, stored: Format | None) -> Scheme | None:
-    """The scheme that runs weights of format `stored` when the caller asks for `quant`; None is unquantized."""
-    if quant is None:
-        return None if stored is None else next(scheme for scheme in SCHEMES.values() if scheme.matches(stored))
-    if not isinstance(quant, str) or quant not in SCHEMES:
-        raise InvalidInputError(f"quant must be one of {', '.join(SCHEMES)}, got {summary(quant)}")
-    if stored is not None and not SCHEMES[quant].matches(stored):
-        raise InvalidInputError(f"quant is {quant!r} but the weights are {stored}; pass None to run them as stored")
-    return SCHEMES[quant]
+        return (values if zero_points is None else values - spread(zero_points)) * spread(scales)

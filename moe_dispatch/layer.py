@@ -8,7 +8,7 @@ from torch import Tensor
 from . import arguments, compiled, winners
 from .devices import find_target, is_capturing, target_of
 from .dispatch import Options, describe, execute, output_shape
-from .errors import InvalidInputError, UnsupportedError, check_count, check_dtype, check_number
+from .errors import InvalidInputError, UnsupportedError, check_count, check_dtype, check_expert_map, check_number
 from .gradients import forward_only, needs_grad
 from .readiness import make_ready
 from .selection import Decision, Preference, decide, notes_on, parse_request
@@ -34,7 +34,7 @@ def run(
     quant: None runs the weights as stored. A name converts float weights once, and keeps the result.
     backend: a name, or several in order of preference. If none of them can run the call, it raises.
     routed_scaling_factor: multiplies the routed experts' results, not the shared ones'.
-    expert_map: int [global E], from global id to local expert; -1 where it is held elsewhere.
+    expert_map: int [global E], from global id to local expert; -1 where it is held elsewhere. By default the weights'.
     weight_on_input: the routing weight multiplies the expert's input, not its output.
     combine: False returns the weighted rows unsummed, as [..., K + shared, H].
     out: where to write; it may be `hidden`.
@@ -42,7 +42,7 @@ def run(
     weights = arguments.as_weights(weights)
     topk_weights, topk_ids = arguments.as_topk(topk)
     arguments.check_batch(hidden, weights, topk_weights, topk_ids)
-    options = _options(quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
+    options = _options(weights, quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
     if out is not None:
         arguments.check_out(out, output_shape(hidden, topk_ids, weights.shared, combine), hidden)
 
@@ -79,7 +79,7 @@ def explain(
     check_count("tokens", tokens, 0)
     check_count("k", k, 1)
     check_dtype("dtype", dtype or weights.dtype)
-    options = _options(quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
+    options = _options(weights, quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
     target = find_target(weights.device if device is None else device)
     problem = describe(weights, options, target, dtype or weights.dtype, tokens, k)
     decision = decide(problem, parse_request(backend))
@@ -91,7 +91,9 @@ def prepare(weights: ExpertWeights, backend: Preference) -> ExpertWeights:
         raise InvalidInputError("weights on the meta device can be explained, but not prepared; load them first")
     if is_capturing(weights.device):
         raise UnsupportedError("prepare() checks and builds, so call it before CUDA graph capture")
-    plain = describe(weights, Options(), target_of(weights.device), weights.dtype, tokens=1, k=1)
+    plain = describe(
+        weights, Options(expert_map=weights.expert_map), target_of(weights.device), weights.dtype, tokens=1, k=1
+    )
     request = replace(parse_request(backend), may_compile=True)
     arguments.check_scales(weights)
     with torch.no_grad(), torch.cuda.device_of(weights._tensors()[0]):
@@ -102,6 +104,7 @@ def prepare(weights: ExpertWeights, backend: Preference) -> ExpertWeights:
 
 
 def _options(
+    weights: ExpertWeights,
     quant: str | None,
     backend: Preference,
     routed_scaling_factor: float,
@@ -110,6 +113,7 @@ def _options(
     combine: bool,
 ) -> Options:
     check_number("routed_scaling_factor", routed_scaling_factor)
+    expert_map = weights.expert_map if expert_map is None else expert_map
     if expert_map is not None:
-        arguments.check_expert_map(expert_map)
+        check_expert_map(expert_map)
     return Options(quant, backend, float(routed_scaling_factor), expert_map, bool(weight_on_input), bool(combine))

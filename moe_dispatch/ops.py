@@ -11,13 +11,14 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .arguments import ID_DTYPES, check_expert_map
 from .devices import target_of
 from .errors import (
     FLOAT_DTYPES,
+    ID_DTYPES,
     InvalidInputError,
     check_count,
     check_device,
+    check_expert_map,
     check_number,
     check_tensor,
     dtype_name,

@@ -27,6 +27,7 @@ FEATURES = {
     "uncombined": "combine=False",
     "graph_capture": "CUDA graph capture",
     "static_scales": "static activation scales",
+    "zero_points": "zero points",
 }
 
 # A backend that needs one of these gets only the calls where it holds.

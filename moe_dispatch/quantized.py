@@ -1,13 +1,16 @@
 """A stack of quantized matrices, one per expert."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .derived import derived
+from .elements import ELEMENTS
 from .errors import InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
-from .formats import ELEMENTS, Format
+from .formats import SCALE_DTYPES, Format
+from .schemes import check_runnable
 
 VALUES_AT_ONCE = 1 << 22
 
@@ -16,7 +19,9 @@ VALUES_AT_ONCE = 1 << 22
 class QuantizedTensor:
     """[experts, rows, columns] values, each `data` times its block's entry in `scales`.
 
-    `dtype` is the float type that they stand for, and the one that `dequantize` gives by default.
+    dtype: the float type that they stand for, and the one that `dequantize` gives by default.
+    zero_points: for int4, int8 in the shape of `scales`. A block's entry is subtracted from its data first.
+    global_scales: for e4m3 scales, fp32 [experts]. An expert's entry multiplies all its values.
     """
 
     data: Tensor
@@ -24,26 +29,41 @@ class QuantizedTensor:
     format: Format
     _: KW_ONLY
     dtype: torch.dtype = torch.bfloat16
+    zero_points: Tensor | None = None
+    global_scales: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_tensor("data", self.data)
-        check_tensor("scales", self.scales)
         if not isinstance(self.format, Format):
             example = 'Format("e4m3", (128, 128))'
             raise InvalidInputError(f"format must be a Format, such as {example}, got {summary(self.format)}")
+        check_runnable(self.format)
         storage = ELEMENTS[self.format.element].storage
         if self.data.dim() != 3 or self.data.dtype != storage or 0 in self.data.shape:
             wanted = f"{dtype_name(storage)} [experts, rows, columns]"
             raise InvalidInputError(f"data must be {wanted} for {self.format}, got {summary(self.data)}")
-        check_dtype("scales", self.scales.dtype)
         check_dtype("dtype", self.dtype)
-        check_device("scales", self.scales.device, "data", self.data.device)
         experts, rows, columns = self.shape
         grid = (experts, *self.format._grid_of(rows, columns))
-        if self.scales.shape != grid:
+        self._check_part("scales", self.scales, grid, SCALE_DTYPES[self.format.scale])
+        if self.zero_points is not None:
+            if self.format.element != "int4":
+                raise InvalidInputError(f"zero_points must be None for {self.format}; only int4 takes them")
+            self._check_part("zero_points", self.zero_points, grid, (torch.int8,))
+        if self.format._has_global_scale:
+            self._check_part("global_scales", self.global_scales, (experts,), (torch.float32,))
+        elif self.global_scales is not None:
+            raise InvalidInputError(f"global_scales must be None for {self.format}; multiply the scales by them")
+
+    def _check_part(self, name: str, part: Any, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> None:
+        check_tensor(name, part)
+        if part.dtype not in dtypes:
+            wanted = " or ".join(map(dtype_name, dtypes))
+            raise InvalidInputError(f"{name} must be {wanted} for {self.format}, got {dtype_name(part.dtype)}")
+        check_device(name, part.device, "data", self.data.device)
+        if part.shape != shape:
             raise InvalidInputError(
-                f"scales must be {list(grid)} for {list(self.shape)} values of {self.format}, "
-                f"got {list(self.scales.shape)}"
+                f"{name} must be {list(shape)} for {list(self.shape)} values of {self.format}, got {list(part.shape)}"
             )
 
     def __repr__(self) -> str:
@@ -59,11 +79,19 @@ class QuantizedTensor:
         return self.data.device
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
-        return replace(self, data=self.data.to(device=device), scales=self.scales.to(device=device))
+        moved: dict[str, Any] = {name: part.to(device=device) for name, part in self._parts().items()}
+        return replace(self, **moved)
+
+    def _parts(self) -> dict[str, Tensor]:
+        parts = {"data": self.data, "scales": self.scales}
+        optional = {"zero_points": self.zero_points, "global_scales": self.global_scales}
+        return parts | {name: part for name, part in optional.items() if part is not None}
 
     def decode(self, expert: int) -> Tensor:
         """One expert's matrix in fp32."""
-        return self.format._decode(self.data[expert], self.scales[expert])
+        zero_points = None if self.zero_points is None else self.zero_points[expert]
+        values = self.format._decode(self.data[expert], self.scales[expert], zero_points)
+        return values if self.global_scales is None else values * self.global_scales[expert]
 
     @torch.no_grad()
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -91,12 +119,15 @@ def quantize(values: Tensor, format: Format) -> QuantizedTensor:
     element = ELEMENTS[format.element]
     check_packable(format, columns)
     data = values.new_empty((experts, rows, columns // element.per_item), dtype=element.storage)
-    scales = values.new_empty((experts, *format._grid_of(rows, columns)), dtype=element.scale_dtype)
+    scales = values.new_empty((experts, *format._grid_of(rows, columns)), dtype=format._converted_scale_dtype)
+    global_scales = values.new_empty(experts, dtype=torch.float32) if format._has_global_scale else None
     at_once = max(1, VALUES_AT_ONCE // (rows * columns))
     for first in range(0, 0 if values.is_meta else experts, at_once):
         some = slice(first, first + at_once)
-        data[some], scales[some] = format.encode(values[some])
-    return QuantizedTensor(data, scales, format, dtype=values.dtype)
+        if global_scales is not None:
+            global_scales[some] = format._whole_scale(values[some].abs().amax((1, 2)))
+        data[some], scales[some] = format.encode(values[some], None if global_scales is None else global_scales[some])
+    return QuantizedTensor(data, scales, format, dtype=values.dtype, global_scales=global_scales)
 
 
 def take_rows(matrices: Tensor | QuantizedTensor, rows: slice) -> Tensor | QuantizedTensor:
@@ -105,16 +136,20 @@ def take_rows(matrices: Tensor | QuantizedTensor, rows: slice) -> Tensor | Quant
         return matrices[:, rows]
     start, stop, step = rows.indices(matrices.shape[1])
     height, width = matrices.format.block
-    if height is None:
-        scales = matrices.scales
-    elif height == 1:
-        scales = matrices.scales[:, rows]
-    elif step == 1 and start % height == 0:
-        scales = matrices.scales[:, start // height : -(-stop // height)]
-    else:
-        blocks, repeats, height = matrices.scales, height, 1
-        tag = ("row scales", repeats, start, stop, step)
-        scales = derived(blocks, tag, lambda: blocks.repeat_interleave(repeats, 1)[:, rows].contiguous())
+    keeps_blocks = height is None or height == 1 or (step == 1 and start % height == 0)
+
+    def of_rows(grid: Tensor) -> Tensor:
+        if height is None:
+            return grid
+        if keeps_blocks:
+            return grid[:, start // height : -(-stop // height) : step]
+        tag = ("row scales", height, start, stop, step)
+        return derived(grid, tag, lambda: grid.repeat_interleave(height, 1)[:, rows].contiguous())
+
     return replace(
-        matrices, data=matrices.data[:, rows], scales=scales, format=Format(matrices.format.element, (height, width))
+        matrices,
+        data=matrices.data[:, rows],
+        scales=of_rows(matrices.scales),
+        zero_points=None if matrices.zero_points is None else of_rows(matrices.zero_points),
+        format=matrices.format if keeps_blocks else replace(matrices.format, block=(1, width)),
     )

@@ -11,12 +11,14 @@ from torch import Tensor
 from .activations import Activation
 from .derived import derived, fingerprint, not_kept, refresh
 from .devices import find_device
-from .errors import InvalidInputError, check_count, check_device, check_dtype, check_tensor, summary
-from .formats import Format, find_scheme
+from .errors import InvalidInputError, check_count, check_device, check_dtype, check_expert_map, check_tensor, summary
+from .formats import Format
 from .quantized import QuantizedTensor, quantize, take_rows
+from .schemes import SCHEMES, Scheme, find_scheme
 
 if TYPE_CHECKING:
     from .capabilities import Backend
+    from .router import Router
 
 Matrices = Tensor | QuantizedTensor
 
@@ -39,11 +41,14 @@ class ExpertWeights:
     bias13, bias2: [E, rows of w13] and [E, H].
     interleaved: gate and up rows alternate, in w13 and bias13.
     shared: the last `shared` experts run for every token, at weight 1.
-    input_scales: static scales for the inputs of w13 and w2, one value each. They replace w4a8's per-token scales.
+    input_scales: static scales for the inputs of w13 and w2, one value each, where the quant can use them.
+    expert_map: what `run` takes by default, for weights that hold only some of a layer's experts.
     """
 
     # Defaults, which also serve weights that were pickled without them.
     input_scales: tuple[Tensor, Tensor] | None = None
+    expert_map: Tensor | None = None
+    router: "Router | None" = None  # set by `load`
     _quant: str | None = None  # the name that `quantize` was given
 
     def __init__(
@@ -57,6 +62,7 @@ class ExpertWeights:
         interleaved: bool = False,
         shared: int = 0,
         input_scales: tuple[Tensor, Tensor] | None = None,
+        expert_map: Tensor | None = None,
     ) -> None:
         if not isinstance(activation, Activation) and not callable(activation):
             activation = Activation(activation)
@@ -68,6 +74,7 @@ class ExpertWeights:
         self.interleaved = bool(interleaved)
         self.shared = shared
         self.input_scales = tuple(input_scales) if isinstance(input_scales, list) else input_scales
+        self.expert_map = expert_map
         self._memo: tuple[Hashable, dict[Hashable, Any]] = (None, {})
         self._made_in_graph = torch.compiler.is_compiling()
         self._validate()
@@ -99,20 +106,26 @@ class ExpertWeights:
         return sum(tensor.nbytes for tensor in self._tensors())
 
     def quantize(self, name: str, *, calibration: Any = None) -> "ExpertWeights":
-        """A quantized copy, which `run` takes as `quant=name`. Weights already of that kind are not copied."""
-        scheme = find_scheme(name, self.format)
+        """A quantized copy, which `run` takes as `quant=name`. Weights already of that kind are not copied.
+
+        calibration: a sample `(hidden, topk)`, whose largest activations give the `input_scales`.
+        """
+        scheme = None if name is None else self._scheme(name)
         if scheme is None:
             raise InvalidInputError('quantize needs the name of a format, such as "fp8", got None')
-        if calibration is not None:
-            raise InvalidInputError(
-                f"calibration must be None: {name} scales each token's activations as they come, "
-                "unless it is w4a8 and the weights have input_scales"
-            )
-        if self.format and find_scheme(self._default_quant(), self.format) == scheme:
+        if calibration is None and self.format and self._scheme(None) == scheme:
             return self
+        scales = self.input_scales
+        if calibration is not None:
+            if scheme.static is None:
+                able = ", ".join(other.name for other in SCHEMES.values() if other.static)
+                raise InvalidInputError(f"calibration must be None for {name}; only {able} use static scales")
+            from .calibration import input_scales  # it imports this module
+
+            scales = input_scales(self, calibration, scheme.static)
         with not_kept():
             result = copy.copy(self) if self.format else self._quantized(scheme.weights)
-        result._quant = name
+        result._quant, result.input_scales = scheme.name, scales
         return result
 
     def dequantize(self, dtype: torch.dtype | None = None) -> "ExpertWeights":
@@ -154,6 +167,19 @@ class ExpertWeights:
         )
         return gate, up, down
 
+    def activate(self, gate: Tensor | None, up: Tensor) -> Tensor:
+        """The activation, whatever its kind, of the fp32 results of the gate and up projections."""
+        if isinstance(self.activation, Activation):
+            return self.activation.apply(gate, up)
+        joined = up if gate is None else torch.stack([gate, up], 2 if self.interleaved else 1).flatten(1)
+        result = self.activation(joined)
+        shape = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        if shape == list(up.shape):
+            return result.float()
+        if shape == list(joined.shape):  # an elementwise function, which stands where silu would
+            return (result[:, ::2] if self.interleaved else result[:, : up.shape[1]]).float() * up
+        raise InvalidInputError(f"activation must turn {list(joined.shape)} into {list(up.shape)}, but gave {shape}")
+
     def _prepared_for(self, backend: "Backend", format: Format | None) -> Any:
         """The backend's view of these weights in `format`; kept with this object until one of its tensors changes."""
         state = (fingerprint(self._tensors()), self.activation, self.interleaved, self.shared)
@@ -166,11 +192,12 @@ class ExpertWeights:
             memo[key] = backend.prepare(self._quantized(format) if format and not self.format else copy.copy(self))
         return memo[key]
 
-    def _default_quant(self) -> str | None:
-        """What `quant=None` stands for, where the format alone does not say."""
-        if self.format is None:
-            return None
-        return self._quant or ("w4a8" if self.input_scales is not None and self.format.element == "int4" else None)
+    def _scheme(self, quant: str | None) -> Scheme | None:
+        name = self._quant if quant is None and self.format else quant
+        return find_scheme(name, self.format, self._has_zero_points(), self.input_scales is not None)
+
+    def _has_zero_points(self) -> bool:
+        return any(isinstance(m, QuantizedTensor) and m.zero_points is not None for m in self._matrices())
 
     def _quantized(self, format: Format) -> "ExpertWeights":
         def convert(source: Tensor, rows: slice = slice(None)) -> QuantizedTensor:
@@ -185,15 +212,17 @@ class ExpertWeights:
         return self._with([*parts, convert(w2)])
 
     def _splits_for(self, format: Format) -> bool:
-        """Whether a block would span gate and up, whose magnitudes can differ a lot."""
+        """Whether a scale would span gate and up, whose magnitudes can differ a lot."""
         _, hidden, intermediate = self.w2.shape
         height, _ = format.block_of(2 * intermediate, hidden)
-        return self._is_gated() and height > 1 and (self.interleaved or intermediate % height != 0)
+        blocks_span = height > 1 and (self.interleaved or intermediate % height != 0)
+        return self._is_gated() and (blocks_span or format._has_global_scale)
 
     def _with(self, matrices: Sequence[Matrices]) -> "ExpertWeights":
         """The other tensors follow these to their device."""
         device, scales = matrices[0].device, self.input_scales
-        bias13, bias2 = (bias if bias is None else bias.to(device) for bias in (self.bias13, self.bias2))
+        optional = (self.bias13, self.bias2, self.expert_map)
+        bias13, bias2, expert_map = (None if tensor is None else tensor.to(device) for tensor in optional)
         result = ExpertWeights(
             (matrices[0], matrices[1]) if len(matrices) == 3 else matrices[0],
             matrices[-1],
@@ -203,7 +232,9 @@ class ExpertWeights:
             interleaved=self.interleaved,
             shared=self.shared,
             input_scales=None if scales is None else (scales[0].to(device), scales[1].to(device)),
+            expert_map=expert_map,
         )
+        result.router = None if self.router is None else self.router.to(device)
         result._quant = self._quant if result.format == self.format else None
         return result
 
@@ -214,7 +245,7 @@ class ExpertWeights:
         tensors = [bias for bias in (self.bias13, self.bias2) if bias is not None]
         tensors += self.input_scales or ()
         for matrices in self._matrices():
-            tensors += [matrices] if isinstance(matrices, Tensor) else [matrices.data, matrices.scales]
+            tensors += [matrices] if isinstance(matrices, Tensor) else list(matrices._parts().values())
         return tensors
 
     def _halves(self) -> tuple[slice, slice]:
@@ -255,6 +286,9 @@ class ExpertWeights:
                 check_device(name, bias.device, "w2", w2.device)
                 if bias.shape != (experts, width):
                     raise InvalidInputError(f"{name} must be {[experts, width]}, got {list(bias.shape)}")
+        if self.expert_map is not None:
+            check_expert_map(self.expert_map)
+            check_device("expert_map", self.expert_map.device, "w2", w2.device)
         if self.input_scales is not None:
             _check_input_scales(self.input_scales, w2.device)
         check_count("shared", self.shared, 0)

@@ -121,7 +121,7 @@ def _turns(item: dict[str, Any], key: str, where: str) -> dict[float, str]:
 def _format(weights: Any, where: str) -> Format | None:
     if weights is None:
         return None
-    _check_keys(weights, f'{where}: "weights"', required=("element", "block"))
+    _check_keys(weights, f'{where}: "weights"', required=("element", "block"), optional=("scale",))
     try:
         return Format(**weights)
     except InvalidInputError as error:

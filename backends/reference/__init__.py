@@ -32,6 +32,7 @@ class TorchBackend(Backend):
             "weight_on_input",
             "uncombined",
             "static_scales",
+            "zero_points",
         ),
     )
 

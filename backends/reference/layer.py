@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moe_dispatch import Activation, ExpertWeights, Format, InvalidInputError
+from moe_dispatch import ExpertWeights, Format
 from moe_dispatch.backend import Call, Projection
 
 from ..common.with_torch import local_experts
@@ -35,7 +35,7 @@ def run_layer(weights: ExpertWeights, call: Call, rounding: Rounding) -> Tensor:
         for expert in experts[experts >= 0].unique().tolist():
             token, slot = (experts == expert).nonzero(as_tuple=True)
             x = inputs[token] * input_weights[token, slot, None]
-            x = _activate(weights, _project(gate, expert, x) if gate else None, _project(up, expert, x))
+            x = weights.activate(_project(gate, expert, x) if gate else None, _project(up, expert, x))
             x = _project(down, expert, rounding.of_intermediate(x, static[1]))
             rows[token, slot] = x * output_weights[token, slot, None]
     return rows.sum(1) if call.combine else rows
@@ -63,16 +63,3 @@ def _project(projection: Projection, expert: int, x: Tensor) -> Tensor:
     exact = torch.float32 if settings.matmul.fp32_precision in ("none", "ieee") else torch.float64
     product = (x.to(exact) @ matrix.to(exact).T).float()
     return product if projection.bias is None else product + projection.bias[expert].float()
-
-
-def _activate(weights: ExpertWeights, gate: Tensor | None, up: Tensor) -> Tensor:
-    if isinstance(weights.activation, Activation):
-        return weights.activation.apply(gate, up)
-    joined = up if gate is None else torch.stack([gate, up], 2 if weights.interleaved else 1).flatten(1)
-    result = weights.activation(joined)
-    shape = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-    if shape == list(up.shape):
-        return result.float()
-    if shape == list(joined.shape):  # an elementwise function, which stands where silu would
-        return (result[:, ::2] if weights.interleaved else result[:, : up.shape[1]]).float() * up
-    raise InvalidInputError(f"activation must turn {list(joined.shape)} into {list(up.shape)}, but gave {shape}")

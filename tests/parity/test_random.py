@@ -5,7 +5,7 @@ import torch
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
-from moe_dispatch.formats import SCHEMES
+from moe_dispatch.schemes import SCHEMES
 from tests.parity.test_options import ACTIVATIONS
 from tests.support.backends import DEVICE, UNDER_TEST, must_accept
 from tests.support.cases import make_case

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe_dispatch.backend import Call
-from moe_dispatch.formats import ELEMENTS
+from moe_dispatch.elements import ELEMENTS
+from moe_dispatch.formats import SMALLEST_SCALE
 from moe_dispatch_backends.reference.layer import Rounding, run_layer
 from tests.support.cases import accepted
 
@@ -20,10 +21,11 @@ class Nudged(Rounding):
     side: int
 
     def of_intermediate(self, rows, static):
-        data, scales = self.format.encode(rows, static)
-        steps = self.format._decode(torch.ones_like(rows).to(data.dtype), scales)
+        element, (_, scales) = ELEMENTS[self.format.element], self.format.encode(rows, static)
+        steps = scales.float().repeat_interleave(self.format.block_of(*rows.shape)[1], 1)[:, : rows.shape[1]]
+        steps = (steps * static if self.format.scale == "e4m3" else steps).clamp(min=SMALLEST_SCALE)
         error = FP8_SUM_ROUNDOFF * (rows.abs() + rows.square().mean(1, keepdim=True).sqrt())
-        return self.format._decode(ELEMENTS[self.format.element].encode((rows + self.side * error) / steps), scales)
+        return element.decode(element.encode((rows + self.side * error) / steps)) * steps
 
 
 def expected(case, decision):

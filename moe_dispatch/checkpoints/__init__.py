@@ -1,0 +1,1 @@
+"""Reads one layer of a checkpoint."""
