@@ -144,7 +144,7 @@ def take_rows(matrices: Tensor | QuantizedTensor, rows: slice) -> Tensor | Quant
         if keeps_blocks:
             return grid[:, start // height : -(-stop // height) : step]
         tag = ("row scales", height, start, stop, step)
-        return derived(grid, tag, lambda: grid.repeat_interleave(height, 1)[:, rows].contiguous())
+        return derived(grid, tag, lambda: grid.repeat_interleave(height, 1)[:, start:stop:step].contiguous())
 
     return replace(
         matrices,

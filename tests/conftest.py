@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ for variable in ("MOE_DISPATCH_BACKEND", "MOE_DISPATCH_CONFIG_DIR", "MOE_DISPATC
     os.environ.pop(variable, None)
 
 from moe_dispatch import registry  # noqa: E402
+from moe_dispatch.schemes import SCHEMES  # noqa: E402
 from tests.support import backends  # noqa: E402
 
 settings.register_profile(
@@ -21,11 +23,25 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--every-format", action="store_true", help="run every case in every format; slow without a GPU")
     parser.addoption("--granite", action="store_true", help="also run the tests that download a 2.7 GB model")
     parser.addoption("--granite-layer", help="a layer saved by tests/support/granite.py, for hosts without the model")
 
 
+def has_its_turn(item):
+    """Without a GPU, each case runs in only one of the formats that take turns."""
+    parameters = dict(item.callspec.params)
+    if parameters.get("backend") == "triton-sm80":  # only fp8 takes another way there
+        return False
+    if torch.cuda.is_available():
+        return True
+    quant, names = parameters.pop("quant"), [name for name in SCHEMES if name != "fp8"]
+    return names[zlib.crc32(item.name.replace(quant, "").encode()) % len(names)] == quant
+
+
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-format"):
+        items[:] = [item for item in items if not item.get_closest_marker("in_turn") or has_its_turn(item)]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

@@ -35,6 +35,15 @@ def candidates(problem: Problem, step: Step) -> list[Tile]:
 
 
 def _plausible(rows: float, problem: Problem, step: Step) -> Iterator[Tile]:
+    if tiles.is_packed(problem):
+        for m, (n, warps), k, tma in product(
+            (16, 32, 64, 128), ((64, 4), (128, 4), (256, 8)), (64, 128), (False, True)
+        ):
+            if m / 8 <= max(rows, 2) <= m or (m >= 64 and rows > m):
+                yield Tile(m, n, k, 16, warps, 4, swap=True, tma=tma)
+                if step == "down" and k == 128:
+                    yield Tile(m, n, k, 16, warps, 3, swap=True, tma=tma, span=4)
+        return
     k = 128 if problem.format else 64  # 128 bytes
     spans = (2, 4, 8, 16) if step == "down" else ()
     for m, tma in product((16, 32, 64), (False, True)):

@@ -51,9 +51,11 @@ def new_order(slots: Slots, *, inverse: bool = False, counters: bool = False) ->
     return Sorted(indices(count), indices(experts + 1), *optional, *constants(experts, padded(experts)))
 
 
-def new_e4m3(like: Tensor, rows: int, width: int, *, whole_row: bool = False) -> Rows:
+def new_quantized(
+    like: Tensor, rows: int, width: int, *, whole_row: bool = False, dtype: torch.dtype = torch.float8_e4m3fn
+) -> Rows:
     scales = like.new_empty((rows, 1 if whole_row else blocks(width, ACTIVATION_GROUP)), dtype=torch.float32)
-    return Rows(like.new_empty((rows, width), dtype=torch.float8_e4m3fn), scales)
+    return Rows(like.new_empty((rows, width), dtype=dtype), scales)
 
 
 def sort_and_quantize(

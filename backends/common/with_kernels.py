@@ -33,7 +33,7 @@ def permute(source: Tensor, alignment: Alignment, slots_per_source: int) -> Tens
 
 
 def quantize(rows: Tensor, whole_row: bool) -> tuple[Tensor, Tensor]:
-    out = steps.new_e4m3(rows, *rows.shape, whole_row=whole_row)
+    out = steps.new_quantized(rows, *rows.shape, whole_row=whole_row)
     return _start(steps.quantize_rows(rows, out, None, whole_row=whole_row), out.data), out.scales
 
 

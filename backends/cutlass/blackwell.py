@@ -48,15 +48,15 @@ class BlackwellLayer(Layer):
         order = steps.new_order(slots, inverse=True)
         count = len(order.slot_of_row)
 
-        tokens = steps.new_e4m3(call.hidden, *call.hidden.shape)
+        tokens = steps.new_quantized(call.hidden, *call.hidden.shape)
         yield steps.sort_and_quantize(slots, order, call.hidden, tokens)
-        inputs = steps.new_e4m3(call.hidden, count, problem.hidden)
+        inputs = steps.new_quantized(call.hidden, count, problem.hidden)
         for source, expanded in zip(tokens, inputs, strict=True):
             yield steps.permute_rows(source, expanded, order, problem.slots_per_token)
 
         gate_up = call.hidden.new_empty((count, 2 * problem.intermediate), dtype=torch.float32)
         yield _gemm(self.library.gate_up, self.w13, problem, order, inputs, gate_up)
-        activated = steps.new_e4m3(call.hidden, count, problem.intermediate)
+        activated = steps.new_quantized(call.hidden, count, problem.intermediate)
         yield steps.quantize_activated(gate_up, activated, order, self.form)
 
         rows = call.hidden.new_empty((count, problem.hidden))

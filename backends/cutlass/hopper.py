@@ -73,12 +73,12 @@ class HopperLayer(Layer):
         count, static = len(order.slot_of_row), "static_scales" in problem.features
         first_scale, second_scale = self.static_scales if static else (None, None)
 
-        tokens = steps.new_e4m3(call.hidden, *call.hidden.shape, whole_row=self.whole_row)
+        tokens = steps.new_quantized(call.hidden, *call.hidden.shape, whole_row=self.whole_row)
         yield steps.sort_and_quantize(slots, order, call.hidden, tokens, whole_row=self.whole_row, static=first_scale)
         inputs = Rows(tokens.data, tokens.scales.new_empty((count, tokens.scales.shape[1])))
         yield steps.transpose_scales(tokens.scales, inputs.scales, order, slots)
 
-        activated = steps.new_e4m3(call.hidden, count, problem.intermediate, whole_row=self.whole_row)
+        activated = steps.new_quantized(call.hidden, count, problem.intermediate, whole_row=self.whole_row)
         if self.whole_row:  # no tile sees a whole row, so quantizing takes a pass of its own
             exact = call.hidden.new_empty(activated.data.shape, dtype=torch.float32)
             yield self._gemm(False, problem, order, inputs, Rows(exact, None))

@@ -28,7 +28,10 @@ def run_layer(weights: ExpertWeights, call: Call, rounding: Rounding) -> Tensor:
     """The result in fp32, in the shape of `call.out`."""
     gate, up, down = weights.projections()
     experts, input_weights, output_weights = _slots(call)
-    static = (up.input_scale, down.input_scale) if "static_scales" in call.problem.features else (None, None)
+    is_static = rounding.format is not None and (
+        rounding.format.block == (None, None) or rounding.format.scale == "e4m3"
+    )
+    static = (up.input_scale, down.input_scale) if is_static else (None, None)
     inputs = rounding.of_input(call.hidden.float(), static[0])
     rows = inputs.new_zeros(*experts.shape, call.problem.hidden)
     with torch.autocast(inputs.device.type, enabled=False):

@@ -8,10 +8,9 @@ from torch import Tensor
 from moe_dispatch import ExpertWeights, Format, hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities, Problem, RoutingRule
 
+from ..common.sizes import ACTIVATION_GROUP
 from . import plan
 from .hardware import SHARED_MEMORY
-
-SCALE_BLOCK_SIDES = (32, 64, 128, None)
 
 
 class TritonBackend(Backend):
@@ -21,7 +20,7 @@ class TritonBackend(Backend):
         architectures=tuple(SHARED_MEMORY),
         untested=tuple(name for name in SHARED_MEMORY if name != "sm90"),
         dtypes=(torch.bfloat16, torch.float16, torch.float32),
-        formats=(None, *(Format("e4m3", (n, k)) for n in (1, *SCALE_BLOCK_SIDES) for k in SCALE_BLOCK_SIDES)),
+        formats=None,
         activations=("silu", "gelu", "gelu_tanh", "relu2"),
         features=(  # all but callable_activation
             "bias",
@@ -36,6 +35,8 @@ class TritonBackend(Backend):
             "weight_on_input",
             "uncombined",
             "graph_capture",
+            "static_scales",  # it does better without them
+            "zero_points",
         ),
         requires=("triton",),
         scorings=("softmax", "sigmoid", "sqrtsoftplus"),
@@ -54,7 +55,9 @@ class TritonBackend(Backend):
         prepared.build(problem)
 
     def activation_format(self, problem: Problem) -> Format | None:
-        return problem.activation_format if plan.quantizes_activations(problem) else None
+        if problem.format and plan.quantizes_activations(problem):
+            return Format(problem.format.element, (1, ACTIVATION_GROUP))
+        return None
 
     def notes(self, problem: Problem) -> list[str]:
         return plan.describe(problem)

@@ -67,15 +67,17 @@ class Layer:
 
     def grouped_launches(self, call: Call, up_tile: Tile, down_tile: Tile) -> Iterator[Launch]:
         problem, slots, new = call.problem, steps.slots_of(call), call.hidden.new_empty
-        count, in_fp8 = problem.tokens * problem.slots_per_token, tiles.multiplies_in_fp8(problem)
+        count, quantized = problem.tokens * problem.slots_per_token, tiles.multiplies_quantized(problem)
 
-        order = steps.new_order(slots)
-        hidden = steps.new_e4m3(call.hidden, *call.hidden.shape) if in_fp8 else Rows(call.hidden, None)
+        order, dtype = steps.new_order(slots), self.down.data.dtype  # quantized activations are of the weights' kind
+        hidden = (
+            steps.new_quantized(call.hidden, *call.hidden.shape, dtype=dtype) if quantized else Rows(call.hidden, None)
+        )
         yield steps.sort_and_quantize(slots, order, call.hidden, hidden)
 
         shape = (count, problem.intermediate)
-        activated = steps.new_e4m3(call.hidden, *shape) if in_fp8 else Rows(new(shape), None)
-        if not in_fp8 or up_tile.n == ACTIVATION_GROUP * tiles.weights_per_tile(problem, "up"):
+        activated = steps.new_quantized(call.hidden, *shape, dtype=dtype) if quantized else Rows(new(shape), None)
+        if not quantized or up_tile.n == ACTIVATION_GROUP * tiles.weights_per_tile(problem, "up"):
             yield self._up(problem, up_tile, hidden, activated, slots, order)
         else:  # the tile does not hold one whole scale group, so quantizing takes a pass of its own
             exact = new(shape, dtype=torch.float32)
@@ -90,7 +92,11 @@ class Layer:
         grid, shape = _cut(problem, tile, "up")
         operands = []
         for weights in (self.up, self.gate):
-            tma = descriptor(weights.data, [1, shape.N.value, tile.k]) if weights and tile.tma else None
+            tma = (
+                descriptor(weights.data, [1, shape.N.value, tile.k // weights.per_item])
+                if weights and tile.tma
+                else None
+            )
             operands += [weights.matrices(problem.target) if weights else None, tma]
         arguments = (hidden, *operands, out, slots, order, self.form, shape)
         return Launch(grouped.grouped_up, grid, arguments, tile.warps, tile.stages)
@@ -98,7 +104,7 @@ class Layer:
     def _down(self, problem: Problem, tile: Tile, activated: Rows, out: Tensor, order: Sorted) -> Launch:
         grid, shape = _cut(problem, tile, "down")
         rows_tma = descriptor(activated.data, [tile.m, tile.k]) if tile.tma else None
-        weights_tma = descriptor(self.down.data, [1, tile.n, tile.k]) if tile.tma else None
+        weights_tma = descriptor(self.down.data, [1, tile.n, tile.k // self.down.per_item]) if tile.tma else None
         arguments = (activated, rows_tma, self.down.matrices(problem.target), weights_tma, out, order, shape)
         return Launch(grouped.grouped_down, grid, arguments, tile.warps, tile.stages)
 
@@ -109,7 +115,8 @@ def _cut(problem: Problem, tile: Tile, step: Step) -> tuple[tuple[int], matmul.T
     row_blocks = (count + min(count, problem.experts + problem.shared) * (tile.m - 1)) // tile.m
     width = tile.n // tiles.weights_per_tile(problem, step)
     columns = blocks(tiles.matrix_shape(problem, step)[0], width * tile.span)
-    shape = matmul.Tile(*constants(tile.m, width, tile.k, tile.group_m, tile.span, tile.stages, tile.swap))
+    run = tiles.scale_run(problem, tile.k)
+    shape = matmul.Tile(*constants(tile.m, width, tile.k, run, tile.group_m, tile.span, tile.stages, tile.swap))
     return (row_blocks * columns,), shape
 
 

@@ -27,13 +27,13 @@ def is_tiny(problem: Problem) -> bool:
 
 
 def quantizes_activations(problem: Problem) -> bool:
-    return tiles.multiplies_in_fp8(problem) and not is_tiny(problem)
+    return tiles.multiplies_quantized(problem) and not is_tiny(problem)
 
 
 def chunk_tokens(problem: Problem) -> int:
     slot_bytes = problem.hidden * problem.dtype.itemsize + 4
-    slot_bytes += problem.intermediate * (6 if tiles.multiplies_in_fp8(problem) else problem.dtype.itemsize)
-    return tokens_that_fit(problem, slot_bytes, 2 * problem.hidden * tiles.multiplies_in_fp8(problem))
+    slot_bytes += problem.intermediate * (6 if tiles.multiplies_quantized(problem) else problem.dtype.itemsize)
+    return tokens_that_fit(problem, slot_bytes, 2 * problem.hidden * tiles.multiplies_quantized(problem))
 
 
 def find_table(problem: Problem) -> tables.Table | None:

@@ -46,7 +46,12 @@ def nearest(tiles: dict[int, Tile], tokens: int) -> Tile:
 def file_name(problem: Problem) -> str:
     card = (problem.target.card or "").replace(" ", "_")
     name = f"E={problem.experts + problem.shared},N={problem.intermediate},device_name={card}"
-    if problem.format:
+    if problem.format and problem.format.element in ("int4", "e2m1"):
+        kind = {"float": "int4_w4a16", "e4m3": "nvfp4", "e8m0": "mxfp4"}[problem.format.scale]
+        name += f",dtype={kind}"
+    elif problem.format and problem.format.element == "int8":
+        name += ",dtype=int8_w8a8" if problem.activation_format else ",dtype=int8_w8a16"
+    elif problem.format:
         height, width = problem.format.block
         name += ",dtype=fp8_w8a8"
         if height and width:

@@ -1,5 +1,6 @@
 """The tile of one grouped GEMM: a formula for it, and what makes any tile legal."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,6 +12,7 @@ from ..common.sizes import ACTIVATION_GROUP, padded
 from . import hardware
 
 Step = Literal["up", "down"]
+LEAST_K = 32
 MOST_SUMS_PER_THREAD = 128  # fp32 accumulators; more spill out of 255 registers
 
 
@@ -34,6 +36,9 @@ class Tile:
 def by_formula(problem: Problem, step: Step) -> Tile:
     """Fitted to searches on an H100."""
     rows = problem.tokens * problem.k / problem.experts
+    if is_packed(problem):  # on the left, decoded weights stay in registers
+        m = _power_between(padded(math.ceil(1.5 * rows)), 16, 128)
+        return Tile(m, 256, 64, 16, 8, 4, swap=True) if m == 128 else Tile(m, 128, 128, 16, 4, 3, swap=True)
     quantized, k = problem.format is not None, 128 if problem.format else 64
     narrow = step == "down" and quantized and problem.intermediate <= 4 * k
     if rows <= 16:  # memory is the bound
@@ -50,13 +55,13 @@ def legalize(tile: Tile, problem: Problem, step: Step) -> Tile:
     """The nearest tile that compiles and fits here. Tables may come from other cards, kernels or formats."""
     halves = weights_per_tile(problem, step)
     outputs, inputs = matrix_shape(problem, step)
-    most_k = min(256, max(32, padded(inputs)))
-    if problem.format:  # a step along K has one scale
-        most_k = min(most_k, ACTIVATION_GROUP, problem.format.block[1] or ACTIVATION_GROUP)
+    most_k = min(256, max(LEAST_K, padded(inputs)))
+    if (run := scale_run(problem, ACTIVATION_GROUP)) >= LEAST_K and problem.format and not is_packed(problem):
+        most_k = min(most_k, run)  # a step along K then has one scale, which multiplies its sums
     tile = Tile(
         m=_power_between(tile.m, 16, 256),
         n=_power_between(tile.n // halves, 16, min(256, max(16, padded(outputs)))) * halves,
-        k=_power_between(tile.k, 32, most_k),
+        k=_power_between(tile.k, LEAST_K, most_k),
         group_m=min(tile.group_m, 64),
         warps=_power_between(tile.warps, 2, 8),
         stages=min(tile.stages, 8),
@@ -65,10 +70,14 @@ def legalize(tile: Tile, problem: Problem, step: Step) -> Tile:
         span=min(tile.span, 64) if step == "down" else 1,
     )
     most_sums = MOST_SUMS_PER_THREAD
-    if problem.dtype == torch.float32 and not multiplies_in_fp8(problem):
+    if problem.dtype == torch.float32 and not multiplies_quantized(problem):
         # Without tensor cores a step is unrolled into scalar products, and its operands need registers too.
         tile, most_sums = replace(tile, k=32, swap=False, tma=False), 32
-    elif problem.format and (halves == 1 or "strided_weights" in problem.features):
+    elif (
+        problem.format
+        and not (is_packed(problem) and tile.swap)
+        and (halves == 1 or "strided_weights" in problem.features)
+    ):
         most_sums //= 2  # a whole step's product, or transposed weights, are held beside the total
     while tile.m * tile.n > most_sums * 32 * tile.warps:
         tile = replace(tile, warps=2 * tile.warps) if tile.warps < 8 else _halved(tile, halves)
@@ -84,10 +93,14 @@ def legalize(tile: Tile, problem: Problem, step: Step) -> Tile:
 
 def shared_memory(tile: Tile, problem: Problem, step: Step) -> int:
     """The bytes that Triton allocates, estimated from above."""
-    x_bytes = 1 if multiplies_in_fp8(problem) else problem.dtype.itemsize
-    w_bytes = 1 if problem.format else problem.dtype.itemsize
-    scales = 4 * (tile.m + tile.n) if problem.format else 0
-    loop = tile.stages * (tile.k * (tile.m * x_bytes + tile.n * w_bytes) + scales)
+    x_bytes = 1 if multiplies_quantized(problem) else problem.dtype.itemsize
+    w_bits = 4 if is_packed(problem) else 8 if problem.format else 8 * problem.dtype.itemsize
+    scales = (
+        4 * tile.m + (4 + ("zero_points" in problem.features)) * tile.n * (tile.k // scale_run(problem, tile.k))
+        if problem.format
+        else 0
+    )
+    loop = tile.stages * (tile.k * (tile.m * x_bytes + tile.n * w_bits // 8) + scales)
     if problem.format and (x_bytes > 1 or "strided_weights" in problem.features):
         loop += tile.n * tile.k * x_bytes  # decoded or transposed weights pass through once more
     stored_bytes = 4 if step == "up" and problem.format else problem.dtype.itemsize
@@ -95,8 +108,21 @@ def shared_memory(tile: Tile, problem: Problem, step: Step) -> int:
     return 3072 + (loop + store if tile.span > 1 else max(loop, store))
 
 
-def multiplies_in_fp8(problem: Problem) -> bool:
-    return problem.activation_format is not None and hardware.has_fp8(problem.target)
+def multiplies_quantized(problem: Problem) -> bool:
+    """Whether both operands go to the tensor cores in 8 bits. Else the weights are decoded to `hidden`'s dtype."""
+    stored, allowed = problem.format, problem.activation_format
+    if not stored or not allowed or is_packed(problem) or scale_run(problem, ACTIVATION_GROUP) < LEAST_K:
+        return False
+    return stored.element == "int8" or hardware.has_fp8(problem.target)
+
+
+def is_packed(problem: Problem) -> bool:
+    return problem.format is not None and problem.format.element in ("int4", "e2m1")
+
+
+def scale_run(problem: Problem, columns: int) -> int:
+    """Of an aligned step of this many columns, how many neighbours are sure to share a scale."""
+    return math.gcd(columns, (problem.format and problem.format.block[1]) or columns)
 
 
 def weights_per_tile(problem: Problem, step: Step) -> int:

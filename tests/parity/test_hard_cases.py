@@ -1,21 +1,30 @@
 """Inputs of the kinds that have broken MoE kernels, on every backend."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_dispatch
-from moe_dispatch import ExpertWeights, registry
+from moe_dispatch import registry
 from moe_dispatch_backends import reference
 from moe_dispatch_backends.common import sizes
 from moe_dispatch_backends.triton import plan
 from tests.support.backends import DEVICE
-from tests.support.cases import Case, accepted, each_quant, make_case, make_topk, normal, same_bits, tiny_and_sorted
+from tests.support.cases import (
+    Case,
+    accepted,
+    every_quant,
+    is_4_bit,
+    make_case,
+    make_topk,
+    map_weights,
+    normal,
+    same_bits,
+    tiny_and_sorted,
+)
 from tests.support.oracle import assert_within, check, expected
 
-pytestmark = each_quant
+pytestmark = every_quant
 
 
 class FilledAllocations(TorchDispatchMode):
@@ -148,8 +157,8 @@ def batch_sizes_around_thresholds(case, most=1100):
 
 def test_both_sides_of_every_threshold(backend, quant):
     case = make_case(1100, hidden=128, experts=8, quant=quant)
-    batches = batch_sizes_around_thresholds(case.but(quant=quant and "fp8"))
-    assert len(batches) >= 8
+    batches = batch_sizes_around_thresholds(case)
+    assert len(batches) >= 6
     for tokens in batches:
         check(case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens], ids=case.ids[:tokens]), backend)
 
@@ -176,7 +185,7 @@ def test_chunks(backend, quant, combine, monkeypatch):
     [(160, 192), (67, 45), pytest.param(2880, 2880, marks=pytest.mark.gpu), (2880, 64), (64, 2880)],
 )
 def test_awkward_sizes(backend, quant, hidden, intermediate, tokens):
-    if quant == "w4a8":  # two values share a byte
+    if is_4_bit(quant):  # two values share a byte
         hidden, intermediate = hidden + hidden % 2, intermediate + intermediate % 2
     check(make_case(tokens, hidden=hidden, intermediate=intermediate, experts=2, quant=quant, bias=True), backend)
 
@@ -187,8 +196,8 @@ def test_gate_and_up_of_very_different_magnitude(backend, quant, tokens):
     case.weights.w13[:, 192:] *= 2.0**-20
     unquantized = case.but(quant=None).run("torch").float()
     # Five roundings in quadrature. To e4m3 each is 2**-4; had up shared the gate's blocks, a third would be lost.
-    # To int4 it is half a step of 1/7 of a group's largest value, which is about 3 standard deviations.
-    of_weights = 3 / 14 if quant == "w4a8" else 2.0**-4
+    # To 4 bits it is about half a step of 1/7 of a group's largest value, which is about 3 standard deviations.
+    of_weights = 3 / 14 if is_4_bit(quant) else 2.0**-4
     relative = (3 * of_weights**2 + 2 * 2.0**-8) ** 0.5
     assert_within(check(case, backend), unquantized, relative * unquantized.norm(dim=-1))
 
@@ -223,15 +232,10 @@ def test_32_bit_overflow_in_the_weights(backend, quant, tokens):
         whole[-len(tensor) :] = tensor
         return whole
 
-    def grown(matrices):
-        if quant:
-            return replace(matrices, data=last_of_257(matrices.data), scales=last_of_257(matrices.scales))
-        return last_of_257(matrices)
-
     small = make_case(tokens, hidden=4096, intermediate=1024, experts=2)
     small.weights = small.weights.quantize(quant) if quant else small.weights
     accepted(small, backend)
-    large = small.but(weights=ExpertWeights(grown(small.weights.w13), grown(small.weights.w2)), ids=small.ids + 255)
+    large = small.but(weights=map_weights(small.weights, last_of_257), ids=small.ids + 255)
     large.quant = small.quant = quant
     assert_within(large.run(backend), *expected(small, accepted(small, backend)))
     del large

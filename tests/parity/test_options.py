@@ -8,8 +8,19 @@ import torch
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor
 from moe_dispatch.quantized import quantize
+from moe_dispatch.schemes import SCHEMES
 from tests.support.backends import DEVICE, must_accept
-from tests.support.cases import accepted, each_quant, make_case, make_topk, same_bits, tiny_and_sorted, uneven
+from tests.support.cases import (
+    accepted,
+    each_quant,
+    every_quant,
+    make_case,
+    make_topk,
+    map_weights,
+    same_bits,
+    tiny_and_sorted,
+    uneven,
+)
 from tests.support.oracle import assert_within, check, expected
 
 ACTIVATIONS = {
@@ -24,7 +35,7 @@ ACTIVATIONS = {
 }
 
 
-@each_quant
+@every_quant
 @pytest.mark.parametrize("tokens", [1, 37])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_dtypes(backend, dtype, tokens, quant):
@@ -43,7 +54,7 @@ def test_activations_between_quantized_projections(backend, activation, quant):
     check(make_case(7, quant=quant, activation=activation), backend)
 
 
-@each_quant
+@every_quant
 @tiny_and_sorted
 @pytest.mark.parametrize("combine", [True, False])
 def test_all_options_at_once(backend, combine, tokens, quant):
@@ -61,13 +72,13 @@ def test_all_options_at_once(backend, combine, tokens, quant):
     check(case.routed([[0, 1, 5], [4, 1, 6], [2, 3, -1], [5, 2, 0]][:tokens], make_topk(tokens, 4, 3)[0]), backend)
 
 
-@each_quant
+@every_quant
 @tiny_and_sorted
 def test_weight_on_input(backend, tokens, quant):
     check(make_case(tokens, quant=quant, bias=True, shared=1, weight_on_input=True, routed_scaling_factor=2), backend)
 
 
-@each_quant
+@every_quant
 def test_a_tiny_fp16_batch_keeps_an_intermediate_past_65504(backend, quant):
     case = make_case(1, dtype=torch.float16, quant=quant)
     case.weights.w13.mul_(256), case.weights.w2.div_(256)
@@ -86,35 +97,34 @@ def test_topk_dtypes(backend, scores_dtype, tokens):
     check(case.but(scores=case.scores.to(scores_dtype), ids=case.ids.long()), backend)
 
 
-@each_quant
+@every_quant
 @tiny_and_sorted
 @pytest.mark.parametrize("layout", ["pair", "transposed", "sliced"])
 def test_weight_layouts(backend, layout, tokens, quant):
     case = make_case(tokens)
     stored = case.weights.quantize(quant) if quant else case.weights
 
-    def laid_out(matrices, change):
-        if quant:
-            return QuantizedTensor(change(matrices.data), change(matrices.scales), matrices.format)
-        return change(matrices)
-
     def offset_by_one(tensor):
-        room = tensor.new_empty(tensor.shape[0], tensor.shape[1] + 1, tensor.shape[2] + 1)
-        return room[:, 1:, 1:].copy_(tensor)
+        room = tensor.new_empty([size + (axis > 0) for axis, size in enumerate(tensor.shape)])
+        return (room[:, 1:, 1:] if tensor.dim() == 3 else room).copy_(tensor)
 
     if layout == "pair":
-        halves = [laid_out(stored.w13, lambda t, half=half: t.chunk(2, 1)[half].clone()) for half in (0, 1)]
-        weights = ExpertWeights(tuple(halves), stored.w2)
+        weights = ExpertWeights(case.weights.w13.chunk(2, 1), case.weights.w2)
+        weights = map_weights(weights.quantize(quant) if quant else weights, torch.clone)
     else:
-        change = offset_by_one if layout == "sliced" else lambda t: t.mT.contiguous().mT
-        weights = ExpertWeights(laid_out(stored.w13, change), laid_out(stored.w2, change))
+        weights = map_weights(
+            stored,
+            offset_by_one
+            if layout == "sliced"
+            else lambda t: t.transpose(1 % t.dim(), -1).contiguous().transpose(1 % t.dim(), -1),
+        )
     moved = case.but(weights=weights, quant=quant)
     wanted = expected(moved.but(weights=stored), accepted(moved, backend))
     assert_within(moved.run(backend), *wanted)
 
 
 @tiny_and_sorted
-@pytest.mark.parametrize("block", [(1, 32), (64, 64), (32, 128), (1, None), (None, None)], ids=str)
+@pytest.mark.parametrize("block", [(1, 32), (64, 64), (32, 128), (1, None), (None, None), (3, 24), (16, 256)], ids=str)
 def test_stored_fp8_blocks(backend, block, tokens):
     case, format = make_case(tokens), Format("e4m3", block)
     sides = (1, block[0] or 256, block[1] or 256)
@@ -122,31 +132,70 @@ def test_stored_fp8_blocks(backend, block, tokens):
     check(case.but(weights=ExpertWeights(quantize(w13, format), quantize(w2, format))), backend)
 
 
-@pytest.mark.parametrize("scale_dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("group", [32, 64, 128, 256, None])
-def test_stored_int4_groups(backend, group, scale_dtype):
-    """Every nibble, -8 too, which converting never gives."""
+def random_bytes(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8).to(DEVICE)
+
+
+@tiny_and_sorted
+@pytest.mark.parametrize(
+    ("group", "scale_dtype", "quant"),
+    [
+        (32, torch.bfloat16, "w4a8"),
+        (64, torch.float16, "w4a16"),
+        (128, torch.float16, "w4a8"),
+        (128, torch.float16, "w4a16"),
+        (256, torch.float32, "w4a8"),
+        (None, torch.bfloat16, "w4a8"),
+        (48, torch.float32, "w4a16"),
+        (5, torch.bfloat16, "w4a16"),
+    ],
+    ids=str,
+)
+def test_stored_int4_groups(backend, group, scale_dtype, quant, tokens):
+    """Every nibble, -8 too, which converting never gives; and with w4a16, zero points."""
 
     def stored(rows, columns):
-        data = torch.randint(256, (4, rows, columns // 2), dtype=torch.uint8).to(DEVICE)
-        scales = uneven(4, rows, -(-columns // (group or columns)), block=(1, 1, 1)) / 100
-        return QuantizedTensor(data, scales.to(scale_dtype), Format("int4", (1, group)))
+        scales = uneven(2, rows, -(-columns // (group or columns)), block=(1, 1, 1)) / 100
+        zero_points = (random_bytes(*scales.shape) % 17).to(torch.int8) - 8 if quant == "w4a16" else None
+        format = Format("int4", (1, group))
+        return QuantizedTensor(
+            random_bytes(2, rows, columns // 2), scales.to(scale_dtype), format, zero_points=zero_points
+        )
 
-    case = make_case(9, hidden=640, intermediate=384, quant="w4a8")
-    check(case.but(weights=ExpertWeights(stored(768, 640), stored(640, 384))), backend)
+    case = make_case(tokens, hidden=384, intermediate=288, experts=2, quant=quant)
+    check(case.but(weights=ExpertWeights(stored(576, 384), stored(384, 288))), backend)
 
 
-@pytest.mark.parametrize("tokens", [1, 70])
-@pytest.mark.parametrize(
-    "options", [{}, {"weight_on_input": True, "shared": 1, "bias": True}], ids=["plain", "options"]
-)
-def test_static_scales(backend, tokens, options):
-    case = make_case(tokens, quant="w4a8", **options)
-    dynamic = check(case, backend)
-    # Small enough that some values saturate, which per-token scales never do.
-    case.weights.input_scales = (torch.tensor(2 / 448, device=DEVICE), torch.tensor([0.25 / 448], device=DEVICE))
-    assert accepted(case, backend).activation_format == Format("e4m3", (None, None))
-    assert (check(case, backend) - dynamic).norm() > 0.1 * dynamic.norm()
+@tiny_and_sorted
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("quant", ["nvfp4", "mxfp4"])
+def test_stored_fp4(backend, quant, dtype, tokens):
+    """Every code; neighbouring scales 8-fold apart; global scales that differ by expert, up's 4 times the gate's."""
+    format = SCHEMES[quant].weights
+
+    def stored(rows, columns, factor):
+        scales = uneven(4, rows, columns // format.block[1], block=(1, 1, 1)).abs().cpu() + 0.05
+        if quant == "mxfp4":
+            scales, whole = (scales * factor / 32).to(torch.float8_e8m0fnu), None
+        else:
+            scales, whole = scales.to(torch.float8_e4m3fn), (factor * torch.tensor([1, 3, 0.7, 2]) / 64).to(DEVICE)
+        return QuantizedTensor(random_bytes(4, rows, columns // 2), scales.to(DEVICE), format, global_scales=whole)
+
+    weights = ExpertWeights((stored(128, 256, 1), stored(128, 256, 4)), stored(256, 128, 1))
+    check(make_case(tokens, dtype=dtype).but(weights=weights), backend)
+
+
+@pytest.mark.parametrize("quant", [name for name, scheme in SCHEMES.items() if scheme.static])
+@pytest.mark.parametrize(("tokens", "options"), [(1, {}), (70, {"weight_on_input": True, "shared": 1, "bias": True})])
+def test_static_scales(backend, tokens, options, quant):
+    case = make_case(tokens, quant=quant, **options)
+    # Calibrated on smaller values, so that some saturate, which dynamic scales never do.
+    calibrated = case.but(weights=case.weights.quantize(quant, calibration=(case.hidden / 4, (case.scores, case.ids))))
+    static = check(calibrated, backend)
+    if accepted(calibrated, backend).activation_format == SCHEMES[quant].static:
+        assert (static - case.run("torch")).norm() > 0.2 * static.norm()
+    else:
+        assert backend.startswith("triton") and same_bits(static, case.run(backend))
 
 
 @tiny_and_sorted
@@ -165,7 +214,7 @@ def test_every_e4m3_weight_is_decoded_exactly(backend):
     format, one = Format("e4m3", (None, None)), torch.ones(1, 1, 1, device=DEVICE)
     up = QuantizedTensor(torch.eye(32, 256, device=DEVICE)[None].to(w2.dtype), one, format)
     weights = ExpertWeights(up, QuantizedTensor(w2, one, format), activation="relu2")
-    if not must_accept(backend, format):
+    if not must_accept(backend):
         pytest.skip("fp8 with one scale a tensor, and no gate")
     for tokens in (1, 2):
         topk = (torch.ones(tokens, 1, device=DEVICE), torch.zeros(tokens, 1, dtype=torch.int32, device=DEVICE))
@@ -203,14 +252,12 @@ def test_leading_axes(backend, batch, combine):
     assert same_bits(shaped.run(backend), wanted.view(*batch, *wanted.shape[1:]))
 
 
-@each_quant
+@every_quant
 @pytest.mark.parametrize("tokens", [1, 37])
 def test_backends_agree_with_each_other(all_backends, tokens, quant):
     case = make_case(tokens, quant=quant, bias=True)
     decisions = [decision for name in all_backends if (decision := case.explain(name)).backend]
-    if quant == "w4a8" and len(decisions) < 2:
-        pytest.skip("only the reference runs it here")
-    assert len(decisions) >= (2 if quant == "w4a8" else 3)
+    assert len(decisions) >= 3
     for first, second in itertools.combinations(decisions, 2):
         (exact, allowed), (other_exact, _) = expected(case, first), expected(case, second)
         # Backends that quantize activations differently are apart by what their references are.

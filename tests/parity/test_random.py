@@ -19,7 +19,7 @@ def cases(draw, declared):
     def size(*choices):
         return -(-draw(st.sampled_from(choices)) // declared.size_multiple) * declared.size_multiple
 
-    formats = {None: None} | {name: SCHEMES[name].weights for name in ("fp8", "w4a8")}
+    formats = {None: None} | {name: scheme.weights for name, scheme in SCHEMES.items()}
     quants = [name for name, format in formats.items() if declared.formats is None or format in declared.formats]
     torch.manual_seed(draw(st.integers(0, 2**16)))
     experts = draw(st.integers(1, 12))
@@ -54,7 +54,7 @@ def test_random_layers(backend, batch):
     @given(cases(UNDER_TEST[backend].capabilities))
     def matches_the_reference(case):
         decision = case.explain(backend)
-        assume(decision.backend or must_accept(backend, decision.problem.format))
+        assume(decision.backend or must_accept(backend))
         check(case, backend)
 
     matches_the_reference()

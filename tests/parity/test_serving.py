@@ -11,7 +11,16 @@ import triton
 import moe_dispatch
 from moe_dispatch import UnsupportedError, registry
 from moe_dispatch_backends.common import sizes
-from tests.support.cases import accepted, each_quant, make_case, make_topk, normal, same_bits, tiny_and_sorted
+from tests.support.cases import (
+    accepted,
+    each_quant,
+    every_quant,
+    make_case,
+    make_topk,
+    normal,
+    same_bits,
+    tiny_and_sorted,
+)
 from tests.support.oracle import assert_within, check, expected
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +41,7 @@ def capture(call):
     return graph, out
 
 
-@each_quant
+@every_quant
 @tiny_and_sorted
 def test_graphs(capturable, tokens, quant):
     case, logits = make_case(tokens, quant=quant), normal(tokens, 4)
@@ -93,7 +102,7 @@ def test_prepare_leaves_nothing_to_compile(capturable, quant, monkeypatch):
     assert not compiled
 
 
-@each_quant
+@every_quant
 @tiny_and_sorted
 def test_streams(backend, tokens, quant):
     case = make_case(tokens, quant=quant)

@@ -41,9 +41,9 @@ class TritonAs(TritonBackend):
         return super().route(logits, bias, self.moved(rule))
 
 
-def must_accept(name, format):
+def must_accept(name):
     """Whether it is a fault for this backend to decline a valid case."""
-    return name == "torch" or (name.startswith("triton") and not (format and format.element == "int4"))
+    return name.startswith(("torch", "triton"))
 
 
 UNDER_TEST = {name: b for name, b in registry.installed().backends.items() if not obstacles(b, target_of(DEVICE))}

@@ -8,9 +8,13 @@ import torch
 
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights
+from moe_dispatch.schemes import SCHEMES
 from tests.support.backends import DEVICE, must_accept
 
-each_quant = pytest.mark.parametrize("quant", [None, "fp8", "w4a8"])
+each_quant = pytest.mark.parametrize("quant", [None, "fp8", "w4a8"])  # enough for every backend to run
+every_quant = pytest.mark.parametrize(
+    "quant", [None, "fp8", *(pytest.param(name, marks=pytest.mark.in_turn) for name in SCHEMES if name != "fp8")]
+)
 tiny_and_sorted = pytest.mark.parametrize("tokens", [1, 4])  # Triton's two paths
 
 
@@ -50,7 +54,7 @@ def accepted(case, backend):
     """The backend's decision. Skips if it declines a case that it may."""
     decision = case.explain(backend)
     if decision.backend is None:
-        assert not must_accept(backend, decision.problem.format), decision
+        assert not must_accept(backend), decision
         pytest.skip(decision.rejected[backend])
     return decision
 
@@ -95,6 +99,26 @@ def make_case(
     return Case(
         uneven(tokens, hidden, block=(1, 128)).to(dtype), weights, *make_topk(tokens, experts, k), quant, options
     )
+
+
+def is_4_bit(quant):
+    return quant is not None and SCHEMES[quant].weights.element in ("int4", "e2m1")
+
+
+def map_weights(weights, change):
+    """Weights with `change` applied to each tensor of their matrices."""
+
+    def of(matrices):
+        if isinstance(matrices, tuple):
+            return tuple(map(of, matrices))
+        if torch.is_tensor(matrices):
+            return change(matrices)
+        parts = matrices._parts().items()  # torch does little with some one-byte floats
+        return replace(
+            matrices, **{n: change(p.view(torch.uint8) if p.itemsize == 1 else p).view(p.dtype) for n, p in parts}
+        )
+
+    return ExpertWeights(of(weights.w13), of(weights.w2))
 
 
 def make_topk(tokens, experts, k):

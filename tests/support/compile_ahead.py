@@ -46,6 +46,7 @@ def launches(architecture):
         shared=1,
     )
     fp32 = plain.dequantize(torch.float32)
+    int4 = plain.dequantize(torch.float16).quantize("w4a16")
     by_row = Format("e4m3", (1, None))
     data = (empty(8, 1024, 1536, dtype=torch.float8_e4m3fn).mT, empty(8, 768, 1024, dtype=torch.float8_e4m3fn).mT)
     transposed_fp8 = ExpertWeights(*(QuantizedTensor(d, empty(*d.shape[:2], 1), by_row) for d in data))
@@ -54,6 +55,10 @@ def launches(architecture):
         (plain, (1, 16, 256, 4096)),
         (plain.quantize("fp8"), (1, 16, 256, 4096)),
         (gpt_oss, (1, 4096)),
+        (plain.quantize("int8"), (4096,)),
+        (plain.quantize("nvfp4"), (1, 4096)),
+        (gpt_oss.quantize("mxfp4"), (16,)),
+        (ExpertWeights(*(replace(m, zero_points=m.scales.to(torch.int8)) for m in (int4.w13, int4.w2))), (256,)),
         (gpt_oss.dequantize(torch.float16).quantize("fp8"), (4096,)),
         (fp32, (4096,)),
         (fp32.quantize("fp8"), (16,)),
@@ -100,7 +105,7 @@ def of_ops(with_e4m3):
     yield steps.permute_rows(rows.to(torch.float8_e4m3fn), rows.to(torch.float8_e4m3fn), order, 1)
     yield steps.transpose_scales(rows, rows, order, None)
     if with_e4m3:
-        yield steps.quantize_rows(rows, steps.new_e4m3(rows, 8, 200, whole_row=True), None, whole_row=True)
+        yield steps.quantize_rows(rows, steps.new_quantized(rows, 8, 200, whole_row=True), None, whole_row=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Corrects Triton's interpreter, whose bf16 products and narrowing casts are wrong, and speeds it up."""
+"""Corrects Triton's interpreter, whose bf16 arithmetic and narrowing casts are wrong, and speeds it up."""
 
 from dataclasses import replace
 
@@ -35,7 +35,15 @@ def _cast(self, source, target, rounding=None):
 
 def _dot(self, a, b, total, *precision):
     product = _cast(self, a, tl.float32).data @ _cast(self, b, tl.float32).data
-    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+    return interpreter.TensorHandle(product.astype(total.data.dtype) + total.data, total.dtype.scalar)
+
+
+def _binary(self, a, b, operation):
+    if a.dtype.scalar != tl.bfloat16:  # whose bits the stock version takes for integers
+        return _stock_binary(self, a, b, operation)
+    return _cast(
+        self, _stock_binary(self, _cast(self, a, tl.float32), _cast(self, b, tl.float32), operation), tl.bfloat16
+    )
 
 
 def _splat(self, target, scalar):
@@ -74,13 +82,15 @@ def _taller_strip(*problem):
 
 _stock_strip, _stock_splat = strips.by_formula, Builder.create_splat
 _stock_cast, _stock_patch_tensor = Builder.cast_impl, interpreter._patch_lang_tensor
-_stock_convert_argument = interpreter._implicit_cvt
+_stock_convert_argument, _stock_binary = interpreter._implicit_cvt, Builder.binary_op
 _stock_launch, _patched_for = interpreter.GridExecutor.__call__, set()
 
 
 def correct():
     Builder.cast_impl = Builder.create_fp_to_fp = _cast
     Builder.create_dot, Builder.create_splat = _dot, _splat
+    Builder.binary_op = _binary
+    Builder.get_bf16 = lambda self, value: _cast(self, self.get_fp32(value), tl.bfloat16)
     tl.constexpr.__rmod__ = lambda self, other: other % self.value
     interpreter._implicit_cvt = _convert_argument
     interpreter._patch_lang_tensor = _patch_tensor

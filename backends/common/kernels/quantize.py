@@ -1,4 +1,4 @@
-"""Activations to e4m3. The arithmetic is `Format.encode`'s."""
+"""Activations to e4m3, or in groups to int8. The arithmetic is `Format.encode`'s."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,8 @@ from .activation import Activation, activate_gated
 from .ordering import follow_previous_kernel
 from .rows import GROUP, Rows, within
 
-E4M3_MAX = tl.constexpr(448.0)
+E4M3_MAX, INT8_MAX = tl.constexpr(448.0), tl.constexpr(127.0)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # an fp32 of this size has no fraction
 SMALLEST_SCALE = tl.constexpr(2.0**-126)
 
 
@@ -23,15 +24,19 @@ class Scaling(NamedTuple):
 
 
 @triton.jit
-def to_e4m3(groups: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def quantize_groups(groups: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The values and scales of fp32 [any, GROUP]."""
-    scales = _scale_for(tl.max(tl.abs(groups), axis=1))
-    return (groups * tl.div_rn(1.0, scales)[:, None]).to(tl.float8e4nv), scales
+    scales = _scale_for(tl.max(tl.abs(groups), axis=1), INT8_MAX if dtype == tl.int8 else E4M3_MAX)
+    scaled = groups * tl.div_rn(1.0, scales)[:, None]
+    if dtype == tl.int8:
+        scaled = tl.clamp(scaled, -INT8_MAX, INT8_MAX) + ROUNDER - ROUNDER
+        scales += tl.sum(groups * 0.0, axis=1)  # int8 has no NaN, so the scale carries it
+    return scaled.to(dtype), scales
 
 
 @triton.jit
-def _scale_for(largest: tl.tensor) -> tl.tensor:
-    return tl.maximum(largest * (1 / E4M3_MAX), SMALLEST_SCALE)
+def _scale_for(largest: tl.tensor, MOST: tl.constexpr) -> tl.tensor:
+    return tl.maximum(largest * (1 / MOST), SMALLEST_SCALE)
 
 
 @triton.jit
@@ -65,7 +70,7 @@ def _store_groups(
     rows: tl.tensor,
     scaling: Scaling,
 ) -> None:
-    data, scales = to_e4m3(values)
+    data, scales = quantize_groups(values, target.data.dtype.element_ty)
     tl.store(target.data + row * scaling.WIDTH + column, data, mask=mask)
     tl.store(target.scales + group, scales, mask=group < rows * tl.cdiv(scaling.WIDTH, GROUP))
 
@@ -80,7 +85,7 @@ def _quantize_row(source: tl.tensor, target: Rows, row: tl.tensor, scaling: Scal
         for start in range(0, scaling.WIDTH, scaling.AT_ONCE):
             values = tl.load(source + offsets + start, mask=within(start, scaling.AT_ONCE, scaling.WIDTH), other=0.0)
             largest = tl.maximum(largest, tl.abs(values.to(tl.float32)))
-        scale = _scale_for(tl.max(largest))
+        scale = _scale_for(tl.max(largest), E4M3_MAX)
     tl.store(target.scales + row, scale)
     for start in range(0, scaling.WIDTH, scaling.AT_ONCE):
         inside = within(start, scaling.AT_ONCE, scaling.WIDTH)

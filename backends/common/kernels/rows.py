@@ -14,7 +14,7 @@ class Rows(NamedTuple):
     """Contiguous activations."""
 
     data: tl.tensor
-    scales: tl.tensor  # one for each row and GROUP columns, or for each row; None unless the data is e4m3
+    scales: tl.tensor  # one for each row and GROUP columns, or for each row; None unless the data is quantized
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ...common.kernels.activation import Activation, activate, activate_gated
 from ...common.kernels.ordering import follow_previous_kernel
-from ...common.kernels.quantize import to_e4m3
+from ...common.kernels.quantize import quantize_groups
 from ...common.kernels.rows import GROUP, Rows, within
 from ...common.kernels.slots import Slots, input_weight
 from ...common.kernels.sort import Sorted
@@ -52,7 +52,8 @@ def grouped_up(
 
     if out.scales is not None:
         tl.static_assert(tile.N == GROUP)
-        result, scales = to_e4m3(result)  # columns past the edge hold activate(0) = 0
+        # Columns past the edge hold activate(0) = 0.
+        result, scales = quantize_groups(result, out.data.dtype.element_ty)
         tl.store(out.scales + rows * COLUMNS + column, scales, mask=live)
     _store(out.data, result, rows, live, n, up.N, tile)
 

@@ -6,13 +6,15 @@ import triton
 import triton.language as tl
 
 from ...common.kernels.rows import GROUP, Rows, within
-from .operands import Matrices, decode, load_scales, load_weights
+from .decode import decode
+from .operands import Matrices, by_runs, load_global_scale, load_grid, load_weights
 
 
 class Tile(NamedTuple):
     M: tl.constexpr
     N: tl.constexpr  # of each weight that it multiplies
     K: tl.constexpr
+    RUN: tl.constexpr  # columns of a step that are sure to share a scale
     GROUP_M: tl.constexpr
     SPAN: tl.constexpr  # tiles along N that one program does
     STAGES: tl.constexpr
@@ -63,6 +65,9 @@ def multiply(
         if WITH_B:
             sum_b = _accumulate(sum_b, x_tile, x_scales, b, b_tile, expert, n, k, tile)
 
+    sum_a *= load_global_scale(a, expert, True)
+    if WITH_B:
+        sum_b *= load_global_scale(b, expert, True)
     if tile.SWAP:
         return sum_a.T, sum_b.T
     else:
@@ -74,13 +79,9 @@ def _load_operand(
     w: Matrices, w_tma: tl.tensor_descriptor | None, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: Tile
 ) -> tl.tensor:
     if w_tma is None:
-        w_tile = load_weights(w, expert, n, k, tile.N, tl.arange(0, tile.K), True)
+        return load_weights(w, expert, n, k, tile.N, tl.arange(0, tile.K // w.PER_ITEM), True)
     else:
-        w_tile = w_tma.load([expert, n, k]).reshape(tile.N, tile.K)
-    if tile.SWAP:
-        return w_tile
-    else:
-        return w_tile.T
+        return w_tma.load([expert, n, k // w.PER_ITEM]).reshape(tile.N, tile.K // w.PER_ITEM)
 
 
 @triton.jit
@@ -95,16 +96,38 @@ def _accumulate(
     k: tl.tensor,
     tile: Tile,
 ) -> tl.tensor:
-    if tile.SWAP:
-        left, right = decode(w_tile, x_tile.dtype), x_tile.T
-    else:
-        left, right = x_tile, decode(w_tile, x_tile.dtype)
-
+    RUNS: tl.constexpr = tile.K // tile.RUN
+    weights = decode(w_tile, w.ELEMENT, x_tile.dtype)
+    if w.zero_points is not None:
+        zero_points = load_grid(w.zero_points, w, expert, n, k, tile.N, RUNS, tile.RUN, True)
+        weights -= by_runs(weights, zero_points.to(weights.dtype))
     if w.scales is None:
-        return tl.dot(left, right, total, input_precision="ieee")
+        return _product(x_tile, weights, total, tile)
     else:
-        scales = load_scales(w, expert, n, k, tile.N, True) * tl.broadcast_to(x_scales, tile.M)[None, :]
-        if not tile.SWAP:
-            scales = scales.T
-        # Each step starts from zero: Hopper sums fp8 products with fewer bits than fp32 has.
-        return total + tl.dot(left, right, input_precision="ieee") * scales
+        scales = load_grid(w.scales, w, expert, n, k, tile.N, RUNS, tile.RUN, True)
+        if RUNS > 1 or w.PER_ITEM > 1:
+            return _product(x_tile, _scaled(weights, scales, w), total, tile)
+        else:
+            scales = scales.to(tl.float32) * tl.broadcast_to(x_scales, tile.M)[None, :]
+            if not tile.SWAP:
+                scales = scales.T
+            # Each step starts from zero: Hopper sums fp8 products with fewer bits than fp32 has.
+            return total + _product(x_tile, weights, None, tile).to(tl.float32) * scales
+
+
+@triton.jit
+def _scaled(weights: tl.tensor, scales: tl.tensor, w: Matrices) -> tl.tensor:
+    """Rounded once, to the activations' dtype."""
+    if scales.dtype == weights.dtype or w.SCALE == "e4m3" or (w.SCALE == "e8m0" and weights.dtype == tl.bfloat16):
+        return weights * by_runs(weights, decode(scales, w.SCALE, weights.dtype))
+    else:
+        return (weights.to(tl.float32) * by_runs(weights, decode(scales, w.SCALE, tl.float32))).to(weights.dtype)
+
+
+@triton.jit
+def _product(x_tile: tl.tensor, weights: tl.tensor, total: tl.tensor | None, tile: Tile) -> tl.tensor:
+    SUMS: tl.constexpr = tl.int32 if x_tile.dtype == tl.int8 else tl.float32
+    if tile.SWAP:
+        return tl.dot(weights, x_tile.T, total, input_precision="ieee", out_dtype=SUMS)
+    else:
+        return tl.dot(x_tile, weights.T, total, input_precision="ieee", out_dtype=SUMS)

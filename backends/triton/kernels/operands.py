@@ -9,7 +9,7 @@ from ...common.kernels.rows import within
 
 
 class Strided(NamedTuple):
-    """A tensor of [experts, rows] or [experts, rows, columns]."""
+    """A tensor of [experts], [experts, rows] or [experts, rows, columns]."""
 
     start: tl.tensor
     EXPERT: tl.constexpr
@@ -20,13 +20,18 @@ class Strided(NamedTuple):
 class Matrices(NamedTuple):
     """One projection of every expert: N outputs by K inputs."""
 
-    data: Strided  # floats, e4m3, or the bytes of e4m3 on a GPU without that type
+    data: Strided  # as bytes, where Triton or the GPU has no such type; so too the scales
     scales: Strided | None
+    zero_points: Strided | None
+    global_scales: Strided | None
     bias: Strided | None
     N: tl.constexpr
     K: tl.constexpr
     SCALE_N: tl.constexpr  # the block that shares a scale
     SCALE_K: tl.constexpr
+    ELEMENT: tl.constexpr  # as in Format, or "float"
+    SCALE: tl.constexpr
+    PER_ITEM: tl.constexpr  # values in an item of the data
 
 
 @triton.jit
@@ -39,40 +44,62 @@ def load_weights(
     columns: tl.tensor,
     live: tl.tensor,
 ) -> tl.tensor:
-    """The tile of BLOCK_N rows and `columns` (0, 1, ...) that starts at (n, k), with zeros past the edges."""
-    corner = w.data.start + _wide(expert) * w.data.EXPERT + _wide(n) * w.data.ROW + _wide(k) * w.data.COLUMN
+    """The tile of BLOCK_N rows and the items `columns` (0, 1, ...) from (n, k), with zero bits past the edges."""
+    item = k // w.PER_ITEM
+    corner = w.data.start + _wide(expert) * w.data.EXPERT + _wide(n) * w.data.ROW + _wide(item) * w.data.COLUMN
     offsets = _wide(tl.arange(0, BLOCK_N))[:, None] * w.data.ROW + _wide(columns)[None, :] * w.data.COLUMN
-    mask = within(n, BLOCK_N, w.N)[:, None] & within(k, columns.shape[0], w.K)[None, :] & live
+    mask = within(n, BLOCK_N, w.N)[:, None] & within(item, columns.shape[0], w.K // w.PER_ITEM)[None, :] & live
     return tl.load(corner + offsets, mask=mask, other=0.0)
 
 
 @triton.jit
-def decode(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Stored weights as `dtype`, exactly, before their scales."""
-    if tile.dtype == tl.uint8:
-        bits = tile.to(tl.uint16)
-        # Moved into fp16's fields, an e4m3 number reads 256 times too small, subnormals included.
-        half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
-        return tl.where((bits & 0x7F) == 0x7F, float("nan"), half * 256).to(dtype)
-    else:
-        return tile.to(dtype)
-
-
-@triton.jit
-def load_scales(
-    w: Matrices, expert: tl.tensor, n: tl.tensor, k: tl.tensor, BLOCK_N: tl.constexpr, live: tl.tensor
+def load_grid(
+    grid: Strided,
+    w: Matrices,
+    expert: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+    live: tl.tensor,
 ) -> tl.tensor:
-    """The scales of rows n to n + BLOCK_N at columns k, which is a scalar or a row.
+    """Scales or zero points, as stored, for BLOCK_N rows and RUNS runs of RUN columns from (n, k).
 
-    Where one block covers all these rows, the result has the shape of k; otherwise BLOCK_N rows of that.
+    The result is [BLOCK_N, RUNS], less each axis that one block covers.
     """
-    assert w.scales is not None
-    start = w.scales.start + _wide(expert) * w.scales.EXPERT + tl.minimum(k, w.K - 1) // w.SCALE_K * w.scales.COLUMN
+    if RUNS == 1:
+        columns = k // w.SCALE_K
+    elif RUN == w.SCALE_K:  # so that the compiler sees that they lie side by side
+        columns = tl.multiple_of(k // RUN, RUNS) + tl.arange(0, RUNS)[None, :]
+    else:
+        columns = (k + tl.arange(0, RUNS)[None, :] * RUN) // w.SCALE_K
+    if w.K % (RUNS * RUN) != 0:
+        live = live & (columns < tl.cdiv(w.K, w.SCALE_K))
     if w.SCALE_N % BLOCK_N == 0 or w.SCALE_N >= w.N:
         rows = n
     else:
         rows = tl.minimum(n + tl.arange(0, BLOCK_N), w.N - 1)[:, None]
-    return tl.load(start + rows // w.SCALE_N * w.scales.ROW, mask=live, other=0.0).to(tl.float32)
+    start = grid.start + _wide(expert) * grid.EXPERT
+    return tl.load(start + rows // w.SCALE_N * grid.ROW + columns * grid.COLUMN, mask=live, other=0.0)
+
+
+@triton.jit
+def by_runs(values: tl.tensor, grid: tl.tensor) -> tl.tensor:
+    """What `load_grid` gave, spread over the columns of `values`."""
+    if len(grid.shape) < 2 or grid.shape[1] == 1:
+        return grid
+    else:
+        spread = tl.broadcast_to(grid[:, :, None], values.shape[0], grid.shape[1], values.shape[1] // grid.shape[1])
+        return spread.reshape(values.shape)
+
+
+@triton.jit
+def load_global_scale(w: Matrices, expert: tl.tensor, live: tl.tensor) -> tl.tensor:
+    if w.global_scales is None:
+        return 1.0
+    else:
+        return tl.load(w.global_scales.start + expert * w.global_scales.EXPERT, mask=live, other=0.0)
 
 
 @triton.jit

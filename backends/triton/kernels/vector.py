@@ -9,7 +9,8 @@ from ...common.kernels.activation import Activation, activate, activate_gated
 from ...common.kernels.ordering import follow_previous_kernel
 from ...common.kernels.rows import within
 from ...common.kernels.slots import Slots, expert_of, input_weight, output_weight
-from .operands import Matrices, decode, load_bias, load_scales, load_weights
+from .decode import decode
+from .operands import Matrices, by_runs, load_bias, load_global_scale, load_grid, load_weights
 
 
 class Strip(NamedTuple):
@@ -103,11 +104,16 @@ def _products(
 ) -> tl.tensor:
     """Partial sums of [N, K / RUN]."""
     # One-byte weights could come 16 to a thread; in runs as long as x's, the two need no exchange between threads.
-    columns = tl.max_contiguous(tl.arange(0, strip.K), strip.RUN)
-    products = decode(load_weights(w, expert, n, k, strip.N, columns, live), tl.float32) * x
-    sums = tl.sum(products.reshape(strip.N, strip.K // strip.RUN, strip.RUN), axis=2)
+    RUNS: tl.constexpr = strip.K // strip.RUN
+    columns = tl.max_contiguous(tl.arange(0, strip.K // w.PER_ITEM), max(1, strip.RUN // w.PER_ITEM))
+    weights = decode(load_weights(w, expert, n, k, strip.N, columns, live), w.ELEMENT, tl.float32)
+    if w.zero_points is not None:
+        zero_points = load_grid(w.zero_points, w, expert, n, k, strip.N, RUNS, strip.RUN, live)
+        weights -= by_runs(weights, zero_points.to(tl.float32))
+    sums = tl.sum((weights * x).reshape(strip.N, RUNS, strip.RUN), axis=2)
     if w.scales is not None:
-        sums *= load_scales(w, expert, n, k + tl.arange(0, strip.K // strip.RUN)[None, :] * strip.RUN, strip.N, live)
+        scales = decode(load_grid(w.scales, w, expert, n, k, strip.N, RUNS, strip.RUN, live), w.SCALE, tl.float32)
+        sums *= scales * load_global_scale(w, expert, live)
     return sums
 
 
