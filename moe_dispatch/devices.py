@@ -61,7 +61,7 @@ def find_target(device: torch.device | str | int) -> Target:
         if match := re.fullmatch(r"sm_?([1-9]\d{1,2})[af]?", device.lower()):
             return Target(architecture=f"sm{match[1]}", described=True)
         for card, architecture in CARDS.items():
-            if _words(device) in _words(card) and re.search(r"\d", device):
+            if names_card(device, card):
                 return Target(architecture=architecture, card=card, described=True)
     return target_of(find_device(device, f'describe an architecture such as "sm90", or one of {", ".join(CARDS)}'))
 
@@ -86,6 +86,11 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def names_card(name: str, card: str) -> bool:
+    """Whether it is the card's name, or a part of it with a number, such as "h100"."""
+    return _words(name) == _words(card) or (_words(name) in _words(card) and bool(re.search(r"\d", name)))
 
 
 def _words(name: str) -> str:

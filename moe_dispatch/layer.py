@@ -11,7 +11,7 @@ from .dispatch import Options, describe, execute, output_shape
 from .errors import InvalidInputError, UnsupportedError, check_count, check_dtype, check_expert_map, check_number
 from .gradients import forward_only, needs_grad
 from .readiness import make_ready
-from .selection import Decision, Preference, decide, notes_on, parse_request
+from .selection import Decision, Preference, decide, notes_on, parse_request, reconsider
 from .weights import ExpertWeights, Matrices
 
 
@@ -96,6 +96,7 @@ def prepare(weights: ExpertWeights, backend: Preference) -> ExpertWeights:
     )
     request = replace(parse_request(backend), may_compile=True)
     arguments.check_scales(weights)
+    reconsider()  # another process may have built something
     with torch.no_grad(), torch.cuda.device_of(weights._tensors()[0]):
         batches = (replace(plain, tokens=tokens) for tokens in winners.turning_points(plain))
         for chosen, prepared in dict(make_ready(weights, problem, request) for problem in batches).items():

@@ -34,7 +34,7 @@ FEATURES = {
 CONDITIONS = {
     "aligned_rows": "weight rows that are contiguous and start at multiples of 16 bytes",
     "unmixed_blocks": "scale blocks that hold rows of only gate or only up",
-    "quantized_activations": "a quant that lets it quantize activations",
+    "quantized_activations": 'quantized activations: pass quant="w4a8", or use weights.quantize("w4a8")',
 }
 
 

@@ -2,9 +2,8 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from . import configs, registry, winners
 from .capabilities import Backend, device_objections, objections
@@ -27,7 +26,7 @@ class Decision:
     rejected: Mapping[str, str]  # every other backend
     activation_format: Format | None = None
     notes: tuple[str, ...] = ()
-    _uncompiled: str | None = field(default=None, repr=False)  # the backend that would have won, were it compiled
+    _passed_over: str | None = field(default=None, repr=False)  # the backend that would have won, were it compiled
 
     def __str__(self) -> str:
         lines = [f"problem: {self.problem}", f"backend: {self.backend or 'none'}, {self.reason}"]
@@ -77,8 +76,8 @@ def choose(problem: Problem, request: Request) -> Backend:
     if decision.backend is None:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in decision.rejected.items())
         raise UnsupportedError(f"no backend can run {problem}:{reasons or ' none is installed'}")
-    if uncompiled := decision._uncompiled:
-        _warn_once(f"{uncompiled} would be faster, but {_not_built(problem.target)}")
+    if faster := decision._passed_over:
+        _warn_once(f"{faster} would be faster, but it {decision.rejected[faster]}")
     elif decision.backend == "torch" and not request.names and problem.target.architecture != "cpu":
         reasons = "; ".join(f"{name} {reason}" for name, reason in decision.rejected.items())
         _warn_once(f"using the slow torch backend on an accelerator: {reasons}")
@@ -98,58 +97,61 @@ def reconsider() -> None:
 
 def obstacles(backend: Backend, target: Target) -> list[str]:
     """What stands between a backend and this device, whatever the layer."""
-    return list(device_objections(backend.capabilities, target)) or _missing_tools(backend, target)
+    missing = list(device_objections(backend.capabilities, target)) or [_not_at_hand(backend, target, True)]
+    return [reason for reason in missing if reason]
 
 
 @functools.lru_cache(maxsize=4096)
 def _decide(problem: Problem, request: Request, installed: registry.Registry, user_folder: str) -> Decision:
     target, backends = problem.target, installed.backends
-    against = {
-        name: "; ".join(list(objections(backend.capabilities, problem)) or _missing_tools(backend, target))
-        for name, backend in backends.items()
-    }
-    uncompiled = None
-    if request.names:
-        winner = next((name for name in request.names if not against[name]), None)
-        asker = request.source if request.source == VARIABLE else "the backend argument"
-        reason = f"named by {asker}" if winner else f"as nothing that {asker} names can run it"
-        lost = {
-            n: f"comes after {winner} in {asker}" if n in request.names else f"not named by {asker}" for n in against
-        }
-    else:
+    against = {name: "; ".join(objections(backend.capabilities, problem)) for name, backend in backends.items()}
+    ranked, measured = request.names, None
+    if not ranked:
+        measured = winners.find(problem, user_folder)
+        ranked = tuple(sorted(backends, key=lambda name: not measured or name != measured.backend))
+        if measured and measured.backend not in backends:
+            _warn_once(f"{measured.path} names {measured.backend!r}, but the backends here are {', '.join(backends)}")
         if not target.described:
             against = {n: why or installed.ruled_out.get((n, target.architecture), "") for n, why in against.items()}
-        measured = winners.find(problem, user_folder)
-        ranked = sorted((n for n in backends if not against[n]), key=lambda n: not measured or n != measured.backend)
-        waiting = list(takewhile(lambda name: _must_wait(backends[name], target, request), ranked))
-        against |= dict.fromkeys(waiting, _not_built(target))
-        uncompiled, winner = next(iter(waiting), None), next(iter(ranked[len(waiting) :]), None)
-        if measured and winner == measured.backend:
-            reason, lost = measured.reason, dict.fromkeys(against, f"ranks below {winner} in that table")
-        else:
-            reason = "the highest priority of those that can run it" if winner else "as nothing can run it"
-            lost = dict.fromkeys(against, f"has a lower priority than {winner}")
+
+    winner = passed_over = None
+    for name in (name for name in ranked if not against[name]):
+        against[name] = _not_at_hand(backends[name], target, request.may_compile or bool(request.names))
+        if not against[name]:
+            winner = name
+            break
+        passed_over = passed_over or name
+
+    reason, lost = _reasons(winner, request, measured)
     return Decision(
         problem=problem,
         backend=winner,
         reason=reason,
-        rejected={name: why or lost[name] for name, why in against.items() if name != winner},
+        rejected={name: why or lost(name) for name, why in against.items() if name != winner},
         activation_format=backends[winner].activation_format(problem) if winner else None,
-        _uncompiled=uncompiled,
+        _passed_over=None if request.names else passed_over,
     )
 
 
-def _missing_tools(backend: Backend, target: Target) -> list[str]:
-    missing = None if target.described or backend.is_compiled(target) else backend.missing_tools(target)
-    return [missing] if missing else []
+def _not_at_hand(backend: Backend, target: Target, may_compile: bool) -> str:
+    """Why a backend that could run the problem can't do so now; empty if it can."""
+    if target.described or backend.is_compiled(target):
+        return ""
+    commands = f"run `moe-dispatch build --arch {target.architecture}`, or use weights.quantize(...).prepare()"
+    return backend.missing_tools(target) or ("" if may_compile else f"is not built: {commands}")
 
 
-def _must_wait(backend: Backend, target: Target, request: Request) -> bool:
-    return not (request.may_compile or target.described or backend.is_compiled(target))
-
-
-def _not_built(target: Target) -> str:
-    return f"is not built: run `moe-dispatch build --arch {target.architecture}`, or call .prepare() on the weights"
+def _reasons(winner: str | None, request: Request, measured: winners.Winner | None) -> tuple[str, Callable[[str], str]]:
+    """Why the winner won, and why another that could run did not."""
+    if request.names:
+        asker = request.source if request.source == VARIABLE else "the backend argument"
+        reason = f"named by {asker}" if winner else f"as nothing that {asker} names can run it"
+        return reason, lambda name: f"{f'comes after {winner} in' if name in request.names else 'not named by'} {asker}"
+    if measured and winner == measured.backend:
+        return f"{measured.reason}, by {measured.path}", lambda _: f"ranks below {winner} in that table"
+    reason = "the highest priority of those that can run it" if winner else "as nothing can run it"
+    instead = f", in place of {measured.backend}, which {measured.path} names" if measured and winner else ""
+    return reason + instead, lambda _: f"has a lower priority than {winner}"
 
 
 def notes_on(decision: Decision) -> tuple[str, ...]:

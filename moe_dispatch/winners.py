@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from . import configs
+from .devices import Target, names_card
 from .errors import InvalidInputError
 from .formats import Format
 from .problem import Problem
+from .registry import logger
 
 FORMAT_VERSION = 1
 SHAPE_KEYS = ("experts", "hidden", "intermediate", "k")
@@ -23,6 +25,7 @@ SHAPE_KEYS = ("experts", "hidden", "intermediate", "k")
 class Winner:
     backend: str
     reason: str
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -42,40 +45,51 @@ class Table:
 
 
 def find(problem: Problem, user_folder: str) -> Winner | None:
-    for entry, reason in _entries_for(problem, user_folder):
-        reached = [rows for rows in entry.turns if rows <= problem.rows_per_expert]
-        return Winner(entry.turns[max(reached, default=min(entry.turns))], reason)
+    for path, entry in _entries_for(problem, user_folder):
+        reached = [rows for rows in entry.turns if rows <= _rows(problem, entry)]
+        reason = "measured fastest for this layer" if entry.shape else "the fastest at these rows per expert"
+        return Winner(entry.turns[max(reached, default=min(entry.turns))], reason, path)
     return None
 
 
 def turning_points(problem: Problem) -> list[int]:
     """Token counts that between them meet every winner of this layer."""
-    entry, _ = next(_entries_for(problem, os.environ.get(configs.VARIABLE, "")), (None, ""))
-    tokens_per_row = problem.tokens / problem.rows_per_expert
-    return [1, *(math.floor(rows * tokens_per_row) + 1 for rows in (entry.turns if entry else ()))]
+    for _, entry in _entries_for(problem, os.environ.get(configs.VARIABLE, "")):
+        return [1, *(math.floor(rows * problem.tokens / _rows(problem, entry)) + 1 for rows in entry.turns)]
+    return [1]
 
 
-def _entries_for(problem: Problem, user_folder: str) -> Iterator[tuple[Entry, str]]:
+def _rows(problem: Problem, entry: Entry) -> float:
+    """The average for each expert. A listed layer counts the shared ones too."""
+    if entry.shape is None or not problem.shared:
+        return problem.rows_per_expert
+    slots = round(problem.rows_per_expert * problem.experts) + problem.tokens * problem.shared
+    return slots / (problem.experts + problem.shared)
+
+
+def _entries_for(problem: Problem, user_folder: str) -> Iterator[tuple[Path, Entry]]:
     """The best first: this card's layer and rule, in each folder; then the rule of a card of its architecture."""
-    if problem.target.card is None:
-        return
     shape = (problem.experts + problem.shared, problem.hidden, problem.intermediate)
-    tables, name = _tables(user_folder), problem.target.card.replace(" ", "_")
-    own = [table for table in tables if table.path.stem == name]
-    alike = [table for table in tables if table.architecture == problem.target.architecture]
-    layer, rule = "measured fastest for this layer", "the fastest at these rows per expert"
-    searches = [(table, wanted, words) for table in own for wanted, words in ((shape, layer), (None, rule))]
-    searches += [(table, None, rule) for table in alike]
-    for table, wanted, words in searches:
-        for entry in table.entries:
-            if (entry.format, entry.shape) == (problem.format, wanted):
-                yield entry, f"{words}, by {table.path}"
+    own, alike = _tables(problem.target, user_folder)
+    searches = [(table, wanted) for table in own for wanted in (shape, None)] + [(table, None) for table in alike]
+    for table, wanted in searches:
+        yield from ((table.path, e) for e in table.entries if (e.format, e.shape) == (problem.format, wanted))
 
 
 @functools.cache
-def _tables(user_folder: str) -> list[Table]:
-    folders = (root / "winners" for root in configs.config_folders(user_folder))
-    return [read(path) for folder in folders for path in sorted(folder.glob("[!.]*.json"))]
+def _tables(target: Target, user_folder: str) -> tuple[list[Table], list[Table]]:
+    """This card's, and those of other cards of its architecture."""
+    own, others = [], []
+    for root in configs.config_folders(user_folder) if target.card else ():
+        for path in sorted(root.glob("winners/[!.]*.json")):
+            if names_card(path.stem, target.card or ""):
+                own.append(read(path))
+                continue
+            try:
+                others.append(read(path))
+            except InvalidInputError as error:
+                logger.warning("left out another card's winner table: %s", error)
+    return own, [table for table in others if table.architecture == target.architecture]
 
 
 def read(path: Path) -> Table:
@@ -113,8 +127,10 @@ def _turns(item: dict[str, Any], key: str, where: str) -> dict[float, str]:
     if not isinstance(turns, dict) or not turns:
         raise InvalidInputError(f'{where}: "{key}" must be such as {{"1": "triton"}}, got {_shown(turns)}')
     for count, name in turns.items():
-        if not re.fullmatch(r"(0|[1-9][0-9]{0,8})(\.[0-9]{0,8}[1-9])?", count) or not isinstance(name, str):
+        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", count) or not isinstance(name, str):
             raise InvalidInputError(f'{where}: "{key}" must map numbers to backends, got "{count}": {_shown(name)}')
+    if len(set(map(float, turns))) < len(turns):
+        raise InvalidInputError(f'{where}: "{key}" has the same number twice, among {", ".join(turns)}')
     return {float(count): name for count, name in turns.items()}
 
 

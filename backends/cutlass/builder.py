@@ -74,11 +74,14 @@ class Library:
         number = self.architecture.removeprefix("sm")
         return (*FLAGS, f"-gencode=arch=compute_{number}a,code=sm_{number}a")
 
+    @functools.cached_property
+    def _key(self) -> str:
+        files = [SOURCES / f"{self}.cu", *sorted(SOURCES.rglob("*.cuh"))]
+        return _digest(*self._flags(), *(file.read_text("utf-8") for file in files))
+
     def _folder(self) -> Path:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moe_dispatch")
-        files = [SOURCES / f"{self}.cu", *sorted(SOURCES.rglob("*.cuh"))]
-        key = _digest(*self._flags(), *(file.read_text("utf-8") for file in files))
-        return Path(os.environ.get(VARIABLE) or default).expanduser().absolute() / f"{self}-{key}"
+        return Path(os.environ.get(VARIABLE) or default).expanduser().absolute() / f"{self}-{self._key}"
 
     def _path_for(self, tools: Toolchain) -> Path:
         return self._folder() / f"{_digest(tools.versions)}.so"

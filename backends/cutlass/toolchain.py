@@ -24,31 +24,39 @@ class Toolchain:
 
 def find(architecture: str) -> Toolchain | str:
     """The tools, or what is missing and how to get it."""
-    nvcc, headers = find_nvcc(), find_headers()
-    banner = _banner(nvcc) if nvcc else ""
-    release = re.search(r"release (\d+)\.(\d+)", banner)
+    headers, oldest = find_headers(), OLDEST_NVCC[architecture]
+    releases = {nvcc: _release(nvcc) for nvcc in find_compilers()}
+    nvcc = next((nvcc for nvcc, release in releases.items() if release >= oldest), None)
+    if nvcc and headers:
+        return Toolchain(nvcc, headers, _banner(nvcc) + (headers / "cutlass" / "version.h").read_text("utf-8"))
     lacking = [] if headers else [GET_HEADERS]
-    if not release or (int(release[1]), int(release[2])) < OLDEST_NVCC[architecture]:
-        found = f" ({nvcc} is {release[0] if release else 'not answering to --version'})" if nvcc else ""
-        lacking.append(f"nvcc {'.'.join(map(str, OLDEST_NVCC[architecture]))} or later{found}: {GET_NVCC}")
-    if lacking or not nvcc or not headers:
-        return f"needs {'; and '.join(lacking)}"
-    return Toolchain(nvcc, headers, banner + (headers / "cutlass" / "version.h").read_text("utf-8"))
+    if not nvcc:
+        found = "".join(f" ({path} is {_shown(release) or 'not answering'})" for path, release in releases.items())
+        lacking.append(f"nvcc {_shown(oldest)} or later{found}: {GET_NVCC}")
+    return f"needs {'; and '.join(lacking)}"
 
 
-def find_nvcc() -> Path | None:
-    home = os.environ.get("CUDA_HOME")
-    for found in (home and shutil.which("nvcc", path=Path(home, "bin")), shutil.which("nvcc")):
-        if found:
-            return Path(found).absolute()
-    packages = importlib.metadata.distributions(name="nvidia-cuda-nvcc")
-    return next((Path(file.locate()) for found in packages for file in found.files or () if file.name == "nvcc"), None)
+def find_compilers() -> list[Path]:
+    """From CUDA_HOME, PATH and NVIDIA's pip package, in that order."""
+    home, packages = os.environ.get("CUDA_HOME"), importlib.metadata.distributions(name="nvidia-cuda-nvcc")
+    found = [home and shutil.which("nvcc", path=Path(home, "bin")), shutil.which("nvcc")]
+    found += (str(file.locate()) for package in packages for file in package.files or () if file.name == "nvcc")
+    return [Path(path).absolute() for path in found if path]
 
 
 def find_headers() -> Path | None:
     package = importlib.util.find_spec("cutlass_library")
     folder = Path(package.origin).parent / "source" / "include" if package and package.origin else None
     return folder if folder and folder.is_dir() else None
+
+
+def _release(nvcc: Path) -> tuple[int, ...]:
+    found = re.search(r"release (\d+)\.(\d+)", _banner(nvcc))
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _shown(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
 
 
 @functools.cache

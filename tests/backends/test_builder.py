@@ -100,7 +100,7 @@ def test_what_the_cache_is_keyed_by(tools, changed, tmp_path, monkeypatch):
 
 def test_a_filled_cache_needs_no_tools(tools, monkeypatch):
     path = library().build()
-    monkeypatch.setattr(toolchain, "find_nvcc", lambda: None)
+    monkeypatch.setattr(toolchain, "find_compilers", list)
     monkeypatch.setattr(toolchain, "find_headers", lambda: None)
     assert library().is_built() and library().build() == path
     with pytest.raises(BuildError, match=r"moe-dispatch\[cutlass\].*nvcc 12.8 or later: set CUDA_HOME"):
@@ -113,15 +113,15 @@ def test_where_nvcc_comes_from(tools, tmp_path, monkeypatch):
     (record / "RECORD").write_text("nvidia/cu13/bin/nvcc,,\n")
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setenv("PATH", str(on_path))
-    for folder in (tools, on_path, from_pip):
-        assert toolchain.find_nvcc() == folder / "nvcc"
-        (folder / "nvcc").unlink()
+    assert toolchain.find_compilers()[:3] == [folder / "nvcc" for folder in (tools, on_path, from_pip)]
 
 
-def test_an_old_compiler_is_named(tools, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(write_nvcc(tmp_path / "old", "12.6").parent))
-    assert library().missing_tools() is None
-    assert "needs nvcc 12.8 or later" in (reason := library("sm100").missing_tools()) and "release 12.6" in reason
+def test_an_old_compiler_gives_way_to_a_newer_one_or_is_named(tools, tmp_path, monkeypatch):
+    compilers = [write_nvcc(tmp_path / "old", "12.6") / "nvcc", tools / "nvcc"]
+    monkeypatch.setattr(toolchain, "find_compilers", lambda: compilers)
+    assert [toolchain.find(architecture).nvcc for architecture in ("sm90", "sm100")] == compilers
+    compilers.pop()
+    assert f"needs nvcc 12.8 or later ({compilers[0]} is 12.6)" in library("sm100").missing_tools()
 
 
 def test_a_failed_build_raises_with_the_log_and_keeps_nothing(tools):

@@ -19,7 +19,7 @@ from moe_dispatch_backends.cutlass import blackwell, builder, hopper
 from moe_dispatch_backends.cutlass.layer import NativeLaunch
 from tests.support.backends import DEVICE, UNDER_TEST
 from tests.support.cases import make_case
-from tests.support.oracle import check
+from tests.support.oracle import check_accepted
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the stand-ins read host memory")
 E4M3, FLOATS = torch.float8_e4m3fn, (torch.bfloat16, torch.float16, torch.float32)
@@ -127,7 +127,7 @@ def test_a_layer(stand_in, quant, architecture, combine):
     options = {"routed_scaling_factor": 2.5, "expert_map": torch.tensor([2, -1, 0, 3]), "combine": combine}
     form = Activation(alpha=1.702, limit=0.7, up_offset=1.0)
     case = make_case(11, hidden=384, intermediate=256, quant=quant, shared=1, activation=form, **options)
-    check(case, stand_in(quant, architecture))
+    check_accepted(case, stand_in(quant, architecture))
 
 
 @pytest.mark.parametrize("quant", ["fp8", "w4a8"])
@@ -139,13 +139,13 @@ def test_a_layer(stand_in, quant, architecture, combine):
 def test_what_only_hopper_takes(stand_in, quant, activation):
     options = {"bias": True, "interleaved": True, "weight_on_input": True, "dtype": torch.float16}
     case = make_case(7, hidden=160, intermediate=192, quant=quant, activation=activation, **options)
-    check(case, stand_in(quant, "sm90"))
+    check_accepted(case, stand_in(quant, "sm90"))
 
 
 def test_static_scales(stand_in):
     case = make_case(7, quant="w4a8")
     case.weights.input_scales = (torch.tensor(2 / 448), torch.tensor([0.25 / 448]))
-    check(case, stand_in("w4a8", "sm90"))
+    check_accepted(case, stand_in("w4a8", "sm90"))
 
 
 def test_scales_that_are_not_transposed_would_be_caught(stand_in, monkeypatch):
@@ -154,7 +154,7 @@ def test_scales_that_are_not_transposed_would_be_caught(stand_in, monkeypatch):
 
     monkeypatch.setattr(hopper.steps, "transpose_scales", gather_only)
     with pytest.raises(AssertionError, match="too far"):
-        check(make_case(11, quant="fp8"), stand_in("fp8", "sm90"))
+        check_accepted(make_case(11, quant="fp8"), stand_in("fp8", "sm90"))
 
 
 @pytest.mark.parametrize(

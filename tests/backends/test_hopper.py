@@ -6,7 +6,7 @@ import torch
 from moe_dispatch import ExpertWeights
 from tests.support.backends import DEVICE, UNDER_TEST
 from tests.support.cases import make_case, same_bits
-from tests.support.oracle import check
+from tests.support.oracle import check_accepted
 
 pytestmark = [
     pytest.mark.gpu,
@@ -28,17 +28,19 @@ def with_rows(rows, **options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(("hidden", "intermediate"), [(768, 384), (416, 160), (96, 800)])
 def test_every_tile(quant, hidden, intermediate, dtype):
-    check(with_rows(ROWS, hidden=hidden, intermediate=intermediate, dtype=dtype, quant=quant), f"cutlass_{quant}")
+    check_accepted(
+        with_rows(ROWS, hidden=hidden, intermediate=intermediate, dtype=dtype, quant=quant), f"cutlass_{quant}"
+    )
 
 
 def test_every_tile_with_biases_and_weights_on_the_input(quant):
     case = with_rows(ROWS, hidden=416, intermediate=160, quant=quant, bias=True, weight_on_input=True)
-    check(case.but(scores=torch.rand_like(case.scores)), f"cutlass_{quant}")
+    check_accepted(case.but(scores=torch.rand_like(case.scores)), f"cutlass_{quant}")
 
 
 def test_the_shape_of_its_tile_does_not_change_a_row(quant):
     case = with_rows([128], hidden=384, intermediate=256, quant=quant)
-    whole = check(case, f"cutlass_{quant}")
+    whole = check_accepted(case, f"cutlass_{quant}")
     for rows in (1, 17, 33, 65):
         part = case.but(hidden=case.hidden[:rows], scores=case.scores[:rows], ids=case.ids[:rows])
         assert same_bits(part.run(f"cutlass_{quant}"), whole[:rows])
@@ -46,7 +48,7 @@ def test_the_shape_of_its_tile_does_not_change_a_row(quant):
 
 def test_many_more_tiles_than_sms_give_equal_bits_every_time(quant):
     case = make_case(1500, hidden=1024, intermediate=512, experts=70, k=4, quant=quant)
-    first = check(case, f"cutlass_{quant}")
+    first = check_accepted(case, f"cutlass_{quant}")
     assert all(same_bits(case.run(f"cutlass_{quant}"), first) for _ in range(50))
 
 

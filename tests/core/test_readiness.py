@@ -80,6 +80,14 @@ def test_forcing_or_preparing_compiles_and_later_calls_gain(native, how, monkeyp
     assert (backend.compiles, backend.batches) == (1, [4])
 
 
+def test_prepare_notices_the_build_of_another_process(native):
+    backend, case = native(), make_case()
+    assert case.explain(None).backend == "fallback"
+    backend.compiled = True
+    case.weights.prepare()
+    assert case.explain(None).backend == "native" and backend.compiles == 0
+
+
 def test_prepare_compiles_a_backend_that_wins_only_long_batches(native, tmp_path, monkeypatch):
     rule = {"weights": None, "from_rows_per_expert": {"0": "fallback", "64": "native", "65": "fallback"}}
     (tmp_path / "winners").mkdir()
@@ -99,7 +107,8 @@ def test_a_described_device_assumes_that_it_is_built(native):
 def test_without_tools_it_declines_and_says_how_to_get_them(native, caplog):
     backend, case = native(lacks="needs nvcc: install it"), make_case()
     check(case.but(weights=case.weights.prepare()), None)
-    assert case.explain(None).rejected["native"] == "needs nvcc: install it" and not caplog.messages
+    assert case.explain(None).rejected["native"] == "needs nvcc: install it"
+    assert caplog.messages == ["native would be faster, but it needs nvcc: install it"]
     with pytest.raises(UnsupportedError, match="native: needs nvcc: install it"):
         case.run("native")
     assert backend.compiles == 0

@@ -35,9 +35,9 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-def decision(tokens, k=4, experts=16, hidden=256, intermediate=128, device="H100", **options):
+def decision(tokens, k=4, experts=16, hidden=256, intermediate=128, device="H100", shared=0, **options):
     w13 = torch.empty(experts, 2 * intermediate, hidden, dtype=torch.bfloat16, device="meta")
-    weights = ExpertWeights(w13, w13.new_empty(experts, hidden, intermediate))
+    weights = ExpertWeights(w13, w13.new_empty(experts, hidden, intermediate), shared=shared)
     return explain(weights, tokens=tokens, k=k, quant="fp8", device=device, **options)
 
 
@@ -71,9 +71,21 @@ def test_a_name_beats_the_table_and_a_winner_that_cannot_run_gives_way(write):
     assert decision(100, dtype=torch.float32).backend == "triton"
 
 
-def test_a_backend_that_is_not_installed_gives_way(write):
-    write(TABLE | {"layers": [LAYER | {"from_tokens": {"1": "uninstalled"}}]})
-    assert decision(1).backend == "cutlass_fp8" and "priority" in decision(1).reason
+def test_a_backend_that_is_not_installed_gives_way_with_a_warning(write, caplog):
+    path = write(TABLE | {"layers": [LAYER | {"from_tokens": {"1.0": "Triton"}}]}, card="h100")
+    assert decision(1).backend == decision(2).backend == "cutlass_fp8"
+    assert f"in place of Triton, which {path} names" in decision(1).reason
+    assert len(caplog.messages) == 1 and "names 'Triton', but the backends here are" in caplog.text
+
+
+def test_another_cards_wrong_table_only_warns(write, caplog):
+    write(TABLE), write(TABLE | {"format_version": 2}, card="NVIDIA B200")
+    assert decision(1).backend == "triton" and "NVIDIA_B200.json" in caplog.text
+
+
+def test_shared_experts_count_as_they_were_measured(write):
+    write(TABLE)
+    assert [decision(tokens, k=3, shared=1).backend for tokens in (99, 100)] == ["triton", "cutlass_fp8"]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +99,7 @@ def test_a_backend_that_is_not_installed_gives_way(write):
         ({"layers": [LAYER]}, '"from_tokens" is missing'),
         ({"layers": [LAYER | {"from_tokens": {}}]}, '"from_tokens" must be such as'),
         ({"layers": [LAYER | {"from_tokens": {"1e3": "triton"}}]}, 'got "1e3"'),
+        ({"layers": [LAYER | {"from_tokens": {"1": "a", "1.0": "b"}}]}, "the same number twice"),
         ({"layers": [LAYER | {"from_tokens": {"1": 5}}]}, "must map numbers to backends"),
         ({"layers": [TABLE["layers"][0] | {"k": 0}]}, '"k" must be a positive'),
         ({"layers": TABLE["layers"] * 2}, "two entries have the same"),

@@ -64,6 +64,12 @@ def assert_within(got, wanted, allowed):
     )
 
 
+def check_accepted(case, backend):
+    """`check`, for a case that this backend has no excuse to decline."""
+    assert case.explain(backend).backend == backend, case.explain(backend)
+    return check(case, backend)
+
+
 def check(case, backend):
     """Runs the case, asserts that it matches the reference, and returns the result."""
     decision = accepted(case, backend)
