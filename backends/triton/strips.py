@@ -28,8 +28,8 @@ def _widest(problem: Problem, step: Step, transposed: bool) -> Strip:
         return Strip(n=32, k=128, run=1, warps=4, stages=1)
     most_k = max(64, padded(inputs))
     if is_packed(problem):
-        k = min(1024 if step == "up" else 512, most_k)
-        return Strip(n=8, k=k, run=16, warps=max(1, k // 512), stages=1 if step == "up" else 4)
+        k = min(2048 if step == "up" else 1024, most_k)
+        return Strip(n=4, k=k, run=16, warps=max(1, k // 1024), stages=1 if step == "up" else 4)
     if step == "up":  # many short programs hide each other's waits
         k, run = min(1024, most_k), 16 // problem.dtype.itemsize
         return Strip(n=2, k=k, run=run, warps=max(1, min(4, k // (32 * run))), stages=1)

@@ -36,11 +36,12 @@ class Tile:
 def by_formula(problem: Problem, step: Step) -> Tile:
     """Fitted to searches on an H100."""
     rows = problem.tokens * problem.k / problem.experts
-    if is_packed(problem):  # on the left, decoded weights stay in registers
-        m = _power_between(padded(math.ceil(1.5 * rows)), 16, 128)
-        return Tile(m, 256, 64, 16, 8, 4, swap=True) if m == 128 else Tile(m, 128, 128, 16, 4, 3, swap=True)
     quantized, k = problem.format is not None, 128 if problem.format else 64
     narrow = step == "down" and quantized and problem.intermediate <= 4 * k
+    if is_packed(problem):  # on the left, decoded weights stay in registers
+        m = 16 if rows <= 8 else 32 if rows <= 24 else 64 if rows <= 96 or narrow else 128
+        k = 64 if m == 128 or (m == 64 and step == "down" and not narrow) else 128
+        return Tile(m, 128, k, 16, 4, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
     if rows <= 16:  # memory is the bound
         stages = 5 if step == "up" and quantized else 3
         return Tile(16 if rows <= 8 else 32, 128, 128, 16, 4, stages, swap=True, tma=True, span=2 if narrow else 1)

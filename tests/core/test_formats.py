@@ -69,7 +69,6 @@ def test_powers_of_two_are_rounded_up_so_that_nothing_saturates():
         ("nvfp4", {"nvfp4", "fp4"}),
         ("mxfp4", {"mxfp4", "fp4"}),
     ],
-    ids=str,
 )
 def test_which_names_match_stored_weights(stored, matching):
     weights = make_case().weights.quantize(stored)
