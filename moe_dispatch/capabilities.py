@@ -13,6 +13,7 @@ from .devices import Target
 from .errors import InvalidInputError, check_count, dtype_name, summary
 from .formats import Format
 from .problem import CONDITIONS, FEATURES, Call, Problem, RoutingRule
+from .quantized import QuantizedTensor
 from .weights import ExpertWeights
 
 
@@ -32,7 +33,11 @@ class Capabilities:
     most_routed_experts: int = 0  # the largest E that its `route` takes
     needs: Collection[str] = ()  # keys of CONDITIONS
     on_trial: Collection[str] = ()  # architectures where it is chosen automatically only after matching the reference
-    narrower: Mapping[str, "Capabilities"] = field(default_factory=dict, hash=False)  # further limits, by architecture
+    most_experts: int | None = None  # held here, the shared ones included
+    most_slots: int | None = None  # K plus the shared experts
+    own_layout: bool = False  # it rearranges quantized, gated weights: see `Backend.rearranged`
+    # Further limits, by architecture or by the weights' Format.
+    narrower: Mapping[Any, "Capabilities"] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         """A wrong declaration fails as its plugin loads, not in everyone's calls."""
@@ -58,11 +63,16 @@ class Capabilities:
         if not isinstance(self.narrower, Mapping) or not all(
             isinstance(c, Capabilities) for c in self.narrower.values()
         ):
-            raise InvalidInputError(f"narrower must map architectures to Capabilities, got {summary(self.narrower)}")
+            raise InvalidInputError(
+                f"narrower must map architectures or formats to Capabilities, got {summary(self.narrower)}"
+            )
         if not all(isinstance(name, str) and name.isidentifier() for name in self.requires):
             raise InvalidInputError(f"requires must name top-level modules, got {self.requires}")
         check_count("size_multiple", self.size_multiple, 1)
         check_count("most_routed_experts", self.most_routed_experts, 0)
+        for name in ("most_experts", "most_slots"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), 1)
 
 
 def objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
@@ -70,8 +80,9 @@ def objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
     yield from device_objections(declared, problem.target)
     general = list(_layer_objections(declared, problem))
     yield from general
-    if not general and (narrower := declared.narrower.get(problem.target.architecture)):
-        yield from (f"{reason}, on {problem.target.architecture}" for reason in _layer_objections(narrower, problem))
+    for key, link in ((problem.target.architecture, "on"), (problem.format, "for weights of")):
+        if not general and (narrower := declared.narrower.get(key)):
+            yield from (f"{reason}, {link} {key}" for reason in _layer_objections(narrower, problem))
 
 
 def _layer_objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
@@ -86,6 +97,12 @@ def _layer_objections(declared: Capabilities, problem: Problem) -> Iterator[str]
     if problem.hidden % declared.size_multiple or problem.intermediate % declared.size_multiple:
         sizes = f"{problem.hidden} and {problem.intermediate}"
         yield f"needs H and I to be multiples of {declared.size_multiple}, not {sizes}"
+    for most, count, things in (
+        (declared.most_experts, problem.experts + problem.shared, "experts"),
+        (declared.most_slots, problem.slots_per_token, "experts a token"),
+    ):
+        if most is not None and count > most:
+            yield f"takes at most {most} {things}, not {count}"
     yield from (f"needs {CONDITIONS[name]}" for name in declared.needs if name not in problem.conditions)
 
 
@@ -114,6 +131,17 @@ class Backend(ABC):
     def build(self, prepared: Any, problem: Problem) -> None:
         """Compiles what problems like this one need, whatever their tokens and k."""
         return None
+
+    def rearranged(self, prepared: Any) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """If it declares `own_layout`: the (data, scales) of w13 and of w2, experts first and a scale to each block.
+
+        `ExpertWeights.prepare` keeps only these, and they come back to `prepare` in tensors that have a `layout`.
+        """
+        raise NotImplementedError
+
+    def restore(self, matrices: QuantizedTensor) -> tuple[Tensor, Tensor]:
+        """New, plain data and scales of the projection that `matrices.layout` names."""
+        raise NotImplementedError
 
     def is_compiled(self, target: Target) -> bool:
         """False while it would wait for a slow compiler. It is then not chosen automatically."""

@@ -12,7 +12,7 @@ from .derived import not_kept
 from .dispatch import Options, execute, output_shape
 from .formats import Format
 from .gradients import forward_only, needs_grad, refuse_backward_of
-from .quantized import QuantizedTensor
+from .quantized import Layout, QuantizedTensor
 from .weights import ExpertWeights, Matrices
 
 
@@ -41,6 +41,8 @@ def run(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: 
         weights.shared,
         list(weights.input_scales or ()),
         lasting,
+        weights._layout_owner(),
+        weights.w2.shape[2],
         activation.name,
         bool(activation.gated),
         activation.alpha,
@@ -85,6 +87,8 @@ def _run_op(
     shared: int,
     input_scales: Sequence[Tensor],
     lasting: bool,
+    layout_owner: str | None,
+    intermediate: int,
     activation: str,
     gated: bool,
     alpha: float,
@@ -103,9 +107,12 @@ def _run_op(
     matrices: Sequence[Matrices] = data
     if element is not None:
         format = Format(element, (block_rows, block_columns), scale_kind)
+        layouts = Layout.of_layer(layout_owner, hidden.shape[-1], intermediate) if layout_owner else [None] * len(data)
         matrices = [
-            QuantizedTensor(values, grid, format, zero_points=zeros, global_scales=whole)
-            for values, grid, zeros, whole in zip(data, scales, zero_points, global_scales, strict=True)
+            QuantizedTensor(values, grid, format, zero_points=zeros, global_scales=whole, layout=layout)
+            for values, grid, zeros, whole, layout in zip(
+                data, scales, zero_points, global_scales, layouts, strict=True
+            )
         ]
     weights = ExpertWeights(
         (matrices[0], matrices[1]) if len(matrices) == 3 else matrices[0],

@@ -84,6 +84,8 @@ def describe(
         "aligned_rows": _has_aligned_rows(weights, converting),
         "unmixed_blocks": split or weights.format is None or not weights._splits_for(weights.format),
         "quantized_activations": activation_format is not None,
+        "input_scales": static,
+        "clamps_only_inputs": activation and not (activation.gate_cap or activation.up_cap or activation.clamp_after),
     }
     return Problem(
         target=target,

@@ -99,8 +99,13 @@ def prepare(weights: ExpertWeights, backend: Preference) -> ExpertWeights:
     reconsider()  # another process may have built something
     with torch.no_grad(), torch.cuda.device_of(weights._tensors()[0]):
         batches = (replace(plain, tokens=tokens) for tokens in winners.turning_points(plain))
-        for chosen, prepared in dict(make_ready(weights, problem, request) for problem in batches).items():
+        ready = dict(make_ready(weights, problem, request) for problem in batches)
+        for chosen, prepared in ready.items():
             chosen.build(prepared, plain)
+        if weights._layout_owner() not in (None, *(backend.name for backend in ready)):
+            return prepare(weights._restored(), backend)
+        if len(ready) == 1 and chosen.capabilities.own_layout and weights._layout_owner() is None:
+            return prepare(weights._rearranged(chosen, prepared), backend)
     return weights
 
 

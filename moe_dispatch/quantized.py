@@ -15,6 +15,21 @@ from .schemes import check_runnable
 VALUES_AT_ONCE = 1 << 22
 
 
+@dataclass(frozen=True)
+class Layout:
+    """Says that data and scales are in a backend's own order, and what they stand for. Gate and up share theirs."""
+
+    backend: str
+    projection: str  # "gate", "up" or "down"
+    rows: int
+    columns: int
+
+    @classmethod
+    def of_layer(cls, backend: str, hidden: int, intermediate: int) -> list["Layout"]:
+        halves = [cls(backend, half, intermediate, hidden) for half in ("gate", "up")]
+        return [*halves, cls(backend, "down", hidden, intermediate)]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
     """[experts, rows, columns] values, each `data` times its block's entry in `scales`.
@@ -22,6 +37,7 @@ class QuantizedTensor:
     dtype: the float type that they stand for, and the one that `dequantize` gives by default.
     zero_points: for int4, int8 in the shape of `scales`. A block's entry is subtracted from its data first.
     global_scales: for e4m3 scales, fp32 [experts]. An expert's entry multiplies all its values.
+    layout: set by `ExpertWeights.prepare` if it has put `data` and `scales` in an order that only one backend reads.
     """
 
     data: Tensor
@@ -31,6 +47,7 @@ class QuantizedTensor:
     dtype: torch.dtype = torch.bfloat16
     zero_points: Tensor | None = None
     global_scales: Tensor | None = None
+    layout: Layout | None = None
 
     def __post_init__(self) -> None:
         check_tensor("data", self.data)
@@ -43,8 +60,10 @@ class QuantizedTensor:
             wanted = f"{dtype_name(storage)} [experts, rows, columns]"
             raise InvalidInputError(f"data must be {wanted} for {self.format}, got {summary(self.data)}")
         check_dtype("dtype", self.dtype)
-        experts, rows, columns = self.shape
-        grid = (experts, *self.format._grid_of(rows, columns))
+        if not isinstance(self.layout, Layout | None):
+            raise InvalidInputError(f"layout must be None, as only prepare() sets it; got {summary(self.layout)}")
+        experts, rows, items = self.data.shape
+        grid = (experts, *self.format._grid_of(rows, items * ELEMENTS[self.format.element].per_item))
         self._check_part("scales", self.scales, grid, SCALE_DTYPES[self.format.scale])
         if self.zero_points is not None:
             if self.format.element != "int4":
@@ -69,9 +88,14 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         return f"QuantizedTensor({list(self.shape)}, {self.format}, {self.device})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self._restored())
+
     @property
     def shape(self) -> torch.Size:
         experts, rows, items = self.data.shape
+        if self.layout is not None:
+            return torch.Size((experts, self.layout.rows, self.layout.columns))
         return torch.Size((experts, rows, items * ELEMENTS[self.format.element].per_item))
 
     @property
@@ -79,6 +103,8 @@ class QuantizedTensor:
         return self.data.device
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+        if self.layout is not None:
+            return self if torch.empty(0, device=device).device == self.device else self._restored().to(device)
         moved: dict[str, Any] = {name: part.to(device=device) for name, part in self._parts().items()}
         return replace(self, **moved)
 
@@ -87,8 +113,20 @@ class QuantizedTensor:
         optional = {"zero_points": self.zero_points, "global_scales": self.global_scales}
         return parts | {name: part for name, part in optional.items() if part is not None}
 
+    def _restored(self) -> "QuantizedTensor":
+        """In the plain layout: a copy, unless it is so already."""
+        if self.layout is None:
+            return self
+        from .registry import installed  # it imports this module
+
+        data, scales = installed().backends[self.layout.backend].restore(self)
+        return replace(self, data=data, scales=scales, layout=None)
+
     def decode(self, expert: int) -> Tensor:
         """One expert's matrix in fp32."""
+        if self.layout is not None:
+            alone: dict[str, Any] = {name: part[expert, None] for name, part in self._parts().items()}
+            return replace(self, **alone)._restored().decode(0)
         zero_points = None if self.zero_points is None else self.zero_points[expert]
         values = self.format._decode(self.data[expert], self.scales[expert], zero_points)
         return values if self.global_scales is None else values * self.global_scales[expert]
@@ -134,6 +172,7 @@ def take_rows(matrices: Tensor | QuantizedTensor, rows: slice) -> Tensor | Quant
     """A view of some rows of every expert. Rows that cut across scale blocks get scales of their own."""
     if isinstance(matrices, Tensor):
         return matrices[:, rows]
+    matrices = matrices._restored()
     start, stop, step = rows.indices(matrices.shape[1])
     height, width = matrices.format.block
     keeps_blocks = height is None or height == 1 or (step == 1 and start % height == 0)

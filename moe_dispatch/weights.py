@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -13,7 +13,7 @@ from .derived import derived, fingerprint, not_kept, refresh
 from .devices import find_device
 from .errors import InvalidInputError, check_count, check_device, check_dtype, check_expert_map, check_tensor, summary
 from .formats import Format
-from .quantized import QuantizedTensor, quantize, take_rows
+from .quantized import Layout, QuantizedTensor, quantize, take_rows
 from .schemes import SCHEMES, Scheme, find_scheme
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class ExpertWeights:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors())
+        return sum(tensor.nbytes for tensor in set(self._tensors()))
 
     def quantize(self, name: str, *, calibration: Any = None) -> "ExpertWeights":
         """A quantized copy, which `run` takes as `quant=name`. Weights already of that kind are not copied.
@@ -189,8 +189,33 @@ class ExpertWeights:
         memo, key = self._memo[1], (backend.name, format)
         if key not in memo:
             # A backend may keep what it is given. Were that `self`, only the cycle collector could free the weights.
-            memo[key] = backend.prepare(self._quantized(format) if format and not self.format else copy.copy(self))
+            given = self._quantized(format) if format and not self.format else copy.copy(self)
+            # The reference reads by `decode`, which undoes a layout one expert at a time.
+            readable = self._layout_owner() in (None, backend.name) or backend.name == "torch"
+            memo[key] = backend.prepare(given if readable else given._restored())
         return memo[key]
+
+    def _layout_owner(self) -> str | None:
+        """The backend whose own layout these weights are in."""
+        layout = _layout_of(self.w2)
+        return None if layout is None else layout.backend
+
+    def _rearranged(self, backend: "Backend", prepared: Any) -> "ExpertWeights":
+        """Weights that hold their data and scales only as this backend has prepared them."""
+        first, second = backend.rearranged(prepared)
+        plain = (cast(QuantizedTensor, cast(Projection, projection).weight) for projection in self.projections())
+        layouts = Layout.of_layer(backend.name, *self.w2.shape[1:])
+        parts = zip(plain, (first, first, second), layouts, strict=True)
+        return self._with([replace(m, data=data, scales=scales, layout=layout) for m, (data, scales), layout in parts])
+
+    def _restored(self) -> "ExpertWeights":
+        """Rearranged weights in the plain layout, which is kept for as long as they are."""
+
+        def restore(m: QuantizedTensor) -> QuantizedTensor:
+            data = derived(m.data, m.layout, lambda: m._restored().data)
+            return replace(m, data=data, scales=derived(m.scales, m.layout, lambda: m._restored().scales), layout=None)
+
+        return self._with([restore(m) for m in cast(list[QuantizedTensor], self._matrices())])
 
     def _scheme(self, quant: str | None) -> Scheme | None:
         name = self._quant if quant is None and self.format else quant
@@ -266,6 +291,7 @@ class ExpertWeights:
         _check_matrices("w2", w2, w2)
         for part in w13:
             _check_matrices("w13", part, w2)
+        _check_layouts([*w13, w2])
 
         experts, hidden, intermediate = w2.shape
         rows = intermediate * (2 if self._is_gated() else 1)
@@ -298,6 +324,18 @@ class ExpertWeights:
 
 def _format_of(matrices: Matrices) -> Format | None:
     return matrices.format if isinstance(matrices, QuantizedTensor) else None
+
+
+def _layout_of(matrices: Matrices) -> Layout | None:
+    return matrices.layout if isinstance(matrices, QuantizedTensor) else None
+
+
+def _check_layouts(matrices: list[Matrices]) -> None:
+    projections = [layout.projection for layout in map(_layout_of, matrices) if layout is not None]
+    if projections and (
+        projections != ["gate", "up", "down"] or matrices[0].data.data_ptr() != matrices[1].data.data_ptr()
+    ):
+        raise InvalidInputError("w13 and w2 that prepare() has rearranged must be passed together, as it gave them")
 
 
 def _check_matrices(name: str, matrices: Any, w2: Matrices) -> None:

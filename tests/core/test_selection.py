@@ -7,7 +7,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_dispatch import ExpertWeights, Format, InvalidInputError, UnsupportedError, explain, registry, selection
+from moe_dispatch import (
+    Activation,
+    ExpertWeights,
+    Format,
+    InvalidInputError,
+    UnsupportedError,
+    explain,
+    registry,
+    selection,
+)
 from moe_dispatch.backend import Backend, Capabilities, Target
 from moe_dispatch.problem import CONDITIONS, FEATURES
 from moe_dispatch.quantized import quantize
@@ -146,12 +155,50 @@ def test_what_the_cutlass_kernels_would_misread_is_declined(weights, quant, devi
     assert reason in decision.rejected["cutlass_fp8" if quant == "fp8" else "cutlass_w4a8"]
 
 
+def fp4_layer(experts=128, hidden=2048, scaled=True, bias=False, **options):
+    scales = (W13.new_empty(()),) * 2 if scaled else None
+    w13, w2 = W13.new_empty(experts, 1536, hidden), W13.new_empty(experts, hidden, 768)
+    return ExpertWeights(w13, w2, input_scales=scales, bias2=w2[:, :, 0] if bias else None, **options)
+
+
+@pytest.mark.parametrize("quant", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("device", ["sm90", "sm100", "sm103", "sm107", "sm110", "sm120", "sm121"])
+def test_flashinfer_runs_on_exactly_three_architectures(quant, device):
+    decision = explain(fp4_layer(experts=2047, shared=1), tokens=128, k=31, quant=quant, device=device)
+    if device in ("sm100", "sm103", "sm107"):
+        assert decision.backend == "flashinfer_fp4" and "not run on hardware" in str(decision)
+    else:
+        assert decision.rejected["flashinfer_fp4"] == f"runs on sm100, sm103, sm107, not on {device}"
+
+
+@pytest.mark.parametrize(
+    ("quant", "layer", "call", "reason"),
+    [
+        ("nvfp4", {"scaled": False}, {}, "calibration=(hidden, topk)"),
+        ("nvfp4", {"bias": True}, {}, "biases, for weights of e2m1 in 1x16 blocks"),
+        ("nvfp4", {"activation": Activation(limit=7.0)}, {}, FEATURES["modified_activation"]),
+        ("mxfp4", {"activation": Activation(limit=7.0, clamp_after=True)}, {}, CONDITIONS["clamps_only_inputs"]),
+        ("mxfp4", {"activation": Activation(gate_cap=4.0)}, {}, CONDITIONS["clamps_only_inputs"]),
+        ("mxfp4", {"activation": Activation(up_cap=4.0)}, {}, CONDITIONS["clamps_only_inputs"]),
+        ("mxfp4", {"experts": 2049, "shared": 1}, {}, "at most 2048 experts, not 2049"),
+        ("mxfp4", {"shared": 1}, {"k": 32}, "at most 32 experts a token, not 33"),
+        ("mxfp4", {"hidden": 2064}, {}, "multiples of 32"),
+        ("mxfp4", {}, {"dtype": torch.float16}, "takes bfloat16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_flashinfer_would_misread_is_declined(quant, layer, call, reason):
+    decision = explain(fp4_layer(**layer), quant=quant, device="sm100", **{"tokens": 1, "k": 8} | call)
+    assert reason in decision.rejected["flashinfer_fp4"]
+
+
 def test_explanations_read_well():
     text = str(explain(WEIGHTS, tokens=1, k=8, quant="fp8", device="sm100"))
     assert text.splitlines() == [
         "problem: T=1 K=8 E=128 H=2048 I=768, bfloat16, weights e4m3 in 128x128 blocks, on sm100",
         "backend: cutlass_fp8, the highest priority of those that can run it",
         "activations: e4m3 in 1x128 blocks",
+        "not flashinfer_fp4: does not support weights of e4m3 in 128x128 blocks",
         "not cutlass_w4a8: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
         "not triton: has a lower priority than cutlass_fp8",
         "not torch: has a lower priority than cutlass_fp8",

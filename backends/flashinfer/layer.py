@@ -1,0 +1,113 @@
+"""One layer's calls into flashinfer."""
+
+from dataclasses import replace
+from typing import cast
+
+import flashinfer
+import torch
+from flashinfer.fused_moe import trtllm_fp4_block_scale_routed_moe
+from flashinfer.tllm_enums import RoutingMethodType, SfLayout
+from torch import Tensor
+
+from moe_dispatch import Activation, ExpertWeights, QuantizedTensor, UnsupportedError
+from moe_dispatch.backend import Call, Problem
+
+from . import layout, operands
+from .native import MOST_EXPERTS
+from .slots import distinct_slots
+
+MOST_TOKENS = 1 << 15  # flashinfer has no bound of its own, and is reported to crash near 300,000
+MOST_VALUES = 1 << 30  # in a GEMM's result, so that padding it can't overflow a 32-bit index
+ALIGNMENT = 32  # bytes: the widest vector that a kernel loads
+SCALARS = ("output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar")
+UNUSED = ("routing_bias", "n_group", "topk_group", "routed_scaling_factor")
+
+
+class Layer:
+    def __init__(self, weights: ExpertWeights) -> None:
+        gate, up, down = weights.projections()
+        assert gate is not None and weights.format is not None
+        _, hidden, intermediate = weights.w2.shape
+        self.width, self.intermediate = layout.padded_hidden(hidden, weights.format), layout.padded(intermediate)
+        halves = [{"gate": gate, "up": up}[name] for name in layout.HALVES]
+        self.first = operands.matrices([cast(QuantizedTensor, half.weight) for half in halves], self.width)
+        self.second = operands.matrices([cast(QuantizedTensor, down.weight)], self.intermediate)
+        is_nvfp4 = weights.format.scale == "e4m3"
+        self.encode_scale, scalars = operands.nvfp4_scalars(gate, up, down) if is_nvfp4 else (None, {})
+        self.arguments = {
+            **dict.fromkeys((*UNUSED, *SCALARS)),
+            **scalars,
+            **operands.activation_constants(cast(Activation, weights.activation), self.first[0]),
+            "gemm1_weights": self.first[0],
+            "gemm1_weights_scale": self.first[1].view(torch.float8_e4m3fn),  # e8m0 bytes too go under this type
+            "gemm1_bias": operands.bias(*halves),
+            "gemm2_weights": self.second[0],
+            "gemm2_weights_scale": self.second[1].view(torch.float8_e4m3fn),
+            "gemm2_bias": operands.bias(down),
+            "intermediate_size": self.intermediate,
+            "valid_hidden_size": None if self.width == hidden else hidden,
+            "local_expert_offset": 0,
+            "local_num_experts": len(self.first[0]),
+            "routing_method_type": RoutingMethodType.Renormalize.value,  # given weights are used as they are
+            "hidden_states_scale_layout": SfLayout.layout_linear,
+            "nvfp4_4over6": None,  # or environment variables would choose the rounding
+        }
+
+    def run(self, call: Call) -> None:
+        values_per_token = call.problem.slots_per_token * max(self.width, 2 * self.intermediate)
+        try:
+            for chunk in call.chunks(max(1, min(MOST_TOKENS, MOST_VALUES // values_per_token))):
+                self._launch(chunk)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # it loads and downloads kernels as it goes, and raises many kinds
+            raise UnsupportedError(f"flashinfer failed on {call.problem}: {type(error).__name__}: {error}") from error
+
+    def warm_up(self, problem: Problem) -> None:
+        """flashinfer loads its modules in the first call."""
+        hidden = self.first[0].new_zeros(1, problem.hidden, dtype=torch.bfloat16)
+        call = Call(
+            problem=replace(problem, tokens=1, k=1),
+            hidden=hidden,
+            topk_weights=hidden.new_ones(1, 1),
+            topk_ids=hidden.new_zeros(1, 1, dtype=torch.int32),
+            expert_map=None,
+            routed_scaling_factor=1.0,
+            weight_on_input=False,
+            combine=True,
+            out=hidden,
+        )
+        self.run(call)
+
+    def _launch(self, call: Call) -> None:
+        problem = call.problem
+        data, scales = self._quantize(call.hidden)
+        out = torch.empty_like(call.out) if call.out.data_ptr() % ALIGNMENT else call.out
+        # Counting the experts held elsewhere keeps K within E, and has the tuner time a true share of the rows.
+        everywhere = min(MOST_EXPERTS, max(problem.experts, problem.all_experts or 0) + problem.shared)
+        trtllm_fp4_block_scale_routed_moe(
+            topk_ids=distinct_slots(call),
+            hidden_states=data,
+            # The tuner's cache is keyed by shape: a flat scale would miss it, and silently run a default tactic.
+            hidden_states_scale=scales.view(torch.float8_e4m3fn).view(problem.tokens, -1),
+            num_experts=everywhere,
+            top_k=problem.slots_per_token,
+            output=out.detach(),
+            **self.arguments,
+        )
+        if out is not call.out:
+            call.out.copy_(out)
+
+    def _quantize(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        if hidden.shape[1] != self.width:
+            hidden = torch.nn.functional.pad(hidden, (0, self.width - hidden.shape[1]))
+        elif hidden.data_ptr() % ALIGNMENT:
+            hidden = hidden.clone()
+        hidden = hidden.detach().view(-1).view(-1, self.width)  # a lone row may have stride 1, which means transposed
+        if self.encode_scale is None:
+            data, scales = flashinfer.mxfp8_quantize(hidden, is_sf_swizzled_layout=False)
+            return data.view(torch.float8_e4m3fn), scales
+        data, scales = flashinfer.fp4_quantize(
+            hidden, self.encode_scale, is_sf_swizzled_layout=False, nvfp4_4over6=None
+        )
+        return data, scales
