@@ -32,10 +32,12 @@ class Layer:
         halves = [{"gate": gate, "up": up}[name] for name in layout.HALVES]
         self.first = operands.matrices([cast(QuantizedTensor, half.weight) for half in halves], self.width)
         self.second = operands.matrices([cast(QuantizedTensor, down.weight)], self.intermediate)
-        is_nvfp4 = weights.format.scale == "e4m3"
-        self.encode_scale, scalars = operands.nvfp4_scalars(gate, up, down) if is_nvfp4 else (None, {})
+        self.encode_scale: Tensor | None = None  # for nvfp4
+        scalars: dict[str, Tensor | None] = dict.fromkeys(SCALARS)
+        if weights.format.scale == "e4m3":
+            self.encode_scale, scalars = operands.nvfp4_scalars(gate, up, down)
         self.arguments = {
-            **dict.fromkeys((*UNUSED, *SCALARS)),
+            **dict.fromkeys(UNUSED),
             **scalars,
             **operands.activation_constants(cast(Activation, weights.activation), self.first[0]),
             "gemm1_weights": self.first[0],

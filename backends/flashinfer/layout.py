@@ -45,7 +45,7 @@ def restore(matrices: QuantizedTensor) -> tuple[Tensor, Tensor]:
     part, parts = (HALVES.index(projection), 2) if projection in HALVES else (0, 1)
 
     def unshuffle(shuffled: Tensor, width: int) -> Tensor:
-        in_turn = shuffled.unflatten(1, (-1, 4, 8)).transpose(2, 3).flatten(1, 3)
+        in_turn: Tensor = shuffled.unflatten(1, (-1, 4, 8)).transpose(2, 3).flatten(1, 3)
         return in_turn[:, part : parts * rows : parts, :width].contiguous()
 
     tiles = matrices.scales.view(torch.uint8).view(experts, -1, matrices.scales.shape[2] // 4, 32, 4, 4)

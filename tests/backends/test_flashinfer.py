@@ -262,15 +262,15 @@ def test_a_wrong_scale_shape_is_caught(monkeypatch, quant, change):
 
 
 @pytest.mark.parametrize(("quant", "group"), [("nvfp4", 16), ("mxfp4", 32)])
-def test_later_calls_get_the_tuned_tactic(kernels, monkeypatch, quant, group):
-    small = packed_case(quant)
+def test_later_calls_get_the_tuned_tactic(kernels, monkeypatch, tmp_path, quant, group):
+    small, file = packed_case(quant), str(tmp_path / "tactics.json")
     small = small.but(weights=small.weights.prepare())
     large = make_case(300, hidden=512).but(weights=small.weights)
     large.run()
     assert kernels.launches[-1].config_index == DEFAULT_TACTIC and not kernels.timed
     with monkeypatch.context() as quick:  # the tuner launches each bucket once, up to 8,192 tokens
         quick.setattr("tests.support.flashinfer_kernels.compute", lambda given, format: given.output)
-        with flashinfer.autotune():
+        with flashinfer.autotune(cache=file):
             small.run(NAME)
     assert len(set(kernels.timed)) == 21
     kernels.timed.clear()
@@ -279,6 +279,12 @@ def test_later_calls_get_the_tuned_tactic(kernels, monkeypatch, quant, group):
         launch = kernels.launches[-1]
         assert list(launch.config_index) == tactic and not kernels.timed
         assert launch.hidden_states_scale.shape == (len(case.hidden), 512 // group)
+
+    flashinfer.autotuner.AutoTuner.get().clear_cache()  # as in a new process, and for another layer of these sizes
+    with flashinfer.autotune(cache=file):
+        packed_case(quant).run(NAME)
+    large.run()
+    assert list(kernels.launches[-1].config_index) == TACTICS[1] and not kernels.timed
 
     changing("hidden_states_scale", torch.flatten)(monkeypatch)
     with pytest.raises(UnsupportedError):
@@ -352,6 +358,7 @@ def test_a_write_to_any_tensor_is_seen_and_frees_the_old_copy(kernels):
         after = check(case)
         assert not same_bits(after, before)
         before = after
+    kernels.launches.clear()
     gc.collect()
     assert old() is None
 
