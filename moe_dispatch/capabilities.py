@@ -119,6 +119,7 @@ class Backend(ABC):
     name: str
     priority: int  # of those that can run a problem, the highest does
     capabilities: Capabilities
+    caveat = "not run on hardware"  # what users are told of its untested architectures
 
     def prepare(self, weights: ExpertWeights) -> Any:
         """What `run` needs of these weights. It may be asked again for the same tensors: see `derived`."""

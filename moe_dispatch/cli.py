@@ -1,6 +1,7 @@
 """The `moe-dispatch` command."""
 
 import importlib.metadata
+import importlib.util
 import math
 import statistics
 import sys
@@ -86,7 +87,7 @@ def info() -> None:
     Console().print(table)
     for name, backend in registry.installed().backends.items():
         if untested := backend.capabilities.untested:
-            print(f"{name} is compiled, not run on hardware, for {', '.join(untested)}")
+            print(f"{name} is {backend.caveat}, for {', '.join(untested)}")
         for obstacle in obstacles(backend, target):
             print(f"{name} {obstacle}")
     for name, failure in registry.installed().failures.items():
@@ -117,7 +118,7 @@ def explain(
 @app.command()
 def build(
     arch: Annotated[str | None, typer.Option(help="sm90, sm100 or a card's name. By default the GPU here.")] = None,
-    backend: Annotated[str | None, typer.Option(help="Backends to build: a,b. By default all.")] = None,
+    backend: Annotated[str | None, typer.Option(help="Backends to build: a,b. By default all installed.")] = None,
 ) -> None:
     """Compiles the backends that need nvcc, so that `run` can choose them. It needs no GPU."""
     target, installed = find_target(arch or default_device()), registry.installed().backends
@@ -126,7 +127,8 @@ def build(
     able = [
         b for b in installed.values() if target.architecture in (b.capabilities.architectures or [target.architecture])
     ]
-    chosen = [installed[name] for name in parse_request(backend).names] if backend else able
+    at_hand = [b for b in able if all(map(importlib.util.find_spec, b.capabilities.requires))]
+    chosen = [installed[name] for name in parse_request(backend).names] if backend else at_hand
     if unable := [b.name for b in chosen if b not in able]:
         raise InvalidInputError(f"--backend must name backends that run on {target.architecture}, got {unable[0]}")
     with ThreadPoolExecutor() as pool:

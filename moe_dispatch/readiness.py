@@ -17,8 +17,8 @@ from .weights import ExpertWeights
 # Rows per expert on both sides of the usual changes of tile.
 TRIAL_BATCHES = (3, 48, 200)
 TRIAL_EXPERTS = 3
-# Rounding an intermediate the other way moves it by at most a step of e4m3; a misread scale or row moves far more.
-TRIAL_TOLERANCE = 2.0**-4
+# Half a step of the activations. Some intermediates may round the other way; a misread scale or row moves far more.
+TRIAL_TOLERANCE, TRIAL_TOLERANCE_IN_4_BITS = 2.0**-4, 2.0**-2
 
 _passed: "weakref.WeakKeyDictionary[torch.UntypedStorage, set[Backend]]" = weakref.WeakKeyDictionary()
 
@@ -64,8 +64,10 @@ def _try_out(backend: Backend, prepared: Any, weights: ExpertWeights, problem: P
     """What is wrong with the backend's results on these weights, if anything. Synchronizes."""
     reference = registry.installed().backends["torch"]
     for tokens in TRIAL_BATCHES:
-        call = _trial_call(problem, tokens, weights.device)
-        as_rounded = replace(call.problem, activation_format=backend.activation_format(call.problem))
+        call = _trial_call(problem, tokens, weights)
+        rounding = backend.activation_format(call.problem)
+        tolerance = TRIAL_TOLERANCE_IN_4_BITS if rounding and rounding.element == "e2m1" else TRIAL_TOLERANCE
+        as_rounded = replace(call.problem, activation_format=rounding)
         wanted = replace(call, problem=as_rounded, out=torch.empty_like(call.out))
         for_reference = weights._prepared_for(reference, problem.format)
         wait_for_derived(weights.device)
@@ -75,12 +77,12 @@ def _try_out(backend: Backend, prepared: Any, weights: ExpertWeights, problem: P
         except UnsupportedError as error:
             return str(error)
         distance, size = ((call.out - wanted.out).float().norm(dim=1), wanted.out.float().norm(dim=1))
-        if wrong := int((~(distance <= TRIAL_TOLERANCE * size)).sum()):
-            return f"{wrong} of {tokens} rows differ by more than {TRIAL_TOLERANCE:.0%}"
+        if wrong := int((~(distance <= tolerance * size)).sum()):
+            return f"{wrong} of {tokens} rows differ by more than {tolerance:.0%}"
     return None
 
 
-def _trial_call(problem: Problem, tokens: int, device: torch.device) -> Call:
+def _trial_call(problem: Problem, tokens: int, weights: ExpertWeights) -> Call:
     """Every token goes to the same few experts, the last among them. Neighbouring rows and columns differ in size."""
     k, generator = min(problem.experts, TRIAL_EXPERTS), torch.Generator().manual_seed(0)
     with torch.device("cpu"):
@@ -88,6 +90,9 @@ def _trial_call(problem: Problem, tokens: int, device: torch.device) -> Call:
         hidden = torch.randn(tokens, problem.hidden, generator=generator) * 0.5 ** (place % 3)
         ids = torch.linspace(0, problem.experts - 1, k).int().repeat(tokens, 1)
         scores = torch.rand(tokens, k, generator=generator, dtype=torch.float32)
+    if "static_scales" in problem.features and weights.input_scales and problem.activation_format:
+        hidden *= weights.input_scales[0].item() / problem.activation_format._whole_scale(hidden.abs().max())
+    device = weights.device
     features = problem.features - {"expert_map", "scaling_factor", "weight_on_input", "uncombined"}
     return Call(
         problem=replace(problem, tokens=tokens, k=k, features=features, all_experts=None),

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from . import configs, registry, winners
 from .capabilities import Backend, device_objections, objections
@@ -13,6 +13,7 @@ from .formats import Format
 from .problem import Problem, RoutingRule
 
 VARIABLE = "MOE_DISPATCH_BACKEND"
+DECIDING_BATCH = 128
 Preference = str | Sequence[str] | None
 
 
@@ -107,7 +108,9 @@ def _decide(problem: Problem, request: Request, installed: registry.Registry, us
     against = {name: "; ".join(objections(backend.capabilities, problem)) for name, backend in backends.items()}
     ranked, measured = request.names, None
     if not ranked:
-        measured = winners.find(problem, user_folder)
+        # Weights have one layout, so a backend that needs its own wins every batch size or none.
+        one_winner = any(backend.capabilities.own_layout and not against[name] for name, backend in backends.items())
+        measured = winners.find(replace(problem, tokens=DECIDING_BATCH) if one_winner else problem, user_folder)
         ranked = tuple(sorted(backends, key=lambda name: not measured or name != measured.backend))
         if measured and measured.backend not in backends:
             _warn_once(f"{measured.path} names {measured.backend!r}, but the backends here are {', '.join(backends)}")
@@ -161,7 +164,7 @@ def notes_on(decision: Decision) -> tuple[str, ...]:
         backend = registry.installed().backends[decision.backend]
         notes += backend.notes(problem)
         if problem.target.architecture in backend.capabilities.untested:
-            notes.append(f"note: {backend.name} is compiled, not run on hardware, for {problem.target.architecture}")
+            notes.append(f"note: {backend.name} is {backend.caveat}, for {problem.target.architecture}")
         if problem.target.architecture in backend.capabilities.on_trial:
             notes.append("note: it is chosen automatically only after a small batch matches the reference")
     if problem.target.described:

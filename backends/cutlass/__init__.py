@@ -44,6 +44,7 @@ def layer_class(architecture: str) -> Any:
 
 class CutlassBackend(Backend):
     priority = 70
+    caveat = "compiled, not run on hardware"
 
     def __init__(self, *libraries: Library) -> None:
         self.libraries = {library.architecture: library for library in libraries}

@@ -16,6 +16,7 @@ from .hardware import SHARED_MEMORY
 class TritonBackend(Backend):
     name = "triton"
     priority = 50
+    caveat = "compiled, not run on hardware"
     capabilities = Capabilities(
         architectures=tuple(SHARED_MEMORY),
         untested=tuple(name for name in SHARED_MEMORY if name != "sm90"),

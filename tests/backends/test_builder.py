@@ -169,6 +169,7 @@ def test_a_killed_build_leaves_nothing_that_loads(tools, cache, tmp_path):
 )
 def test_the_command_compiles_the_real_sources_without_a_gpu(architecture, names, cache):
     command = [sys.executable, "-m", "moe_dispatch", "build", "--arch", architecture]
+    command += ["--backend", "cutlass_fp8"] * (architecture == "sm100")  # flashinfer's build needs a network
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 0, done.stderr
     for name in names:

@@ -1,6 +1,7 @@
 """Winner tables: which entry applies, and what a wrong file is told."""
 
 import json
+from dataclasses import asdict
 from importlib.resources import files
 
 import pytest
@@ -76,6 +77,14 @@ def test_a_backend_that_is_not_installed_gives_way_with_a_warning(write, caplog)
     assert decision(1).backend == decision(2).backend == "cutlass_fp8"
     assert f"in place of Triton, which {path} names" in decision(1).reason
     assert len(caplog.messages) == 1 and "names 'Triton', but the backends here are" in caplog.text
+
+
+def test_a_backend_with_its_own_layout_wins_every_batch_size_or_none(write):
+    w13 = torch.empty(16, 256, 256, dtype=torch.bfloat16, device="meta")
+    weights = ExpertWeights(w13, w13[:, :, :128]).quantize("mxfp4")
+    layer = LAYER | {"weights": asdict(weights.format), "from_tokens": {"1": "triton", "64": "flashinfer_fp4"}}
+    write({"architecture": "sm100", "layers": [layer]}, card="B200")
+    assert {explain(weights, tokens=tokens, k=4, device="B200").backend for tokens in (1, 999)} == {"flashinfer_fp4"}
 
 
 def test_another_cards_wrong_table_only_warns(write, caplog):
