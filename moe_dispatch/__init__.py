@@ -1,6 +1,7 @@
 """Runs a Mixture-of-Experts layer with one call, on the fastest backend that fits."""
 
 from .activations import Activation
+from .checkpoints import load
 from .errors import BuildError, InvalidInputError, MoEDispatchError, UnsupportedError
 from .formats import Format
 from .layer import explain, run
@@ -23,6 +24,7 @@ __all__ = [
     "UnsupportedError",
     "explain",
     "hookimpl",
+    "load",
     "route",
     "run",
 ]

@@ -4,11 +4,45 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from .errors import InvalidInputError, check_device, check_dtype, check_tensor, summary
+from .routing import TopK, route
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Router:
-    weight: Tensor  # [E, H]
+    """A linear map to logits, then `route` with the other fields."""
 
-    def to(self, device: torch.device) -> "Router":
-        return replace(self, weight=self.weight.to(device))
+    weight: Tensor  # [E, H]
+    logit_bias: Tensor | None = None  # [E]
+    k: int
+    scoring: str = "softmax"
+    renormalize: bool = True
+    bias: Tensor | None = None
+    groups: int | None = None
+    top_groups: int | None = None
+    routed_scaling_factor: float = 1.0
+
+    def __call__(self, hidden: Tensor) -> TopK:
+        check_tensor("hidden", hidden)
+        check_dtype("hidden", hidden.dtype)
+        check_device("hidden", hidden.device, "the router", self.weight.device)
+        if hidden.shape[-1:] != self.weight.shape[1:]:
+            raise InvalidInputError(f"hidden must be [..., {self.weight.shape[1]}] to be routed, got {summary(hidden)}")
+        dtype = torch.promote_types(hidden.dtype, self.weight.dtype)
+        logit_bias = None if self.logit_bias is None else self.logit_bias.to(dtype)
+        return route(
+            functional.linear(hidden.to(dtype), self.weight.to(dtype), logit_bias),
+            self.k,
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            bias=self.bias,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            routed_scaling_factor=self.routed_scaling_factor,
+        )
+
+    def to(self, device: torch.device | str | int) -> "Router":
+        logit_bias, bias = (None if part is None else part.to(device=device) for part in (self.logit_bias, self.bias))
+        return replace(self, weight=self.weight.to(device=device), logit_bias=logit_bias, bias=bias)

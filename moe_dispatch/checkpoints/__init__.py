@@ -1,1 +1,5 @@
-"""Reads one layer of a checkpoint."""
+"""Reads one layer of a safetensors checkpoint."""
+
+from .loader import load
+
+__all__ = ["load"]

@@ -1,0 +1,109 @@
+"""What a model's code knows and its tensors don't: the activation, the row order and the routing rule."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..activations import Activation
+from ..errors import InvalidInputError, UnsupportedError
+from . import routers
+from .config import Config
+
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
+}
+ACTIVATION_KEYS = ("hidden_act", "mlp_hidden_act", "hidden_activation")
+MODIFIER_KEYS = re.compile(r"swiglu|(mlp|moe|expert|ffn).*(clamp|clip|limit|softcap)")
+WITH_POST_EXPERT_NORM = ("ergo", "muse_spark")
+
+
+def named_activation(config: Config, default: str | None = None, gated: bool = True) -> Activation:
+    name = config.choice(config.first(*ACTIVATION_KEYS), (*ACTIVATIONS, "situ"), default)
+    if name == "situ":
+        up_cap = config.get("activation_situ_linear_beta", float)
+        return Activation(gate_cap=config.need("activation_situ_beta", float), up_cap=up_cap)
+    return Activation(ACTIVATIONS[name], gated=gated)
+
+
+def _gpt_oss_activation(config: Config) -> Activation:
+    """Its config says silu."""
+    alpha, limit = config.need("swiglu_alpha", float, 1.702), config.need("swiglu_limit", float, 7.0)
+    return Activation(alpha=alpha, limit=limit, up_offset=1.0)
+
+
+def _deepseek_v4_activation(config: Config) -> Activation:
+    return Activation(named_activation(config, "silu").name, limit=config.need("swiglu_limit", float, 10.0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    activation: Callable[[Config], Activation] = lambda config: named_activation(config, "silu")
+    router: routers.Reader | None = None  # only where it is tested against transformers
+    interleaved: bool = False  # in fused tensors
+    adds_shared: bool = False  # its shared experts see the routed ones' input, and are added at weight 1
+
+
+DEEPSEEK_V3 = Family(router=routers.deepseek_v3, adds_shared=True)
+FAMILIES = {
+    "deepseek_v2": Family(router=routers.deepseek_v2, adds_shared=True),
+    "deepseek_v3": DEEPSEEK_V3,
+    "deepseek_v32": DEEPSEEK_V3,
+    "deepseek_v4": Family(activation=_deepseek_v4_activation, router=routers.deepseek_v4, adds_shared=True),
+    "gemma4": Family(activation=lambda config: named_activation(config, "gelu_pytorch_tanh")),
+    "glm4_moe": DEEPSEEK_V3,
+    "glm4_moe_lite": DEEPSEEK_V3,
+    "glm_moe_dsa": DEEPSEEK_V3,
+    "gpt_oss": Family(activation=_gpt_oss_activation, router=routers.gpt_oss, interleaved=True),
+    "granitemoe": Family(router=routers.granite),
+    "granitemoehybrid": Family(router=routers.granite),
+    "granitemoeshared": Family(router=routers.granite),
+    "kimi_k2": DEEPSEEK_V3,
+    "llama4": Family(adds_shared=True),  # with a router, a call that forgot weight_on_input would be silently wrong
+    "minimax_m2": Family(router=routers.minimax_m2),
+    "mixtral": Family(router=routers.mixtral),
+    "nemotron_h": Family(
+        activation=lambda config: named_activation(config, "relu2", gated=False),
+        router=routers.deepseek_v3,
+        adds_shared=True,
+    ),
+    "olmoe": Family(router=routers.qwen),
+    "qwen2_moe": Family(router=routers.qwen),
+    "qwen3_5_moe": Family(router=routers.mixtral),
+    "qwen3_moe": Family(router=routers.qwen),
+    "qwen3_next": Family(router=routers.qwen3_next),
+    "qwen3_vl_moe": Family(router=routers.mixtral),
+}
+
+
+def find_family(config: Config, is_fused: bool) -> Family:
+    """An unlisted family is taken at its config's word, unless there is a sign that the word is not all."""
+    name = config.need("model_type", str, "").removesuffix("_text")
+    if name in FAMILIES:
+        return FAMILIES[name]
+    if name.startswith(WITH_POST_EXPERT_NORM):
+        raise config.unsupported("model_type", "its experts end in a norm, which can't be loaded")
+    if is_fused:
+        raise config.unsupported("model_type", "the order of gate and up rows in its fused tensors is not known")
+    for key, value in config.values.items():
+        if value and MODIFIER_KEYS.search(key):
+            raise config.unsupported(key, f"how the family {name!r} applies it to the activation is not known")
+    return Family(activation=named_activation)
+
+
+def check_adds_shared(family: Family, config: Config) -> None:
+    if not family.adds_shared:
+        raise config.unsupported("model_type", "shared=True needs a family whose shared experts are simply added")
+    if config.get("moe_latent_size", int):
+        raise config.unsupported("moe_latent_size", "the shared experts work outside that space, so run them yourself")
+
+
+def check_gating(activation: Activation, has_gate: bool, where: str) -> None:
+    if activation.gated and not has_gate:
+        raise InvalidInputError(f"{where}experts have no gate projection, but this family's {activation.name} is gated")
+    if has_gate and not activation.gated:
+        raise UnsupportedError(f"{where}experts have a gate projection, but this family's activation is ungated")

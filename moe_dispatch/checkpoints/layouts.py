@@ -1,0 +1,148 @@
+"""Which tensors make up each projection of each expert of a layer."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..errors import InvalidInputError, UnsupportedError, dtype_name, summary
+from .config import Config
+from .files import Files
+
+ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
+FUSED_ROLES = {"gate_up_proj": "gate_up", "input_linear": "gate_up", "output_linear": "down"} | ROLES
+COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+OTHER_STACKS = re.compile("mtp|vision|visual|audio")  # they number their layers from 0 too
+SEPARATE = re.compile(rf"(experts\.\d+|shared_experts?)\.({'|'.join(ROLES)})\.(.+)")
+FUSED = re.compile(rf"(?:experts\.|(?=\w+_linear))({'|'.join(FUSED_ROLES)})(?:[._](.+))?")
+
+
+@dataclass
+class Stored:
+    """The tensors of one projection, by suffix. It keeps count, so that none is left unread."""
+
+    files: Files
+    module: str
+    names: dict[str, str]
+    slot: tuple[int, int] | None = None  # (expert, of how many) within fused tensors
+    transposed: bool = False
+    _taken: set[str] = field(default_factory=set)
+
+    def __contains__(self, suffix: str) -> bool:
+        return suffix in self.names
+
+    def first(self, *suffixes: str) -> str:
+        """The one that is present among several spellings; failing that, the first."""
+        return next((suffix for suffix in suffixes if suffix in self), suffixes[0])
+
+    def name(self, suffix: str) -> str:
+        return self.names.get(suffix, f"{self.module}.{suffix}")
+
+    def take(self, suffix: str, *dtypes: torch.dtype, dims: int | None = None) -> Tensor:
+        tensor = self.files.read(self.name(suffix))
+        self._taken.add(suffix)
+        if dtypes and tensor.dtype not in dtypes:
+            raise self.wrong(suffix, f"must be {' or '.join(map(dtype_name, dtypes))}, got {dtype_name(tensor.dtype)}")
+        if self.slot is not None and tensor.numel() != 1:
+            expert, count = self.slot
+            if len(tensor) != count:
+                raise self.wrong(suffix, f"must hold the config's {count} experts, got {summary(tensor)}")
+            tensor = tensor[expert].mT if self.transposed and tensor.dim() == 3 else tensor[expert]
+        if tensor.numel() == 0 or dims not in (None, tensor.dim()):
+            raise self.wrong(suffix, f"must be {dims or 1}-dimensional and not empty, got {summary(tensor)}")
+        return tensor
+
+    def wrong(self, suffix: str, cause: str) -> InvalidInputError:
+        return InvalidInputError(f"{self.files.source}: the tensor {self.name(suffix)} {cause}")
+
+    def unsupported(self, suffix: str, cause: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.files.source}: the tensor {self.name(suffix)} {cause}")
+
+    def check_all_taken(self) -> None:
+        if left := sorted(self.names.keys() - self._taken):
+            raise self.unsupported(left[0], "is no part of the format that the config and the other tensors describe")
+
+
+class Layout:
+    """A layer's experts, stored one by one or fused: stacked in one tensor, with gate and up joined."""
+
+    def __init__(self, files: Files, config: Config, layer: int) -> None:
+        self.files = files
+        self.block = _find_block(files, layer)  # the prefix of its names, with the final dot
+        self._count_key = config.first(*COUNT_KEYS)
+        self.count = config.count(self._count_key)
+        self._names: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)  # by owner and role, then suffix
+        self._modules: dict[tuple[str, str], str] = {}
+        for name in sorted(name for name in files.names if name.startswith(self.block)):
+            self._enter(name)
+        self.is_fused = any(owner == "fused" for owner, _ in self._names)
+        self._check_owners()
+
+    def has(self, role: str) -> bool:
+        return any(found == role and owner != "shared" for owner, found in self._names)
+
+    def routed(self, expert: int, role: str) -> Stored:
+        if not self.is_fused:
+            return self._stored(f"experts.{expert}", role)
+        stored = self._stored("fused", role)
+        stored.slot, stored.transposed = (expert, self.count), self._is_transposed()
+        return stored
+
+    def shared(self, role: str) -> Stored:
+        return self._stored("shared", role)
+
+    def _enter(self, name: str) -> None:
+        rest = name.removeprefix(self.block)
+        if match := SEPARATE.fullmatch(rest):
+            owner = "shared" if match[1].startswith("shared") else match[1]
+            key, suffix, module = (owner, ROLES[match[2]]), match[3], rest[: match.end(2)]
+        elif match := FUSED.fullmatch(rest):
+            key, suffix, module = ("fused", FUSED_ROLES[match[1]]), match[2] or "weight", rest[: match.end(1)]
+        elif rest.startswith("experts."):
+            raise UnsupportedError(f"{self.files.source}: the tensor {name} is part of no known layout of experts")
+        else:
+            return
+        if suffix in self._names[key]:
+            raise InvalidInputError(f"{self.files.source}: {name} and {self._names[key][suffix]} name the same tensor")
+        self._names[key][suffix] = name
+        if key not in self._modules or suffix != "input_scale":  # W4AFP8 files those under w1, w2 and w3
+            self._modules[key] = self.block + module
+
+    def _check_owners(self) -> None:
+        expected = {"fused"} if self.is_fused else {f"experts.{expert}" for expert in range(self.count)}
+        for (owner, _), module in self._modules.items():
+            if owner != "shared" and owner not in expected:
+                cause = "the experts are also stored fused" if self.is_fused else f"{self._count_key} is {self.count}"
+                raise InvalidInputError(f"{self.files.source} has {module}, but {cause}")
+
+    def _stored(self, owner: str, role: str) -> Stored:
+        if (owner, role) not in self._modules:
+            expert = {"fused": "experts", "shared": "shared_experts"}.get(owner, owner)
+            seen = (module for (other, found), module in self._modules.items() if found == role and other != "shared")
+            spelling = next(seen, f"{role}_proj").rpartition(".")[2]
+            raise InvalidInputError(f"{self.files.source}: the tensors of {self.block}{expert}.{spelling} are missing")
+        return Stored(self.files, self._modules[owner, role], self._names[owner, role])
+
+    def _is_transposed(self) -> bool:
+        """Either shape alone can be square, but together they tell: the outputs span 2I x H, the inputs only H x I."""
+        if not self.has("gate_up") or "weight" not in self._stored("fused", "gate_up"):
+            return False
+        first, down = (self.files.read(self._stored("fused", role).name("weight")) for role in ("gate_up", "down"))
+        return first.dim() == down.dim() == 3 and first.shape[1] * down.shape[1] < first.shape[2] * down.shape[2]
+
+
+def _find_block(files: Files, layer: int) -> str:
+    pattern = re.compile(r"((?:.*?\.)?layers\.(\d+)\.(?:\w+\.)?)(?:experts|input_linear|output_linear)\.")
+    matches = filter(None, map(pattern.match, files.names))
+    layer_of = {match[1]: int(match[2]) for match in matches if not OTHER_STACKS.search(match[1])}
+    blocks = sorted(block for block, number in layer_of.items() if number == layer)
+    if len(blocks) > 1:
+        raise UnsupportedError(f"{files.source}: layer {layer} is ambiguous: {' and '.join(blocks)} both have experts")
+    if blocks:
+        return blocks[0]
+    exists = any(f".layers.{layer}." in f".{name}" for name in files.names)
+    cause = f"layer {layer} is dense: it has no tensors of experts" if exists else f"there is no layer {layer}"
+    others = ", ".join(map(str, sorted(set(layer_of.values())))) or "none"
+    raise InvalidInputError(f"{files.source}: {cause}. Layers with experts in a known layout: {others}")

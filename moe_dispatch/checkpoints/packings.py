@@ -1,0 +1,184 @@
+"""From each writer's tensors to this library's packing. No weight is decoded or rounded."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..elements import ELEMENTS
+from ..errors import FLOAT_DTYPES, summary
+from ..formats import Format
+from .layouts import Stored
+
+Parts = dict[str, Tensor]
+E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale", "qscale_weight", "scales")
+
+
+def fp8(stored: Stored, format: Format) -> Parts:
+    data = stored.take("weight", E4M3, dims=2)
+    suffix = stored.first(*SCALE_SUFFIXES) if format.block[1] is None else _block_scale_suffix(stored)
+    scales = stored.take(suffix, *FLOAT_DTYPES, E8M0, torch.uint8)
+    if scales.dtype == torch.uint8:
+        scales = scales.view(E8M0)
+    if scales.dtype == E8M0 or format.block[1] is not None:
+        scales = scales.float()
+    return {"data": data, "scales": _scales(stored, suffix, scales, format, data)}
+
+
+def int8(stored: Stored, format: Format) -> Parts:
+    return _with_float_scales(stored, format, stored.take("weight", torch.int8, dims=2))
+
+
+def int8_in_words(stored: Stored, format: Format) -> Parts:
+    """compressed-tensors' packed int8, each stored plus 128."""
+    return _with_float_scales(stored, format, (_trimmed_words(stored, format) ^ 0x80).view(torch.int8))
+
+
+def int4_in_words(stored: Stored, format: Format) -> Parts:
+    return _with_float_scales(stored, format, _trimmed_words(stored, format))
+
+
+def asymmetric_int4_in_words(stored: Stored, format: Format) -> Parts:
+    parts = int4_in_words(stored, format)
+    rows, groups = parts["scales"].shape
+    words = _shaped(stored, "weight_zero_point", torch.int32, (-(-rows // 8), groups))
+    return parts | {"zero_points": _signed_nibbles(words.mT).mT[:rows]}
+
+
+def int4_in_bytes(stored: Stored, format: Format) -> Parts:
+    """What compressed-tensors writes beside quantized activations: one value a byte."""
+    values = stored.take("weight", torch.int8, dims=2)
+    if values.shape[1] % 2 or values.min() < -8 or values.max() > 7:
+        raise stored.wrong("weight", "must hold an even number of columns of 4-bit values, as the config says")
+    nibbles = values.view(torch.uint8)
+    return _with_float_scales(stored, format, (nibbles[:, ::2] & 15 | nibbles[:, 1::2] << 4) ^ 0x88)
+
+
+def twos_complement_int4(stored: Stored, format: Format) -> Parts:
+    data = stored.take("weight", torch.int8, torch.uint8, dims=2).view(torch.uint8) ^ 0x88
+    return _with_float_scales(stored, format, data, _block_scale_suffix(stored))
+
+
+def gptq_v2(stored: Stored, format: Format) -> Parts:
+    data = stored.take("qweight", torch.int32, dims=2).mT.contiguous().view(torch.uint8)
+    if "g_idx" in stored:
+        columns = 2 * data.shape[1]
+        groups = stored.take("g_idx", torch.int32, torch.int64)
+        if not torch.equal(groups.long(), torch.arange(columns) // (format.block[1] or columns)):
+            raise stored.unsupported("g_idx", "does not list the groups in order: act-order (desc_act) can't be loaded")
+    scales, zeros = _grids_by_group(stored, format, data)
+    return {"data": data, "scales": scales, "zero_points": _signed_nibbles(zeros).mT}
+
+
+def gptq(stored: Stored, format: Format) -> Parts:
+    """The first version stores each zero point less one."""
+    parts = gptq_v2(stored, format)
+    return parts | {"zero_points": parts["zero_points"] + 1}
+
+
+def awq(stored: Stored, format: Format) -> Parts:
+    """Packed along the outputs, so each byte is made from the nibbles of two rows."""
+    stored_bytes = stored.take("qweight", torch.int32, dims=2).contiguous().view(torch.uint8)
+    if len(stored_bytes) % 2:
+        raise stored.unsupported("qweight", f"must have an even number of rows, got {len(stored_bytes)}")
+    even, odd = stored_bytes[::2], stored_bytes[1::2]
+    data = _awq_order(torch.stack([even & 15 | odd << 4, even >> 4 | odd & 0xF0], -1).flatten(1)).mT
+    scales, zeros = _grids_by_group(stored, format, data)
+    return {"data": data, "scales": scales, "zero_points": _awq_order(_signed_nibbles(zeros)).mT}
+
+
+def modelopt_nvfp4(stored: Stored, format: Format) -> Parts:
+    return _nvfp4(stored, format, "weight", scalar(stored, "weight_scale_2"))
+
+
+def compressed_nvfp4(stored: Stored, format: Format) -> Parts:
+    return _nvfp4(stored, format, "weight_packed", scalar(stored, "weight_global_scale", is_divisor=True))
+
+
+def mxfp4(stored: Stored, format: Format) -> Parts:
+    if "blocks" in stored:
+        data = stored.take("blocks", torch.uint8, dims=3).flatten(1)
+    else:
+        data = stored.take(stored.first("weight", "weight_packed"), *BYTES, dims=2).view(torch.uint8)
+    suffix = "scales" if "blocks" in stored else stored.first(*SCALE_SUFFIXES)
+    scales = stored.take(suffix, torch.uint8, E8M0, *FLOAT_DTYPES)
+    if scales.dtype in FLOAT_DTYPES and not torch.equal(scales.to(E8M0).float(), scales.float()):
+        raise stored.wrong(suffix, "must hold powers of two for mxfp4")
+    scales = scales.view(E8M0) if scales.dtype == torch.uint8 else scales.to(E8M0)
+    return {"data": data, "scales": _scales(stored, suffix, scales, format, data)}
+
+
+def scalar(stored: Stored, suffix: str, *, is_divisor: bool = False) -> Tensor:
+    """A scale of a whole matrix, as an fp32 multiplier."""
+    value = stored.take(suffix, *FLOAT_DTYPES)
+    if value.numel() != 1:
+        raise stored.wrong(suffix, f"must hold one value, got {summary(value)}")
+    multiplier = value.float().reshape(()) ** (-1 if is_divisor else 1)
+    if not 0 <= multiplier.item() < math.inf:
+        raise stored.wrong(suffix, f"must be a finite scale above 0, got {value.item()}")
+    return multiplier
+
+
+def _nvfp4(stored: Stored, format: Format, suffix: str, global_scale: Tensor) -> Parts:
+    data = stored.take(suffix, *BYTES, dims=2).view(torch.uint8)
+    scales = _scales(stored, "weight_scale", stored.take("weight_scale", E4M3), format, data)
+    return {"data": data, "scales": scales, "global_scales": global_scale}
+
+
+def _block_scale_suffix(stored: Stored) -> str:
+    return stored.first("weight_scale_inv", *SCALE_SUFFIXES)
+
+
+def _with_float_scales(stored: Stored, format: Format, data: Tensor, suffix: str = "weight_scale") -> Parts:
+    return {"data": data, "scales": _scales(stored, suffix, stored.take(suffix, *FLOAT_DTYPES), format, data)}
+
+
+def _scales(stored: Stored, suffix: str, scales: Tensor, format: Format, data: Tensor) -> Tensor:
+    """Checked against the grid that the config's block gives: the shapes alone can't tell where blocks end."""
+    shape = (len(data), data.shape[1] * ELEMENTS[format.element].per_item)
+    grid = format._grid_of(*shape)
+    is_flattened = scales.dim() < 2 and grid == (scales.numel(), 1)
+    if scales.shape != grid and not is_flattened:
+        raise stored.wrong(suffix, f"must be {list(grid)} for {list(shape)} of {format}, got {list(scales.shape)}")
+    if not scales.float().isfinite().all():
+        raise stored.wrong(suffix, "holds a scale that is not finite")
+    return scales.reshape(grid)
+
+
+def _shaped(stored: Stored, suffix: str, dtype: torch.dtype, shape: tuple[int, int]) -> Tensor:
+    if (tensor := stored.take(suffix, dtype)).shape != shape:
+        raise stored.wrong(suffix, f"must be {list(shape)}, got {list(tensor.shape)}")
+    return tensor
+
+
+def _trimmed_words(stored: Stored, format: Format) -> Tensor:
+    """The bytes of `weight_packed`, less those that pad a row to whole words."""
+    data = stored.take("weight_packed", torch.int32, dims=2).contiguous().view(torch.uint8)
+    if "weight_shape" not in stored:
+        return data
+    per_item = ELEMENTS[format.element].per_item
+    shape = stored.take("weight_shape", torch.int32, torch.int64, dims=1).tolist()
+    if shape[:-1] != [len(data)] or shape[1] % per_item or not 0 <= data.shape[1] - shape[1] // per_item < 4:
+        raise stored.wrong("weight_shape", f"is {shape}, which is not what {list(data.shape)} bytes of {format} hold")
+    return data[:, : shape[1] // per_item]
+
+
+def _grids_by_group(stored: Stored, format: Format, data: Tensor) -> tuple[Tensor, Tensor]:
+    """GPTQ's and AWQ's scales, as [rows, groups], and their zero points, still packed as [groups, rows / 8]."""
+    scales = _scales(stored, "scales", stored.take("scales", *FLOAT_DTYPES, dims=2).mT, format, data)
+    if len(data) % 8:
+        raise stored.wrong("qweight", f"must have a multiple of 8 outputs, got {len(data)}")
+    return scales, _shaped(stored, "qzeros", torch.int32, (scales.shape[1], len(data) // 8))
+
+
+def _signed_nibbles(words: Tensor) -> Tensor:
+    """The eight nibbles of each word along a row, lowest first, each less 8."""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32)
+    return ((words[..., None] >> shifts & 15) - 8).flatten(1).to(torch.int8)
+
+
+def _awq_order(columns: Tensor) -> Tensor:
+    """Undoes the order 0, 2, 4, 6, 1, 3, 5, 7 within each eight."""
+    return columns.unflatten(1, (-1, 2, 4)).mT.flatten(1)
