@@ -17,13 +17,14 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
-ACTIVATION_KEYS = ("hidden_act", "mlp_hidden_act", "hidden_activation")
 MODIFIER_KEYS = re.compile(r"swiglu|(mlp|moe|expert|ffn).*(clamp|clip|limit|softcap)")
 WITH_POST_EXPERT_NORM = ("ergo", "muse_spark")
+WITH_OWN_ACTIVATION = ("glm5_next", "hy_v4", "inkling2", "minimax_m3")  # even where the config leaves it to defaults
 
 
 def named_activation(config: Config, default: str | None = None, gated: bool = True) -> Activation:
-    name = config.choice(config.first(*ACTIVATION_KEYS), (*ACTIVATIONS, "situ"), default)
+    key = next((key for key in ("mlp_hidden_act", "hidden_activation") if config.values.get(key)), "hidden_act")
+    name = config.choice(key, (*ACTIVATIONS, "situ"), default)
     if name == "situ":
         up_cap = config.get("activation_situ_linear_beta", float)
         return Activation(gate_cap=config.need("activation_situ_beta", float), up_cap=up_cap)
@@ -87,6 +88,8 @@ def find_family(config: Config, is_fused: bool) -> Family:
         return FAMILIES[name]
     if name.startswith(WITH_POST_EXPERT_NORM):
         raise config.unsupported("model_type", "its experts end in a norm, which can't be loaded")
+    if name.startswith(WITH_OWN_ACTIVATION):
+        raise config.unsupported("model_type", "its activation is clamped or capped, and is not read from the config")
     if is_fused:
         raise config.unsupported("model_type", "the order of gate and up rows in its fused tensors is not known")
     for key, value in config.values.items():

@@ -51,8 +51,7 @@ class Files:
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:
-            if (path := self.source.find(file)) is None:
-                raise InvalidInputError(f"{self.source}: the shard {file}, which {INDEX} lists, is missing")
+            path = self.source.shard(file)
             try:
                 self._opened[file] = safe_open(path, "pt")
             except SafetensorError as error:

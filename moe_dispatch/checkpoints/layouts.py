@@ -14,7 +14,7 @@ from .files import Files
 ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 FUSED_ROLES = {"gate_up_proj": "gate_up", "input_linear": "gate_up", "output_linear": "down"} | ROLES
 COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-OTHER_STACKS = re.compile("mtp|vision|visual|audio")  # they number their layers from 0 too
+LOOKALIKES = re.compile("mtp|vision|visual|audio|shared_mlp")  # other stacks of layers, and Granite's shared expert
 SEPARATE = re.compile(rf"(experts\.\d+|shared_experts?)\.({'|'.join(ROLES)})\.(.+)")
 FUSED = re.compile(rf"(?:experts\.|(?=\w+_linear))({'|'.join(FUSED_ROLES)})(?:[._](.+))?")
 
@@ -136,7 +136,7 @@ class Layout:
 def _find_block(files: Files, layer: int) -> str:
     pattern = re.compile(r"((?:.*?\.)?layers\.(\d+)\.(?:\w+\.)?)(?:experts|input_linear|output_linear)\.")
     matches = filter(None, map(pattern.match, files.names))
-    layer_of = {match[1]: int(match[2]) for match in matches if not OTHER_STACKS.search(match[1])}
+    layer_of = {match[1]: int(match[2]) for match in matches if not LOOKALIKES.search(match[1])}
     blocks = sorted(block for block, number in layer_of.items() if number == layer)
     if len(blocks) > 1:
         raise UnsupportedError(f"{files.source}: layer {layer} is ambiguous: {' and '.join(blocks)} both have experts")

@@ -100,9 +100,12 @@ def _float_dtype(*configs: Config) -> torch.dtype:
 
 def _check_ids(experts: Any, count: int) -> list[int]:
     try:
-        ids = [operator.index(expert) for expert in experts]
+        given = list(experts.tolist() if isinstance(experts, torch.Tensor) else experts)
+        ids = [operator.index(expert) for expert in given]
     except TypeError:
         raise InvalidInputError(f"experts must be a sequence of integer ids, got {summary(experts)}") from None
+    if any(isinstance(expert, bool) for expert in given):
+        raise InvalidInputError("experts must be a sequence of integer ids, got a mask")
     if not ids or len(set(ids)) < len(ids) or min(ids) < 0 or max(ids) >= count:
         raise InvalidInputError(f"experts must be one or more distinct ids from 0 to {count - 1}, got {ids}")
     return ids

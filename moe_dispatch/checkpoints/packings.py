@@ -181,4 +181,4 @@ def _signed_nibbles(words: Tensor) -> Tensor:
 
 def _awq_order(columns: Tensor) -> Tensor:
     """Undoes the order 0, 2, 4, 6, 1, 3, 5, 7 within each eight."""
-    return columns.unflatten(1, (-1, 2, 4)).mT.flatten(1)
+    return columns.reshape(len(columns), -1, 2, 4).mT.flatten(1)

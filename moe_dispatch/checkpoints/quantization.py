@@ -40,17 +40,19 @@ class Quantization:
             method = "modelopt"
         self._recipe_of = METHODS[self._config.choice("quant_method", tuple(METHODS), method)]
         # DeepSeek-V4 says this outside of its quantization_config.
-        outer = {"expert_dtype": config.values["expert_dtype"] for config in configs if "expert_dtype" in config.values}
+        outer = {key: value for config in configs for key, value in config.values.items() if key == "expert_dtype"}
         self._config = replace(self._config, values=outer | self._config.values)
         if self._config.section("transform_config"):
             raise self._config.unsupported("transform_config", "rotated weights can't be loaded")
 
     def read(self, stored: Stored) -> Matrix:
         name = f"{stored.files.source}: {stored.module}"
+        suffix = stored.first("weight", "weight_packed", "qweight", "blocks")
+        if suffix not in stored:
+            raise InvalidInputError(f"{name} has {', '.join(stored.names)}, but its weights are missing")
         if _weight_dtype(stored) in FLOAT_DTYPES:  # configs list such exclusions in many ways, so the tensor decides
             matrix = Matrix(name, None, {"data": stored.take("weight", dims=2)})
         elif self._config is None:
-            suffix = stored.first("weight", "weight_packed", "qweight", "blocks")
             found = dtype_name(stored.take(suffix).dtype)
             raise stored.wrong(suffix, f"is {found}, but config.json has no quantization_config to say how to read it")
         else:
