@@ -72,6 +72,8 @@ class Layout:
         self.files = files
         self.block = _find_block(files, layer)  # the prefix of its names, with the final dot
         self._count_key = config.first(*COUNT_KEYS)
+        if config.values.get(self._count_key) is None:
+            raise InvalidInputError(f"{config.where}the number of experts is missing: one of {', '.join(COUNT_KEYS)}")
         self.count = config.count(self._count_key)
         self._names: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)  # by owner and role, then suffix
         self._modules: dict[tuple[str, str], str] = {}

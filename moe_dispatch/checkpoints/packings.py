@@ -13,6 +13,7 @@ from .layouts import Stored
 Parts = dict[str, Tensor]
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+ROWS_AT_ONCE = 64  # keeps temporaries small beside even one expert
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale", "qscale_weight", "scales")
 
 
@@ -52,8 +53,10 @@ def int4_in_bytes(stored: Stored, format: Format) -> Parts:
     values = stored.take("weight", torch.int8, dims=2)
     if values.shape[1] % 2 or values.min() < -8 or values.max() > 7:
         raise stored.wrong("weight", "must hold an even number of columns of 4-bit values, as the config says")
-    nibbles = values.view(torch.uint8)
-    return _with_float_scales(stored, format, (nibbles[:, ::2] & 15 | nibbles[:, 1::2] << 4) ^ 0x88)
+    data = values.new_empty(len(values), values.shape[1] // 2, dtype=torch.uint8)
+    for target, rows in zip(data.split(ROWS_AT_ONCE), values.view(torch.uint8).split(ROWS_AT_ONCE), strict=True):
+        target.copy_((rows[:, ::2] & 15 | rows[:, 1::2] << 4) ^ 0x88)
+    return _with_float_scales(stored, format, data)
 
 
 def twos_complement_int4(stored: Stored, format: Format) -> Parts:
@@ -62,11 +65,11 @@ def twos_complement_int4(stored: Stored, format: Format) -> Parts:
 
 
 def gptq_v2(stored: Stored, format: Format) -> Parts:
-    data = stored.take("qweight", torch.int32, dims=2).mT.contiguous().view(torch.uint8)
+    data = _bytes_of(stored.take("qweight", torch.int32, dims=2).mT)
     if "g_idx" in stored:
         columns = 2 * data.shape[1]
         groups = stored.take("g_idx", torch.int32, torch.int64)
-        if not torch.equal(groups.long(), torch.arange(columns) // (format.block[1] or columns)):
+        if not torch.equal(groups.long(), torch.arange(columns, device="cpu") // (format.block[1] or columns)):
             raise stored.unsupported("g_idx", "does not list the groups in order: act-order (desc_act) can't be loaded")
     scales, zeros = _grids_by_group(stored, format, data)
     return {"data": data, "scales": scales, "zero_points": _signed_nibbles(zeros).mT}
@@ -80,11 +83,14 @@ def gptq(stored: Stored, format: Format) -> Parts:
 
 def awq(stored: Stored, format: Format) -> Parts:
     """Packed along the outputs, so each byte is made from the nibbles of two rows."""
-    stored_bytes = stored.take("qweight", torch.int32, dims=2).contiguous().view(torch.uint8)
+    stored_bytes = _bytes_of(stored.take("qweight", torch.int32, dims=2))
     if len(stored_bytes) % 2:
         raise stored.unsupported("qweight", f"must have an even number of rows, got {len(stored_bytes)}")
-    even, odd = stored_bytes[::2], stored_bytes[1::2]
-    data = _awq_order(torch.stack([even & 15 | odd << 4, even >> 4 | odd & 0xF0], -1).flatten(1)).mT
+    data = stored_bytes.new_empty(len(stored_bytes) // 2, 2 * stored_bytes.shape[1])
+    for target, rows in zip(data.split(ROWS_AT_ONCE), stored_bytes.split(2 * ROWS_AT_ONCE), strict=True):
+        even, odd = rows[::2], rows[1::2]
+        target.copy_(_awq_order(torch.stack([even & 15 | odd << 4, even >> 4 | odd & 0xF0], -1).flatten(1)))
+    data = data.mT
     scales, zeros = _grids_by_group(stored, format, data)
     return {"data": data, "scales": scales, "zero_points": _awq_order(_signed_nibbles(zeros)).mT}
 
@@ -142,9 +148,10 @@ def _scales(stored: Stored, suffix: str, scales: Tensor, format: Format, data: T
     is_flattened = scales.dim() < 2 and grid == (scales.numel(), 1)
     if scales.shape != grid and not is_flattened:
         raise stored.wrong(suffix, f"must be {list(grid)} for {list(shape)} of {format}, got {list(scales.shape)}")
-    if not scales.float().isfinite().all():
+    scales = scales.reshape(grid)
+    if not all(rows.float().isfinite().all() for rows in scales.split(4 * ROWS_AT_ONCE)):
         raise stored.wrong(suffix, "holds a scale that is not finite")
-    return scales.reshape(grid)
+    return scales
 
 
 def _shaped(stored: Stored, suffix: str, dtype: torch.dtype, shape: tuple[int, int]) -> Tensor:
@@ -155,7 +162,7 @@ def _shaped(stored: Stored, suffix: str, dtype: torch.dtype, shape: tuple[int, i
 
 def _trimmed_words(stored: Stored, format: Format) -> Tensor:
     """The bytes of `weight_packed`, less those that pad a row to whole words."""
-    data = stored.take("weight_packed", torch.int32, dims=2).contiguous().view(torch.uint8)
+    data = _bytes_of(stored.take("weight_packed", torch.int32, dims=2))
     if "weight_shape" not in stored:
         return data
     per_item = ELEMENTS[format.element].per_item
@@ -173,10 +180,15 @@ def _grids_by_group(stored: Stored, format: Format, data: Tensor) -> tuple[Tenso
     return scales, _shaped(stored, "qzeros", torch.int32, (scales.shape[1], len(data) // 8))
 
 
+def _bytes_of(words: Tensor) -> Tensor:
+    """By way of one axis, since a view as bytes needs a last stride of 1 even where that axis has one item."""
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+
+
 def _signed_nibbles(words: Tensor) -> Tensor:
     """The eight nibbles of each word along a row, lowest first, each less 8."""
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32)
-    return ((words[..., None] >> shifts & 15) - 8).flatten(1).to(torch.int8)
+    pairs = _bytes_of(words)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).view(torch.int8) - 8
 
 
 def _awq_order(columns: Tensor) -> Tensor:

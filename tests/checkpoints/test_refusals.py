@@ -67,6 +67,7 @@ def set_key(checkpoint, path, value):
         ("float", "hidden_act", "mish", UnsupportedError, 'config.json: hidden_act is "mish"'),
         ("float", "n_routed_experts", E + 1, InvalidInputError, f"experts.{E}.gate_proj are missing"),
         ("float", "n_routed_experts", E - 1, InvalidInputError, f"experts.{E - 1}.*n_routed_experts is {E - 1}"),
+        ("float", "n_routed_experts", None, InvalidInputError, "number of experts is missing"),
         ("float", "n_routed_experts", "3", InvalidInputError, "n_routed_experts must be an integer"),
         ("float", "model_type", "muse_spark", UnsupportedError, "end in a norm"),
         ("float", "model_type", "hy_v4", UnsupportedError, "activation is clamped"),
