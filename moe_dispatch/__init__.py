@@ -1,5 +1,6 @@
 """Runs a Mixture-of-Experts layer with one call, on the fastest backend that fits."""
 
+from . import ops
 from .activations import Activation
 from .checkpoints import load
 from .errors import BuildError, InvalidInputError, MoEDispatchError, UnsupportedError
@@ -25,6 +26,7 @@ __all__ = [
     "explain",
     "hookimpl",
     "load",
+    "ops",
     "route",
     "run",
 ]

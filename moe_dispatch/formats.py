@@ -73,7 +73,8 @@ class Format:
     def _whole_scale(self, largest: Tensor) -> Tensor:
         """The static or global scale at which `largest` is the largest value that fits."""
         reach = ELEMENTS[self.element].largest * (ELEMENTS["e4m3"].largest if self._has_global_scale else 1)
-        return (largest.float() / reach).clamp(min=SMALLEST_SCALE)
+        # On a GPU, dividing by a number multiplies by its reciprocal. Saying so gives every device the same bits.
+        return (largest.float() * (1 / reach)).clamp(min=SMALLEST_SCALE)
 
     def _grid_of(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of the scales of a matrix of this shape."""

@@ -45,6 +45,14 @@ def test_zeros_stay_zero(quant):
     assert not (back.w13[0].any() or back.w2[1, :, :32].any() or back.w2[2, 5].any())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", SCHEMES)
+def test_every_device_converts_to_the_same_bits(quant):
+    floats = make_case(experts=32).weights
+    here, there = floats.quantize(quant).to("cpu"), floats.to("cpu").quantize(quant)
+    assert all(map(same_bits, here._tensors(), there._tensors()))
+
+
 def test_e2m1_rounds_to_the_nearest_and_ties_to_even():
     values = torch.tensor([0.25, 0.26, 0.75, 1.25, 1.75, 2.5, 2.51, 3.5, 5.0, 5.01, 99.0, -1.3])
     wanted = [0, 0.5, 1, 1, 2, 2, 3, 4, 4, 6, 6, -1.5]

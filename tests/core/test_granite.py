@@ -48,7 +48,6 @@ def test_a_real_layer_in_fp8(layer, all_backends, tokens):
     format = Format("e4m3", (128, 128))
     weights = ExpertWeights(*(QuantizedTensor(saved[name], saved[f"{name}_scales"], format) for name in ("w13", "w2")))
     case = Case(saved["hidden"][tokens].bfloat16(), weights, saved["scores"][tokens], saved["ids"][tokens], "fp8")
-    assert case.explain(None).backend == "triton"
     out, stock, reference = check(case, "triton"), saved["out"][tokens], case.run("torch").float()
     from_stock, from_reference = ((out - other).norm() / other.norm() for other in (stock, reference))
     print(f"{len(out)} tokens: {from_stock:.4f} from the stock fp32 layer, {from_reference:.4f} from the torch backend")

@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import moe_dispatch
-from moe_dispatch import BuildError, UnsupportedError, dispatch, selection
+from moe_dispatch import BuildError, UnsupportedError, configs, dispatch, selection, winners
 from moe_dispatch.devices import target_of
 from moe_dispatch_backends.reference import TorchBackend
 from tests.support.backends import DEVICE
@@ -49,7 +50,10 @@ class Native(Fallback):
 
 
 @pytest.fixture
-def native(install):
+def native(install, monkeypatch):
+    monkeypatch.setattr(configs, "config_folders", lambda user_folder: [Path(user_folder)] if user_folder else [])
+    monkeypatch.setattr(winners, "_tables", winners._tables.__wrapped__)  # the shipped table names other backends
+
     def make(**state):
         selection._warn_once.cache_clear()
         install(backend := Native(**state), Fallback(), TorchBackend())

@@ -11,7 +11,7 @@ import torch
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights, Format
 from tests.support.backends import DEVICE
-from tests.support.cases import each_quant, make_case, same_bits, uneven
+from tests.support.cases import accepted, each_quant, make_case, same_bits, uneven
 from tests.support.oracle import check
 
 
@@ -93,7 +93,7 @@ def test_a_changed_activation_is_seen(backend):
 def test_a_write_that_torch_does_not_count_needs_refresh(backend):
     case = make_case(quant="fp8")
     twin = case.but(weights=ExpertWeights(case.weights.w13, case.weights.w2))
-    first, live = twin.run(backend), case.but(quant=None).run(backend)
+    first, live = check(twin, backend), check(case.but(quant=None), backend)
     case.weights.w2.data.mul_(2)
     assert same_bits(case.but(quant=None).run(backend), 2 * live)
     assert same_bits(twin.run(backend), first)
@@ -112,6 +112,7 @@ def test_inference_mode():
 
 def test_what_is_derived_dies_with_its_source(backend, conversions):
     case = make_case(quant="fp8", intermediate=192)
+    accepted(case, backend)
     case.run(backend)
     made = [*conversions, weakref.ref(case.weights.w2.untyped_storage())]
     assert all(reference() is not None for reference in made)
@@ -135,7 +136,7 @@ def test_a_quantized_copy_does_not_hold_the_floats():
 
 def test_copies_and_pickles_after_a_run(backend):
     case, file = make_case(quant="fp8", bias=True), io.BytesIO()
-    wanted = case.run(backend)
+    wanted = check(case, backend)
     torch.save(case.weights, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for weights in (loaded, copy.deepcopy(case.weights), case.weights.quantize("fp8").to("cpu").to(DEVICE)):
