@@ -12,8 +12,8 @@ from .derived import not_kept
 from .dispatch import Options, execute, output_shape
 from .formats import Format
 from .gradients import forward_only, needs_grad, refuse_backward_of
-from .quantized import Layout, QuantizedTensor
-from .weights import ExpertWeights, Matrices
+from .quantized import Layout, Matrices, QuantizedTensor
+from .weights import ExpertWeights
 
 
 def run(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor, options: Options) -> Tensor:

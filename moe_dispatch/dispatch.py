@@ -131,7 +131,9 @@ def execute(
     tokens, capturing = hidden.numel() // width, is_capturing(device)
     problem = describe(weights, options, target_of(device), hidden.dtype, tokens, k, capturing)
     request = parse_request(options.backend)
-    choose(problem, request)  # an empty batch is refused as a full one would be
+    launches = tokens and not hidden.is_meta
+    if not launches:
+        choose(problem, request)  # it is refused as a full batch would be
 
     if out is not None and _can_write_directly(out, hidden, (topk_weights, topk_ids, *weights._tensors())):
         result = out
@@ -139,7 +141,7 @@ def execute(
     else:
         result = hidden.new_empty(output_shape(hidden, topk_ids, weights.shared, options.combine))
 
-    if tokens and not hidden.is_meta:
+    if launches:
         with torch.cuda.device_of(hidden):
             backend, prepared = make_ready(weights, problem, request)
             wait_for_derived(device)

@@ -10,9 +10,10 @@ from .devices import find_target, is_capturing, target_of
 from .dispatch import Options, describe, execute, output_shape
 from .errors import InvalidInputError, UnsupportedError, check_count, check_dtype, check_expert_map, check_number
 from .gradients import forward_only, needs_grad
+from .quantized import Matrices
 from .readiness import make_ready
 from .selection import Decision, Preference, decide, notes_on, parse_request, reconsider
-from .weights import ExpertWeights, Matrices
+from .weights import ExpertWeights
 
 
 def run(

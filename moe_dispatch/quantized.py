@@ -140,6 +140,17 @@ class QuantizedTensor:
         return values
 
 
+Matrices = Tensor | QuantizedTensor
+
+
+def format_of(matrices: Matrices) -> Format | None:
+    return matrices.format if isinstance(matrices, QuantizedTensor) else None
+
+
+def layout_of(matrices: Matrices) -> Layout | None:
+    return matrices.layout if isinstance(matrices, QuantizedTensor) else None
+
+
 def check_packable(format: Format, *widths: int) -> None:
     per_item = ELEMENTS[format.element].per_item
     for width in widths:
@@ -168,7 +179,7 @@ def quantize(values: Tensor, format: Format) -> QuantizedTensor:
     return QuantizedTensor(data, scales, format, dtype=values.dtype, global_scales=global_scales)
 
 
-def take_rows(matrices: Tensor | QuantizedTensor, rows: slice) -> Tensor | QuantizedTensor:
+def take_rows(matrices: Matrices, rows: slice) -> Matrices:
     """A view of some rows of every expert. Rows that cut across scale blocks get scales of their own."""
     if isinstance(matrices, Tensor):
         return matrices[:, rows]

@@ -16,8 +16,8 @@ from .derived import derived
 from .errors import UnsupportedError
 from .formats import Format
 from .probing import recognize
-from .quantized import QuantizedTensor
-from .weights import ExpertWeights, Matrices
+from .quantized import Matrices, QuantizedTensor
+from .weights import ExpertWeights
 
 __all__: list[str] = []
 

@@ -11,16 +11,15 @@ from torch import Tensor
 from .activations import Activation
 from .derived import derived, fingerprint, not_kept, refresh
 from .devices import find_device
-from .errors import InvalidInputError, check_count, check_device, check_dtype, check_expert_map, check_tensor, summary
+from .errors import InvalidInputError, check_dtype
 from .formats import Format
-from .quantized import Layout, QuantizedTensor, quantize, take_rows
+from .quantized import Layout, Matrices, QuantizedTensor, format_of, layout_of, quantize, take_rows
 from .schemes import SCHEMES, Scheme, find_scheme
+from .weight_checks import check_weights
 
 if TYPE_CHECKING:
     from .capabilities import Backend
     from .router import Router
-
-Matrices = Tensor | QuantizedTensor
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -77,7 +76,7 @@ class ExpertWeights:
         self.expert_map = expert_map
         self._memo: tuple[Hashable, dict[Hashable, Any]] = (None, {})
         self._made_in_graph = torch.compiler.is_compiling()
-        self._validate()
+        check_weights(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_memo": (None, {})}
@@ -99,7 +98,7 @@ class ExpertWeights:
     @property
     def format(self) -> Format | None:
         """None for float weights."""
-        return _format_of(self.w2)
+        return format_of(self.w2)
 
     @property
     def nbytes(self) -> int:
@@ -184,7 +183,7 @@ class ExpertWeights:
         """The backend's view of these weights in `format`; kept with this object until one of its tensors changes."""
         state = (fingerprint(self._tensors()), self.activation, self.interleaved, self.shared)
         if self._memo[0] != state:
-            self._validate()
+            check_weights(self)
             self._memo = (state, {})
         memo, key = self._memo[1], (backend.name, format)
         if key not in memo:
@@ -197,7 +196,7 @@ class ExpertWeights:
 
     def _layout_owner(self) -> str | None:
         """The backend whose own layout these weights are in."""
-        layout = _layout_of(self.w2)
+        layout = layout_of(self.w2)
         return None if layout is None else layout.backend
 
     def _rearranged(self, backend: "Backend", prepared: Any) -> "ExpertWeights":
@@ -281,83 +280,3 @@ class ExpertWeights:
         if isinstance(self.activation, Activation):
             return bool(self.activation.gated)
         return isinstance(self.w13, tuple) or self.w13.shape[1] != self.w2.shape[2]
-
-    def _validate(self) -> None:
-        if not isinstance(self.activation, Activation) and not callable(self.activation):
-            raise InvalidInputError(f"set .activation to an Activation or a callable, got {summary(self.activation)}")
-        if isinstance(self.w13, tuple) and len(self.w13) != 2:
-            raise InvalidInputError(f"w13 must be one tensor or a pair (gate, up), got {len(self.w13)} items")
-        *w13, w2 = self._matrices()
-        _check_matrices("w2", w2, w2)
-        for part in w13:
-            _check_matrices("w13", part, w2)
-        _check_layouts([*w13, w2])
-
-        experts, hidden, intermediate = w2.shape
-        rows = intermediate * (2 if self._is_gated() else 1)
-        if not self._is_gated() and (self.interleaved or len(w13) == 2):
-            raise InvalidInputError("w13 is interleaved or a pair (gate, up), but the activation is ungated")
-        for part in w13:
-            if part.shape != (experts, rows // len(w13), hidden):
-                layout = "[E, 2I, H]" if rows // len(w13) > intermediate else "[E, I, H]"
-                raise InvalidInputError(
-                    f"w13 must be {layout} = {[experts, rows // len(w13), hidden]} to go with w2 [E, H, I] = "
-                    f"{list(w2.shape)} and {'a gated' if self._is_gated() else 'an ungated'} activation, "
-                    f"got {list(part.shape)}"
-                )
-        for name, bias, width in (("bias13", self.bias13, rows), ("bias2", self.bias2, hidden)):
-            if bias is not None:
-                check_tensor(name, bias)
-                check_dtype(name, bias.dtype)
-                check_device(name, bias.device, "w2", w2.device)
-                if bias.shape != (experts, width):
-                    raise InvalidInputError(f"{name} must be {[experts, width]}, got {list(bias.shape)}")
-        if self.expert_map is not None:
-            check_expert_map(self.expert_map)
-            check_device("expert_map", self.expert_map.device, "w2", w2.device)
-        if self.input_scales is not None:
-            _check_input_scales(self.input_scales, w2.device)
-        check_count("shared", self.shared, 0)
-        if self.shared >= experts:
-            raise InvalidInputError(f"shared must leave a routed expert among the {experts}, got {self.shared}")
-
-
-def _format_of(matrices: Matrices) -> Format | None:
-    return matrices.format if isinstance(matrices, QuantizedTensor) else None
-
-
-def _layout_of(matrices: Matrices) -> Layout | None:
-    return matrices.layout if isinstance(matrices, QuantizedTensor) else None
-
-
-def _check_layouts(matrices: list[Matrices]) -> None:
-    projections = [layout.projection for layout in map(_layout_of, matrices) if layout is not None]
-    if projections and (
-        projections != ["gate", "up", "down"] or matrices[0].data.data_ptr() != matrices[1].data.data_ptr()
-    ):
-        raise InvalidInputError("w13 and w2 that prepare() has rearranged must be passed together, as it gave them")
-
-
-def _check_matrices(name: str, matrices: Any, w2: Matrices) -> None:
-    if not isinstance(matrices, Tensor | QuantizedTensor) or len(matrices.shape) != 3 or 0 in matrices.shape:
-        raise InvalidInputError(f"{name} must be a tensor of [experts, rows, columns], got {summary(matrices)}")
-    if matrices.dtype.itemsize == 1:
-        raise InvalidInputError(f"{name} is {matrices.dtype}; pass it with its scales, as a QuantizedTensor")
-    check_dtype(name, matrices.dtype)
-    check_device(name, matrices.device, "w2", w2.device)
-    kind, wanted = _format_of(matrices) or matrices.dtype, _format_of(w2) or w2.dtype
-    if kind != wanted:
-        raise InvalidInputError(f"{name} is {kind} but w2 is {wanted}; give both in one format")
-
-
-def _check_input_scales(scales: Any, device: torch.device) -> None:
-    if not isinstance(scales, tuple) or len(scales) != 2:
-        raise InvalidInputError(f"input_scales must be a pair of tensors, for w13 and w2, got {summary(scales)}")
-    for scale in scales:
-        check_tensor("each of input_scales", scale)
-        check_dtype("input_scales", scale.dtype)
-        check_device("input_scales", scale.device, "w2", device)
-        if scale.numel() != 1:
-            raise InvalidInputError(
-                f"each of input_scales must hold one value, got {summary(scale)}; of a scale per expert, pass .max()"
-            )
