@@ -14,7 +14,6 @@ from .elements import ELEMENTS
 from .errors import InvalidInputError, UnsupportedError, check_device, dtype_name
 from .formats import Format
 from .problem import Call, Problem
-from .quantized import check_packable
 from .readiness import make_ready
 from .selection import Preference, choose, parse_request
 from .weights import ExpertWeights
@@ -57,7 +56,7 @@ def describe(
         )
     converting = scheme.weights if scheme and not weights.format else None
     if converting:
-        check_packable(converting, hidden, intermediate)
+        converting._check_packable(hidden, intermediate)
     static = scheme.static if scheme and weights.input_scales is not None else None
     on_blackwell = scheme.on_blackwell if scheme and (target.capability or 0) >= 100 else None
     activation_format = static or on_blackwell or (scheme.activations if scheme else None)

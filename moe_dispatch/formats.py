@@ -35,7 +35,9 @@ class Format:
 
     def __str__(self) -> str:
         scales = "" if self.scale == "float" else f" with {self.scale} scales"
-        return f"{self.element} in {'x'.join(str(size or 'all') for size in self.block)} blocks{scales}"
+        blocks = f"in {'x'.join(str(size or 'all') for size in self.block)} blocks"
+        named: dict[object, str] = {(1, None): "with a scale per row", (None, None): "with one scale"}
+        return f"{self.element} {named.get(self.block, blocks)}{scales}"
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
         """The block's size within a matrix of this shape."""
@@ -48,6 +50,7 @@ class Format:
         """
         element = ELEMENTS[self.element]
         *stack, rows, columns = values.shape
+        self._check_packable(columns)
         (height, width), (down, across) = self.block_of(rows, columns), self._grid_of(rows, columns)
         padded = torch.nn.functional.pad(values.float(), (0, across * width - columns, 0, down * height - rows))
         blocks = padded.reshape(*stack, down, height, across, width)
@@ -75,6 +78,15 @@ class Format:
         reach = ELEMENTS[self.element].largest * (ELEMENTS["e4m3"].largest if self._has_global_scale else 1)
         # On a GPU, dividing by a number multiplies by its reciprocal. Saying so gives every device the same bits.
         return (largest.float() * (1 / reach)).clamp(min=SMALLEST_SCALE)
+
+    def _check_packable(self, *widths: int) -> None:
+        per_item = ELEMENTS[self.element].per_item
+        for width in widths:
+            if width % per_item:
+                raise InvalidInputError(
+                    f"weights: {self.element} packs {per_item} values a byte, "
+                    f"so H and I must be multiples of {per_item}, got {width}"
+                )
 
     def _grid_of(self, rows: int, columns: int) -> tuple[int, int]:
         """The shape of the scales of a matrix of this shape."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .derived import derived
+from .devices import find_device
 from .elements import ELEMENTS
 from .errors import InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
 from .formats import SCALE_DTYPES, Format
@@ -103,8 +104,9 @@ class QuantizedTensor:
         return self.data.device
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+        device = find_device(device, "call dequantize() to change the dtype")
         if self.layout is not None:
-            return self if torch.empty(0, device=device).device == self.device else self._restored().to(device)
+            return self if device == self.device else self._restored().to(device)
         moved: dict[str, Any] = {name: part.to(device=device) for name, part in self._parts().items()}
         return replace(self, **moved)
 
@@ -151,22 +153,12 @@ def layout_of(matrices: Matrices) -> Layout | None:
     return matrices.layout if isinstance(matrices, QuantizedTensor) else None
 
 
-def check_packable(format: Format, *widths: int) -> None:
-    per_item = ELEMENTS[format.element].per_item
-    for width in widths:
-        if width % per_item:
-            raise InvalidInputError(
-                f"weights: {format.element} packs {per_item} values a byte, "
-                f"so H and I must be multiples of {per_item}, got {width}"
-            )
-
-
 @torch.no_grad()
 def quantize(values: Tensor, format: Format) -> QuantizedTensor:
     """Goes a few experts at a time, so that the fp32 temporaries stay small."""
     experts, rows, columns = values.shape
     element = ELEMENTS[format.element]
-    check_packable(format, columns)
+    format._check_packable(columns)
     data = values.new_empty((experts, rows, columns // element.per_item), dtype=element.storage)
     scales = values.new_empty((experts, *format._grid_of(rows, columns)), dtype=format._converted_scale_dtype)
     global_scales = values.new_empty(experts, dtype=torch.float32) if format._has_global_scale else None

@@ -133,7 +133,10 @@ class ExpertWeights:
         check_dtype("dtype", dtype)
         *parts, w2 = (m.to(dtype) if isinstance(m, Tensor) else m.dequantize(dtype) for m in self._matrices())
         w13 = torch.stack(parts, 2 if self.interleaved else 1).flatten(1, 2) if len(parts) == 2 else parts[0]
-        return self._with([w13, w2])
+        result = self._with([w13, w2])
+        if self.format:  # they are in that format's units, and another would misread them
+            result.input_scales = None
+        return result
 
     def to(self, device: torch.device | str | int) -> "ExpertWeights":
         device = find_device(device, "call dequantize() to change the dtype")

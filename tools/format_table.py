@@ -6,7 +6,7 @@ import moe_dispatch
 from moe_dispatch import registry
 from moe_dispatch.schemes import SCHEMES
 
-ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "sm103", "sm120")
+ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "sm103", "sm107", "sm120")  # the others are like sm80 or sm120
 
 
 def backends(weights: moe_dispatch.ExpertWeights, quant: str | None, architecture: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..activations import Activation
 from ..errors import InvalidInputError, UnsupportedError
@@ -38,12 +38,15 @@ def _gpt_oss_activation(config: Config) -> Activation:
 
 
 def _deepseek_v4_activation(config: Config) -> Activation:
-    return Activation(named_activation(config, "silu").name, limit=config.need("swiglu_limit", float, 10.0))
+    if (limit := config.need("swiglu_limit", float, 10.0)) <= 0:
+        raise config.unsupported("swiglu_limit", "only a limit above 0 can be loaded")
+    return replace(named_activation(config, "silu"), limit=limit)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     activation: Callable[[Config], Activation] = lambda config: named_activation(config, "silu")
+    modifiers: tuple[str, ...] = ()  # the keys that `activation` reads, of those that would change it
     router: routers.Reader | None = None  # only where it is tested against transformers
     interleaved: bool = False  # in fused tensors
     adds_shared: bool = False  # its shared experts see the routed ones' input, and are added at weight 1
@@ -54,12 +57,19 @@ FAMILIES = {
     "deepseek_v2": Family(router=routers.deepseek_v2, adds_shared=True),
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v32": DEEPSEEK_V3,
-    "deepseek_v4": Family(activation=_deepseek_v4_activation, router=routers.deepseek_v4, adds_shared=True),
+    "deepseek_v4": Family(
+        activation=_deepseek_v4_activation, modifiers=("swiglu_limit",), router=routers.deepseek_v4, adds_shared=True
+    ),
     "gemma4": Family(activation=lambda config: named_activation(config, "gelu_pytorch_tanh")),
     "glm4_moe": DEEPSEEK_V3,
     "glm4_moe_lite": DEEPSEEK_V3,
     "glm_moe_dsa": DEEPSEEK_V3,
-    "gpt_oss": Family(activation=_gpt_oss_activation, router=routers.gpt_oss, interleaved=True),
+    "gpt_oss": Family(
+        activation=_gpt_oss_activation,
+        modifiers=("swiglu_alpha", "swiglu_limit"),
+        router=routers.gpt_oss,
+        interleaved=True,
+    ),
     "granitemoe": Family(router=routers.granite),
     "granitemoehybrid": Family(router=routers.granite),
     "granitemoeshared": Family(router=routers.granite),
@@ -82,19 +92,22 @@ FAMILIES = {
 
 
 def find_family(config: Config, is_fused: bool) -> Family:
-    """An unlisted family is taken at its config's word, unless there is a sign that the word is not all."""
     name = config.need("model_type", str, "").removesuffix("_text")
-    if name in FAMILIES:
-        return FAMILIES[name]
+    family = FAMILIES.get(name) or _unlisted(name, config, is_fused)
+    for key, value in config.values.items():
+        if value and MODIFIER_KEYS.search(key) and key not in family.modifiers:
+            raise config.unsupported(key, f"how the family {name!r} applies it to the activation is not known")
+    return family
+
+
+def _unlisted(name: str, config: Config, is_fused: bool) -> Family:
+    """It is taken at its config's word, unless there is a sign that the word is not all."""
     if name.startswith(WITH_POST_EXPERT_NORM):
         raise config.unsupported("model_type", "its experts end in a norm, which can't be loaded")
     if name.startswith(WITH_OWN_ACTIVATION):
         raise config.unsupported("model_type", "its activation is clamped or capped, and is not read from the config")
     if is_fused:
         raise config.unsupported("model_type", "the order of gate and up rows in its fused tensors is not known")
-    for key, value in config.values.items():
-        if value and MODIFIER_KEYS.search(key):
-            raise config.unsupported(key, f"how the family {name!r} applies it to the activation is not known")
     return Family(activation=named_activation)
 
 

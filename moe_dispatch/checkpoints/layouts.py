@@ -145,6 +145,10 @@ def _find_block(files: Files, layer: int) -> str:
     if blocks:
         return blocks[0]
     exists = any(f".layers.{layer}." in f".{name}" for name in files.names)
-    cause = f"layer {layer} is dense: it has no tensors of experts" if exists else f"there is no layer {layer}"
+    cause = (
+        f"layer {layer} is dense: it has no tensors of experts, or none in a known layout"
+        if exists
+        else f"there is no layer {layer}"
+    )
     others = ", ".join(map(str, sorted(set(layer_of.values())))) or "none"
     raise InvalidInputError(f"{files.source}: {cause}. Layers with experts in a known layout: {others}")

@@ -1,6 +1,7 @@
 """From each writer's tensors to this library's packing. No weight is decoded or rounded."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -76,9 +77,17 @@ def gptq_v2(stored: Stored, format: Format) -> Parts:
 
 
 def gptq(stored: Stored, format: Format) -> Parts:
-    """The first version stores each zero point less one."""
+    """The first version stores each zero point less one, so the lowest wraps around to 15."""
     parts = gptq_v2(stored, format)
-    return parts | {"zero_points": parts["zero_points"] + 1}
+    return parts | {"zero_points": (parts["zero_points"] + 9) % 16 - 8}
+
+
+def symmetric(unpack: Callable[[Stored, Format], Parts], stored: Stored, format: Format) -> Parts:
+    """Here the zero points are known, so they show whether GPTQ's version is the one that the config says."""
+    parts = unpack(stored, format)
+    if parts["zero_points"].any():
+        raise stored.wrong("qzeros", "is off centre, but the config says sym; is its checkpoint_format right?")
+    return parts
 
 
 def awq(stored: Stored, format: Format) -> Parts:
@@ -122,7 +131,7 @@ def scalar(stored: Stored, suffix: str, *, is_divisor: bool = False) -> Tensor:
     if value.numel() != 1:
         raise stored.wrong(suffix, f"must hold one value, got {summary(value)}")
     multiplier = value.float().reshape(()) ** (-1 if is_divisor else 1)
-    if not 0 <= multiplier.item() < math.inf:
+    if not 0 <= multiplier.item() < math.inf or value.isinf():
         raise stored.wrong(suffix, f"must be a finite scale above 0, got {value.item()}")
     return multiplier
 
@@ -130,6 +139,8 @@ def scalar(stored: Stored, suffix: str, *, is_divisor: bool = False) -> Tensor:
 def _nvfp4(stored: Stored, format: Format, suffix: str, global_scale: Tensor) -> Parts:
     data = stored.take(suffix, *BYTES, dims=2).view(torch.uint8)
     scales = _scales(stored, "weight_scale", stored.take("weight_scale", E4M3), format, data)
+    if global_scale == 0 and scales.view(torch.uint8).any() and (data & 0x77).any():
+        raise stored.wrong("weight_scale_2", "must be a finite scale above 0 for weights that are not all 0, got 0")
     return {"data": data, "scales": scales, "global_scales": global_scale}
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -107,7 +108,10 @@ def _modelopt(config: Config, stored: Stored) -> Recipe:
         return _w4afp8(config, stored)
     if algorithm == "fp8" or (algorithm == "mixed_precision" and dtype == packings.E4M3):
         return Recipe(packings.fp8, PER_TENSOR, "fp8_tensor")
-    return Recipe(packings.modelopt_nvfp4, NVFP4, None if algorithm == "w4a16_nvfp4" else "nvfp4")
+    layers = config.section("quantized_layers") or Config({}, "")
+    own = (layers.section(name) for name in layers.values if f"{stored.module}.".startswith(f"{name}."))
+    algorithms = [algorithm, *(layer.need("quant_algo", str).lower() for layer in own if layer)]
+    return Recipe(packings.modelopt_nvfp4, NVFP4, None if "w4a16_nvfp4" in algorithms else "nvfp4")
 
 
 def _gptq(config: Config, stored: Stored) -> Recipe:
@@ -115,7 +119,8 @@ def _gptq(config: Config, stored: Stored) -> Recipe:
     if config.get("desc_act", bool) and format.block[1] and not config.get("static_groups", bool):
         raise config.unsupported("desc_act", "act-order scatters each group's columns, and can't be loaded")
     version = config.choice(config.first("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
-    return Recipe(packings.gptq if version == "gptq" else packings.gptq_v2, format)
+    unpack = packings.gptq if version == "gptq" else packings.gptq_v2
+    return Recipe(partial(packings.symmetric, unpack) if config.get("sym", bool) else unpack, format)
 
 
 def _awq(config: Config, stored: Stored) -> Recipe:
@@ -143,8 +148,8 @@ def _compressed_tensors(config: Config, stored: Stored) -> Recipe:
         return Recipe(packings.compressed_nvfp4, NVFP4, "nvfp4" if inputs else None)
     format = _strategy(weights, "e4m3" if number == "float8" else number)
     is_static = inputs is not None and not inputs.values.get("dynamic")
+    is_by_token = inputs is not None and inputs.values.get("strategy") in ("token", "tensor")
     if number == "float8":
-        is_by_token = inputs is not None and inputs.values.get("strategy") in ("token", "tensor")
         return Recipe(packings.fp8, format, FP8_QUANTS.get(format) if is_by_token else None, is_static)
     if number == "int8":
         is_w8a8 = inputs is not None and input_number == "int8" and inputs.need("symmetric", bool, True)
@@ -152,7 +157,11 @@ def _compressed_tensors(config: Config, stored: Stored) -> Recipe:
     if not is_symmetric:
         return Recipe(packings.asymmetric_int4_in_words, format)
     unpack = packings.int4_in_words if is_packed else packings.int4_in_bytes
-    return Recipe(unpack, format, "w4a8", is_static) if input_number == "float8" else Recipe(unpack, format)
+    return (
+        Recipe(unpack, format, "w4a8", is_static)
+        if input_number == "float8" and is_by_token
+        else Recipe(unpack, format)
+    )
 
 
 def _config_group(config: Config, module: str) -> Config:

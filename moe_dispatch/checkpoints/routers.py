@@ -82,6 +82,8 @@ def _scaled(config: Config, router: Router) -> Router:
 
 
 def _grouped(config: Config, router: Router) -> Router:
+    if config.values.get("n_group", 0) is None:  # an absent key has a default in the model's code; null is no groups
+        return router
     groups, top_groups = config.count("n_group"), config.count("topk_group")
     return router if groups == top_groups else replace(router, groups=groups, top_groups=top_groups)
 

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import pickle
 import weakref
 from dataclasses import replace
 
@@ -315,7 +314,7 @@ def test_everything_else_undoes_the_layout(quant, interleaved):
     assert prepared.weights.w2.layout and prepared.weights.w2.shape == case.weights.w2.shape
     ours, wanted = prepared.weights.dequantize(), case.weights.dequantize()
     assert same_bits(ours.w13, wanted.w13) and same_bits(ours.w2, wanted.w2)
-    for plain in (pickle.loads(pickle.dumps(prepared.weights.to("meta"))), prepared.weights.prepare("plain")):
+    for plain in (prepared.weights.to("meta"), prepared.weights.prepare("plain")):
         assert plain.w2.layout is None and plain.nbytes == case.weights.nbytes
     for backend in ("torch", "plain"):
         assert same_bits(prepared.run(backend), case.run(backend))

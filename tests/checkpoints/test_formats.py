@@ -11,6 +11,9 @@ import moe_dispatch
 from moe_dispatch import Format, load
 from tests.checkpoints import writers
 from tests.checkpoints.writers import BLOCK, PROJECTIONS, E, H, I, compressed
+from tests.support.backends import DEVICE
+from tests.support.cases import Case, make_topk, normal
+from tests.support.oracle import check
 
 ROWS, WHOLE, BLOCKS = (Format("e4m3", block) for block in ((1, None), (None, None), (128, 128)))
 NVFP4, MXFP4, INT8 = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0"), Format("int8", (1, None))
@@ -77,6 +80,14 @@ CASES = {
     "CT int4, weight order": (lambda: compressed("W4A16", weights={"actorder": "weight"}), int4(128), "w4a16", False),
     "CT w4afp8": (lambda: compressed("W4AFP8"), int4(128), "w4a8", False),
     "CT w4afp8, packed": (lambda: compressed("W4AFP8", format="pack-quantized"), int4(128), "w4a8", False),
+    "CT int4, fp8 inputs in groups": (
+        lambda: compressed(
+            "W4AFP8", inputs={"num_bits": 8, "type": "float", "strategy": "group", "group_size": 128, "dynamic": True}
+        ),
+        int4(128),
+        "w4a16",
+        False,
+    ),
     "CT int4, int8 inputs": (lambda: compressed("W4A8"), int4(128), "w4a16", False),
     "W4AFP8": (writers.w4afp8, int4(128), "w4a8", True),
     "W4AFP8, mixed": (lambda: writers.modelopt(writers.w4afp8(), "MIXED_PRECISION"), int4(128), "w4a8", True),
@@ -88,6 +99,14 @@ CASES = {
     "ModelOpt nvfp4, own file": (lambda: writers.modelopt(nvfp4(), "NVFP4"), NVFP4, "nvfp4", True),
     "ModelOpt mixed, nvfp4": (lambda: writers.modelopt(nvfp4(), "MIXED_PRECISION"), NVFP4, "nvfp4", True),
     "ModelOpt nvfp4 weights": (lambda: writers.modelopt(nvfp4(), "W4A16_NVFP4"), NVFP4, "nvfp4", False),
+    "ModelOpt mixed, nvfp4 weights": (
+        lambda: nvfp4(
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {f"{BLOCK}experts": {"quant_algo": "W4A16_NVFP4"}}}
+        ),
+        NVFP4,
+        "nvfp4",
+        False,
+    ),
     "nvfp4 under fp8": (lambda: nvfp4({"quant_method": "fp8", "moe_quant_algo": "NVFP4"}), NVFP4, "nvfp4", True),
     "CT nvfp4": (lambda: compressed("NVFP4"), NVFP4, "nvfp4", True),
     "CT nvfp4 weights": (lambda: compressed("NVFP4A16"), NVFP4, "nvfp4", False),
@@ -137,6 +156,18 @@ def test_a_layout(tmp_path, case):
     rounded_to = moe_dispatch.explain(weights, tokens=16, k=E).activation_format
     allowed = 3**0.5 * ACTIVATION_ROUNDING[rounded_to and rounded_to.element]  # through gate, up and down
     assert (got - wanted).norm() < allowed * wanted.norm()
+
+
+@pytest.mark.parametrize("case", ["GPTQ", "AWQ", "fp8 partial blocks", "CT w8a8", "CT nvfp4", "DeepSeek-V4 fp4"])
+def test_what_is_loaded_runs_on_the_kernels(tmp_path, case, all_backends):
+    weights = load(CASES[case][0]().save(tmp_path), 1, device=DEVICE)
+    check(Case(normal(5, weights.w2.shape[1]).to(weights.dtype), weights, *make_topk(5, E, 2)), "triton")
+
+
+def test_gptqs_lowest_zero_point_wraps_around(tmp_path):
+    checkpoint = writers.gptq()
+    checkpoint.tensors[f"{BLOCK}experts.0.down_proj.qzeros"].fill_(-1)
+    assert (load(checkpoint.save(tmp_path), 1).w2.zero_points[0] == -8).all()
 
 
 @pytest.mark.parametrize(

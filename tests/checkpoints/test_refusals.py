@@ -39,6 +39,7 @@ WRITERS = {
     "fused": fused_fp8,
     "fp8": writers.transformers_fp8,
     "gptq": writers.gptq,
+    "symmetric": lambda: writers.gptq(sym=True),
     "awq": writers.awq,
     "v4": writers.deepseek_v4_fp4,
     "nvfp4": lambda: writers.by_matrix(writers.nvfp4_matrix, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
@@ -69,6 +70,8 @@ def set_key(checkpoint, path, value):
         ("float", "n_routed_experts", E - 1, InvalidInputError, f"experts.{E - 1}.*n_routed_experts is {E - 1}"),
         ("float", "n_routed_experts", None, InvalidInputError, "number of experts is missing"),
         ("float", "n_routed_experts", "3", InvalidInputError, "n_routed_experts must be an integer"),
+        ("float", "swiglu_limit", 0.5, UnsupportedError, "swiglu_limit is 0.5; how the family"),
+        ("symmetric", "quantization_config.checkpoint_format", "gptq_v2", InvalidInputError, "qzeros is off centre"),
         ("float", "model_type", "muse_spark", UnsupportedError, "end in a norm"),
         ("float", "model_type", "hy_v4", UnsupportedError, "activation is clamped"),
         ("float", "model_type", "nemotron_h", UnsupportedError, "have a gate projection"),
@@ -182,3 +185,13 @@ def test_an_argument(tmp_path, argument, value):
 def test_what_the_router_is_given(tmp_path, hidden):
     with pytest.raises(InvalidInputError, match=r"^hidden "):
         load(written("routed").save(tmp_path), 1).router(hidden)
+
+
+@pytest.mark.parametrize(
+    "kind, suffix, value", [("NVFP4", "weight_global_scale", torch.inf), ("nvfp4", "weight_scale_2", 0.0)]
+)
+def test_a_global_scale_that_would_zero_a_matrix(tmp_path, kind, suffix, value):
+    checkpoint = written(kind)
+    checkpoint.tensors[f"{UP}.{suffix}"] = torch.tensor(value)
+    with pytest.raises(InvalidInputError, match=f"{UP}.{suffix} must be a finite scale above 0"):
+        load(checkpoint.save(tmp_path), 1)

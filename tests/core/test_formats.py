@@ -120,6 +120,12 @@ def test_calibration_fits_the_largest_activations(quant, reach):
     assert activations(weights) == SCHEMES[quant].static and case.weights.input_scales is None
 
 
+def test_static_scales_do_not_outlive_their_format():
+    case = make_case()
+    calibrated = case.weights.quantize("nvfp4", calibration=(case.hidden, (case.scores, case.ids)))
+    assert activations(calibrated.dequantize().quantize("w4a8")) == SCHEMES["w4a8"].activations
+
+
 def test_a_sample_that_says_nothing_is_refused():
     case = make_case()
     for sample, words in (
