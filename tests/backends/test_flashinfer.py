@@ -61,7 +61,11 @@ def packed_case(quant, tokens=4, *, hidden=512, intermediate=128, **options):
         matrices.copy_(uneven(*matrices.shape, block=(1, 1, 32)) * sizes * matrices.shape[2] ** -0.5)
     floats.w13[:, floats._halves()[1]] *= 4
     sample = (case.hidden, (case.scores, case.ids % (len(floats.w2) - floats.shared)))
-    return case.but(weights=floats.quantize(quant, calibration=sample if quant == "nvfp4" else None))
+    weights = floats.quantize(quant, calibration=sample if quant == "nvfp4" else None)
+    if weights.input_scales:
+        # flashinfer gets a reciprocal. These survive the way there and back, so ties round as in the reference.
+        weights.input_scales = tuple(1 / (1 / scale) for scale in weights.input_scales)
+    return case.but(weights=weights)
 
 
 def check(case, backend=NAME, like=None):
