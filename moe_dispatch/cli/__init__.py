@@ -1,0 +1,33 @@
+"""The `moe-dispatch` command. Its flags, exit codes and JSON are public; these modules are not."""
+
+import sys
+
+import typer
+
+from ..errors import MoEDispatchError
+from . import build, demo, explain, info, presets
+from .memory import is_out_of_memory
+
+COMMANDS = (demo.demo, info.info, presets.presets, explain.explain, build.build)
+
+app = typer.Typer(
+    help="Runs a Mixture-of-Experts layer on the fastest backend that fits.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="moe-dispatch")
+    except MoEDispatchError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print("error: out of memory; try fewer --tokens, or one rank's share with --tp or --ep", file=sys.stderr)
+        sys.exit(2)
