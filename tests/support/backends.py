@@ -2,15 +2,12 @@
 
 from dataclasses import replace
 
-import torch
-
 from moe_dispatch import registry
 from moe_dispatch.backend import Target
 from moe_dispatch.devices import target_of
 from moe_dispatch.selection import obstacles
+from moe_dispatch.testing.cases import DEVICE
 from moe_dispatch_backends.triton import TritonBackend
-
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 class TritonAs(TritonBackend):
