@@ -15,6 +15,7 @@ from .errors import InvalidInputError, check_dtype
 from .formats import Format
 from .quantized import Layout, Matrices, QuantizedTensor, format_of, layout_of, quantize, take_rows
 from .schemes import SCHEMES, Scheme, find_scheme
+from .sharding import shard
 from .weight_checks import check_weights
 
 if TYPE_CHECKING:
@@ -141,6 +142,13 @@ class ExpertWeights:
     def to(self, device: torch.device | str | int) -> "ExpertWeights":
         device = find_device(device, "call dequantize() to change the dtype")
         return self._with([matrices.to(device) for matrices in self._matrices()])
+
+    def shard(self, rank: int, ranks: int, *, by: str = "experts") -> "ExpertWeights":
+        """A copy of one rank's part. Given the same tokens and `topk`, the ranks' results sum to the layer's.
+
+        by: "experts" gives each rank some of the experts, and "intermediate" a slice of every expert along I.
+        """
+        return shard(self, rank, ranks, by)
 
     def prepare(self, backend: str | Sequence[str] | None = None) -> "ExpertWeights":
         """Checks the weights and builds their kernels now, so that `run` need not."""

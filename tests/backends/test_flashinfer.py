@@ -17,6 +17,7 @@ from moe_dispatch_backends.reference import TorchBackend
 from tests.support.backends import DEVICE
 from tests.support.cases import make_case, same_bits, uneven
 from tests.support.oracle import assert_within, expected
+from tests.support.shards import shards_of
 
 if DEVICE.type != "cpu":
     pytest.skip("the stand-ins take the GPU's place", allow_module_level=True)
@@ -333,6 +334,21 @@ def test_saving_undoes_the_layout(quant, tmp_path):
     for got, wanted in zip(loaded.projections(), weights.projections(), strict=True):
         assert got.weight.layout is None
         assert same_bits(got.weight.data, wanted.weight.data) and same_bits(got.weight.scales, wanted.weight.scales)
+
+
+@each_format
+@pytest.mark.parametrize("by", ["experts", "intermediate"])
+def test_sharding_undoes_the_layout_and_keeps_no_plain_copy(quant, by):
+    case = packed_case(quant, hidden=160, intermediate=192, interleaved=True, bias=quant == "mxfp4")
+    prepared = case.weights.prepare()
+    kept = {storage: len(entries) for storage, entries in keeping._entries.items()}
+    shards = shards_of(prepared, 2, by)
+    assert {storage: len(entries) for storage, entries in keeping._entries.items()} == kept
+    for shard, wanted in zip(shards, shards_of(case.weights, 2, by), strict=True):
+        assert shard.w2.layout is None and shard.nbytes == wanted.nbytes
+        check(
+            case.but(weights=shard.prepare()), like=case.but(weights=wanted, options={"expert_map": wanted.expert_map})
+        )
 
 
 def test_rearranged_matrices_cannot_be_mixed():

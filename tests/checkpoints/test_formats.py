@@ -14,6 +14,7 @@ from tests.checkpoints.writers import BLOCK, PROJECTIONS, E, H, I, compressed
 from tests.support.backends import DEVICE
 from tests.support.cases import Case, make_topk, normal
 from tests.support.oracle import check
+from tests.support.shards import assert_shards_hold_the_layer
 
 ROWS, WHOLE, BLOCKS = (Format("e4m3", block) for block in ((1, None), (None, None), (128, 128)))
 NVFP4, MXFP4, INT8 = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0"), Format("int8", (1, None))
@@ -147,6 +148,8 @@ def test_a_layout(tmp_path, case):
     if is_static:
         wanted = [largest_input_scale(checkpoint, names) for names in ("gate_proj|up_proj|w1|w3", "down_proj|w2")]
         assert [scale.item() for scale in weights.input_scales] == wanted
+    assert_shards_hold_the_layer(weights, 2, "experts")
+    assert_shards_hold_the_layer(weights, min(2, -(-weights.w2.shape[2] // (format.block[1] or 1))), "intermediate")
 
     gate, up, down = (projection.weight.dequantize(torch.float32) for projection in weights.projections())
     hidden, scores = torch.randn(16, down.shape[1]), torch.rand(16, E)
@@ -221,6 +224,8 @@ def test_gpt_oss_mxfp4(tmp_path):
     for (stored, bias), (values, wanted_bias) in zip(loaded, wanted.values(), strict=True):
         assert_decodes_to(stored, values[[2, 0]])
         assert torch.equal(bias, wanted_bias[[2, 0]])
+    assert_shards_hold_the_layer(weights, 2, "intermediate")
+    assert weights.shard(1, 2).expert_map.tolist() == [0] + [-1] * (E - 1)
 
 
 def test_llama4_nvfp4_is_fused_and_transposed_with_its_scales(tmp_path):
