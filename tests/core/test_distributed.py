@@ -1,0 +1,62 @@
+"""docs/examples/expert_parallel.py on gloo, over the loopback interface."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "expert_parallel.py"
+CHECKS = 15  # three batches, in five ways
+
+# It sets what torchrun would, but imports torch only once.
+FORKED = """
+import os, runpy, sys, torch, moe_dispatch
+
+def work(rank, ranks):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
+    runpy.run_path(sys.argv[2], run_name="__main__")
+
+torch.multiprocessing.start_processes(work, [sys.argv[1]], int(sys.argv[1]), start_method="fork")
+"""
+EVERY_RANK_ADDS_THE_BIAS = """
+from moe_dispatch import ExpertWeights
+
+def shard(weights, rank, ranks, *, by, stock=ExpertWeights.shard):
+    result = stock(weights, rank, ranks, by=by)
+    if by == "intermediate":
+        result.bias2 = weights.bias2
+    return result
+
+ExpertWeights.shard = shard
+"""
+
+
+def launch(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    variables = meeting | {f"PET_{name}": value for name, value in meeting.items()}  # torchrun's own options
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    command = ["timeout", "300", sys.executable, *arguments, EXAMPLE]  # its SIGTERM lets torchrun stop the ranks
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+def assert_matches(result, ranks):
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"gloo on cpu, world size {ranks}\n" in result.stdout and result.stdout.count("matches") == CHECKS
+
+
+def test_two_ranks_under_torchrun():
+    assert_matches(launch("-m", "torch.distributed.run", "--nproc-per-node", "2"), 2)
+
+
+def test_four_ranks():
+    assert_matches(launch("-c", FORKED, "4"), 4)
+
+
+def test_a_wrong_sum_fails():
+    result = launch("-c", EVERY_RANK_ADDS_THE_BIAS + FORKED, "2")
+    _, *lines = result.stdout.splitlines()
+    assert "terminated with exit code 1" in result.stderr and len(lines) == CHECKS
+    assert all(("DIFFERS" in line) == ("by intermediate" in line) for line in lines)
