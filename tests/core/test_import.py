@@ -1,0 +1,21 @@
+import subprocess
+import sys
+
+PROGRAM = """
+import sys, torch
+
+def refuse(*arguments):
+    raise SystemExit("CUDA was asked")
+
+for name in ("_lazy_init", "init", "is_available", "device_count"):  # so that it shows without a GPU too
+    setattr(torch.cuda, name, refuse)
+before = set(sys.modules)
+import moe_dispatch
+added = {name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names
+print(sorted(added), [name for name in ("cli", "testing", "transformers") if f"moe_dispatch.{name}" in sys.modules])
+"""
+
+
+def test_importing_loads_two_small_packages_and_no_more_of_torch_and_leaves_cuda_alone():
+    result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert result.stdout == "['moe_dispatch', 'pluggy', 'safetensors'] []\n", result.stderr
