@@ -41,8 +41,7 @@ class Plain(TorchBackend):
         return weights._with([replace(matrices, layout=None) for matrices in weights._matrices()])
 
 
-@pytest.fixture(autouse=True)
-def kernels(monkeypatch, install):
+def as_blackwell(monkeypatch, install):
     """The CPU as an sm100 whose modules are built."""
     for module in (devices, dispatch, moe_dispatch.layer):
         monkeypatch.setattr(module, "target_of", lambda device: Target(architecture="sm100"))
@@ -51,6 +50,11 @@ def kernels(monkeypatch, install):
     stand_in = Kernels()
     stand_in.install(monkeypatch)
     return stand_in
+
+
+@pytest.fixture(autouse=True)
+def kernels(monkeypatch, install):
+    return as_blackwell(monkeypatch, install)
 
 
 def packed_case(quant, tokens=4, *, hidden=512, intermediate=128, **options):
