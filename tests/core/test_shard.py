@@ -81,6 +81,12 @@ def test_weights_that_have_an_expert_map(slots, by):
     assert case.weights.expert_map.tolist() == slots
 
 
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_spare_rank_adds_zeros_on_the_kernels(tokens, all_backends):
+    case = make_case(tokens, experts=2, bias=True)
+    assert not case.but(weights=case.weights.shard(2, 3)).run("triton").any()
+
+
 def test_a_grid_of_ranks():
     case = layer("w4a16")
     grid = [shards_of(some, 2, "intermediate") for some in shards_of(case.weights, 3, "experts")]
