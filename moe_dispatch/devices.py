@@ -1,5 +1,6 @@
 """What selection needs to know about a device, whether it is here or only described."""
 
+import difflib
 import functools
 import re
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ def find_target(device: torch.device | str | int) -> Target:
         for card, architecture in CARDS.items():
             if names_card(device, card):
                 return Target(architecture=architecture, card=card, described=True)
-    return target_of(find_device(device, f'describe an architecture such as "sm90", or one of {", ".join(CARDS)}'))
+    otherwise = f'describe an architecture such as "sm90", or one of {", ".join(CARDS)}{_guess_card(device)}'
+    return target_of(find_device(device, otherwise))
 
 
 def find_device(device: torch.device | str | int, otherwise: str) -> torch.device:
@@ -91,6 +93,15 @@ def is_capturing(device: torch.device) -> bool:
 def names_card(name: str, card: str) -> bool:
     """Whether it is the card's name, or a part of it with a number, such as "h100"."""
     return _words(name) == _words(card) or (_words(name) in _words(card) and bool(re.search(r"\d", name)))
+
+
+def _guess_card(name: object) -> str:
+    """The end of a message about a misspelt card."""
+    if not isinstance(name, str):
+        return ""
+    models = {word for card in CARDS for word in _words(card).split() if re.fullmatch(r"[a-z]*\d+s?", word)}
+    close = difflib.get_close_matches(name.lower(), sorted(models), n=1)
+    return f"; did you mean {close[0].upper()}?" if close else ""
 
 
 def _words(name: str) -> str:

@@ -34,6 +34,7 @@ class Layer:
     k: int
     outline: ExpertWeights  # on the meta device: all but the values
     make: Callable[[torch.device], ExpertWeights]
+    source_bytes: int = 0  # of weights that `make` holds for a while, to cut or convert them
     weight_on_input: bool = False
 
     def __str__(self) -> str:
@@ -71,10 +72,16 @@ class Layer:
 
     def weights(self, device: torch.device) -> ExpertWeights:
         """Makes or reads them on the device, unless they can't fit."""
-        largest = max(matrices.shape[1:].numel() for matrices in self.outline._matrices())
-        needed = self.outline.nbytes + SCRATCH_PER_VALUE * largest
-        check_fits("the layer", needed, device, "take one rank's share with --tp or --ep, or a smaller --quant")
+        self.check_fits(device)
         return self.make(device)
+
+    def check_fits(self, device: torch.device, tokens: int = 0, token_bytes: int = 0) -> None:
+        """token_bytes: what the command holds for each token, besides its logits."""
+        largest = max(matrices.shape[1:].numel() for matrices in self.outline._matrices())
+        needed = self.outline.nbytes + self.source_bytes + SCRATCH_PER_VALUE * largest
+        check_fits("the layer", needed, device, "take one rank's share, as with --ep 8")
+        needed += tokens * (token_bytes + 8 * self.experts)
+        check_fits(f"the layer with {tokens} tokens", needed, device, "give fewer --tokens")
 
     def batch(self, tokens: int, device: torch.device) -> Batch:
         return random_batch(self.outline, tokens, self.k, device)
@@ -115,15 +122,16 @@ class Shape:
     def _assemble(self, matrices: list[Matrices]) -> ExpertWeights:
         *w13, w2 = matrices
 
-        def bias(rows: int) -> Tensor | None:
-            return torch.randn(w2.shape[0], rows, dtype=self.dtype, device=w2.device) / 4 if self.bias else None
+        def bias(rows: int) -> Tensor:
+            values = torch.empty(w2.shape[0], rows, dtype=self.dtype, device=w2.device)
+            return values if values.is_meta else values.normal_(std=0.25)  # on meta, it would import torch's compiler
 
         weights = ExpertWeights(
             (w13[0], w13[1]) if len(w13) == 2 else w13[0],
             w2,
             activation=self.activation,
-            bias13=bias(sum(part.shape[1] for part in w13)),
-            bias2=bias(self.hidden),
+            bias13=bias(sum(part.shape[1] for part in w13)) if self.bias else None,
+            bias2=bias(self.hidden) if self.bias else None,
             interleaved=self.interleaved,
             shared=self.shared,
         )

@@ -33,4 +33,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def in_units(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+    return f"{size / unit:,.1f} {name}"

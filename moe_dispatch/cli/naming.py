@@ -13,7 +13,7 @@ from ..activations import FUNCTIONS, Activation
 from ..errors import InvalidInputError
 from ..schemes import SCHEMES
 from .layers import Layer, Shape, calibrated
-from .options import check_known
+from .options import FLOATS, check_known
 from .presets import ALIASES, PRESETS
 from .shares import Share
 from .signatures import parameters_of, with_parameters
@@ -21,7 +21,6 @@ from .stored import stored_layer
 
 Result = TypeVar("Result")
 DEFAULT = Shape(128, 8, 2048, 768)
-FLOATS = "none"
 
 
 class Dtype(StrEnum):
@@ -73,9 +72,7 @@ def name_layer(
     elif changes:
         raise InvalidInputError(f"--{next(iter(changes))} can't be given with a checkpoint, which has its own")
     else:
-        layer = stored_layer(model, number, k, None if quant == FLOATS else quant, shared, share)
-        if quant == FLOATS and layer.quant:
-            raise InvalidInputError(f"--quant is {FLOATS} but the checkpoint is {layer.quant}; leave --quant out")
+        layer = stored_layer(model, number, k, quant, shared, share)
 
     static = [scheme.name for scheme in SCHEMES.values() if scheme.static]
     if calibrate and layer.quant not in static:
@@ -98,7 +95,7 @@ def takes_layer(command: Callable[..., Result]) -> Callable[..., Result]:
 def _random_layer(model: str | None, changes: dict[str, Any], shared: bool, share: Share) -> Layer:
     shape = replace(DEFAULT if model is None else _find_preset(model), **changes)
     if shared and not shape.shared:
-        raise InvalidInputError(f"--shared needs a model with shared experts that are simply added, not {model}")
+        raise InvalidInputError(f"--shared needs a model with shared experts to add; {model or 'a shape'} has none")
     experts, k = share.of_experts(shape.experts, shape.k)
     shape = replace(
         shape,

@@ -13,6 +13,7 @@ from ..errors import InvalidInputError
 from ..selection import parse_request
 
 MOST_TOKENS = 1 << 31
+FLOATS = "none"  # as --quant
 
 BackendNames = Annotated[
     str | None, typer.Option(help="Backends to force, in order of preference: a,b.", metavar="NAMES")

@@ -1,5 +1,7 @@
 """The expert layers of published models, each in a format that it ships in, and the command that lists them."""
 
+from typing import Any
+
 from ..activations import Activation
 from .layers import Shape
 from .terminal import Report, reports, table
@@ -46,7 +48,7 @@ ALIASES = {"deepseek-r1": "deepseek-v3", "deepseek-v3.2": "deepseek-v3", "kimi-k
 @reports
 def presets() -> Report:
     """Lists the models that can be named as a layer."""
-    listed = [
+    listed: list[dict[str, Any]] = [
         shape.layer(name).fields() | {"activation": _in_words(shape.activation)} for name, shape in PRESETS.items()
     ]
     sizes = ("experts", "shared", "k", "hidden", "intermediate")

@@ -75,5 +75,6 @@ def _stdout_to_stderr() -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
+        sys.stdout.flush()  # what came by a reference kept from before
         os.dup2(saved, 1)
         os.close(saved)

@@ -84,7 +84,7 @@ def elapsed_microseconds(work: Work, device: torch.device) -> float:
     work()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) * 1e3
+    return float(start.elapsed_time(end)) * 1e3
 
 
 def peak_bytes(work: Work, device: torch.device) -> int | None:
