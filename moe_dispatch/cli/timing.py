@@ -1,5 +1,6 @@
 """How everything here is timed. A timer is a function that takes one sample, in microseconds a call."""
 
+import contextlib
 import itertools
 import statistics
 import time
@@ -69,8 +70,11 @@ def capture(work: Work) -> torch.cuda.CUDAGraph:
         graph.capture_begin()  # torch.cuda.graph would empty the allocator's cache each time
         try:
             work()
-        finally:
-            graph.capture_end()
+        except Exception:
+            with contextlib.suppress(RuntimeError):  # it would only say that there was an earlier error
+                graph.capture_end()
+            raise
+        graph.capture_end()
     return graph
 
 
