@@ -67,7 +67,7 @@ def _product_dtypes(problem: Problem) -> set[torch.dtype]:
 def _copy_rate(device: torch.device) -> float:
     size = min(COPY_BYTES[device.type], free_bytes(device) // 4)
     source, target = torch.randn(2, size // 4, device=device)  # a GPU moves zeros on less power, and so faster
-    return 2 * source.nbytes / _median_microseconds(partial(target.copy_, source), device)
+    return 2 * size / _median_microseconds(partial(target.copy_, source), device)
 
 
 def _product_rate(dtype: torch.dtype, device: torch.device) -> float:
@@ -75,7 +75,7 @@ def _product_rate(dtype: torch.dtype, device: torch.device) -> float:
     while True:
         us = _median_microseconds(_product(side, dtype, device), device)
         if side >= LAST_SIDE or us >= LONG_PRODUCT_MICROSECONDS:
-            return float(2 * side**3 / us)
+            return 2 * side**3 / us
         side *= 2
 
 
