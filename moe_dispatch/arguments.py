@@ -21,18 +21,19 @@ def as_weights(weights: Any) -> ExpertWeights:
 
 
 def as_topk(topk: Any) -> tuple[Tensor, Tensor]:
-    if not isinstance(topk, tuple | list) or len(topk) != 2 or not all(isinstance(part, Tensor) for part in topk):
+    weights, ids = topk if isinstance(topk, (tuple, list)) and len(topk) == 2 else (None, None)
+    if not isinstance(weights, Tensor) or not isinstance(ids, Tensor):
         raise InvalidInputError(f"topk must be a pair of tensors (weights, ids), got {summary(topk)}")
-    weights, ids = topk
-    if ids.is_floating_point() and not weights.is_floating_point():
-        raise InvalidInputError("topk must be (weights, ids), but the integers came first; swap the two")
+    kind, shape = weights.dtype, ids.shape
     if ids.dtype not in ID_DTYPES:
+        if ids.is_floating_point() and not kind.is_floating_point:
+            raise InvalidInputError("topk must be (weights, ids), but the integers came first; swap the two")
         raise InvalidInputError(f"topk ids must be int32 or int64, got {dtype_name(ids.dtype)}")
-    if not weights.is_floating_point() or weights.dtype.itemsize == 1:
-        raise InvalidInputError(f"topk weights must be floats of 16 bits or more, got {dtype_name(weights.dtype)}")
-    if weights.shape != ids.shape or ids.dim() == 0:
+    if not kind.is_floating_point or kind.itemsize == 1:
+        raise InvalidInputError(f"topk weights must be floats of 16 bits or more, got {dtype_name(kind)}")
+    if weights.shape != shape or len(shape) == 0:
         raise InvalidInputError(
-            f"topk weights and ids must both be [..., K], got {list(weights.shape)} and {list(ids.shape)}"
+            f"topk weights and ids must both be [..., K], got {list(weights.shape)} and {list(shape)}"
         )
     return weights, ids
 
@@ -40,16 +41,16 @@ def as_topk(topk: Any) -> tuple[Tensor, Tensor]:
 def check_batch(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor) -> None:
     check_tensor("hidden", hidden)
     check_dtype("hidden", hidden.dtype)
-    width = weights.w2.shape[1]
-    if hidden.dim() == 0 or hidden.shape[-1] != width:
-        raise InvalidInputError(f"hidden must be [..., H] with H={width} as in weights, got {list(hidden.shape)}")
-    if topk_ids.shape[:-1] != hidden.shape[:-1]:
+    shape, device, w2 = hidden.shape, hidden.device, weights.w2
+    if len(shape) == 0 or shape[-1] != w2.shape[1]:
+        raise InvalidInputError(f"hidden must be [..., H] with H={w2.shape[1]} as in weights, got {list(shape)}")
+    if topk_ids.shape[:-1] != shape[:-1]:
         raise InvalidInputError(
-            f"topk must have a row for each token of hidden {list(hidden.shape)}, got {list(topk_ids.shape)}"
+            f"topk must have a row for each token of hidden {list(shape)}, got {list(topk_ids.shape)}"
         )
-    check_device("weights", weights.device, "hidden", hidden.device)
-    check_device("topk weights", topk_weights.device, "hidden", hidden.device)
-    check_device("topk ids", topk_ids.device, "hidden", hidden.device)
+    check_device("weights", w2.device, "hidden", device)
+    check_device("topk weights", topk_weights.device, "hidden", device)
+    check_device("topk ids", topk_ids.device, "hidden", device)
 
 
 def check_out(out: Any, shape: tuple[int, ...], hidden: Tensor) -> None:

@@ -1,7 +1,7 @@
 """What the author of a backend may use."""
 
 from .capabilities import Backend, Capabilities
-from .configs import config_folders, read_config
+from .configs import config_dir, config_folders, read_config
 from .derived import derived
 from .devices import Target, target_of
 from .problem import Call, Problem, RoutingRule
@@ -15,6 +15,7 @@ __all__ = [
     "Projection",
     "RoutingRule",
     "Target",
+    "config_dir",
     "config_folders",
     "derived",
     "read_config",

@@ -12,6 +12,7 @@ from .derived import not_kept
 from .dispatch import Options, execute, output_shape
 from .formats import Format
 from .gradients import forward_only, needs_grad, refuse_backward_of
+from .memo import memo_of
 from .quantized import Layout, Matrices, QuantizedTensor
 from .weights import ExpertWeights
 
@@ -65,7 +66,7 @@ def _run_uncompiled(
     hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor, options: Options
 ) -> Tensor:
     tracked = needs_grad(hidden, topk_weights, *weights._tensors())
-    return forward_only(lambda: execute(hidden, weights, topk_weights, topk_ids, options), tracked)
+    return forward_only(lambda: execute(hidden, weights, memo_of(weights), topk_weights, topk_ids, options), tracked)
 
 
 @torch.library.custom_op("moe_dispatch::run", mutates_args=())
@@ -135,7 +136,7 @@ def _run_op(
     )
     options = Options(quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
     with nullcontext() if lasting else not_kept():
-        return execute(hidden, weights, topk_weights, topk_ids, options)
+        return execute(hidden, weights, memo_of(weights), topk_weights, topk_ids, options)
 
 
 @_run_op.register_fake

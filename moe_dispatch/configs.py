@@ -2,6 +2,7 @@
 
 import importlib.resources
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,11 @@ from .errors import InvalidInputError
 
 VARIABLE = "MOE_DISPATCH_CONFIG_DIR"
 MOST_BYTES = 1 << 20
+
+
+def config_dir() -> str:
+    """The variable's value now: what `config_folders` takes, and what a cache of tables should be keyed by."""
+    return os.environ.get(VARIABLE, "")
 
 
 def config_folders(user_folder: str) -> list[Path]:

@@ -78,10 +78,11 @@ def refresh(sources: Iterable[Tensor]) -> None:
 
 def fingerprint(tensors: Iterable[Tensor]) -> Hashable:
     """Differs whenever something derived from these tensors may be out of date."""
-    return _refreshes, *(
+    states = [
         (weakref.ref(t.untyped_storage()), t.data_ptr(), _version(t), t.shape, t.stride(), t.dtype) for t in tensors
-    )
+    ]
+    return _refreshes, *states
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else tensor._version

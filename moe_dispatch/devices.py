@@ -86,6 +86,8 @@ def default_device() -> torch.device:
 def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
+    if device.index == torch.cuda.current_device():  # changing devices takes microseconds
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 

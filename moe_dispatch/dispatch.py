@@ -1,6 +1,9 @@
 """The way of one checked call: describe it, select a backend, get its prepared weights, launch."""
 
+import functools
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +16,7 @@ from .devices import Target, is_capturing, target_of
 from .elements import ELEMENTS
 from .errors import InvalidInputError, UnsupportedError, check_device, dtype_name
 from .formats import Format
+from .memo import Memo
 from .problem import Call, Problem
 from .readiness import make_ready
 from .selection import Preference, choose, parse_request
@@ -35,6 +39,7 @@ def output_shape(hidden: Tensor, topk_ids: Tensor, shared: int, combine: bool) -
 
 def describe(
     weights: ExpertWeights,
+    memo: Memo,
     options: Options,
     target: Target,
     dtype: torch.dtype,
@@ -42,18 +47,54 @@ def describe(
     k: int,
     capturing: bool = False,
 ) -> Problem:
-    scheme = weights._scheme(options.quant)
-    if scheme is None and dtype != weights.dtype:
+    quant, _, scaling_factor, expert_map, weight_on_input, combine = options
+    # Anything but a name is refused by `_describe_layer`, and may not even be hashable.
+    layer = memo.facts.get((quant, target)) if quant is None or isinstance(quant, str) else None
+    if layer is None:
+        layer = memo.facts[quant, target] = _describe_layer(weights, quant, target)
+    all_experts = None if expert_map is None else expert_map.shape[0]
+    return _describe_call(
+        layer, dtype, tokens, k, all_experts, scaling_factor != 1, weight_on_input, combine, capturing
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe_call(
+    layer: Problem,
+    dtype: torch.dtype,
+    tokens: int,
+    k: int,
+    all_experts: int | None,
+    scaled: bool,
+    weight_on_input: bool,
+    combine: bool,
+    capturing: bool,
+) -> Problem:
+    if layer.format is None and dtype != layer.dtype:
         raise InvalidInputError(
-            f"hidden is {dtype_name(dtype)} but the weights are {dtype_name(weights.dtype)}; cast one to the other"
+            f"hidden is {dtype_name(dtype)} but the weights are {dtype_name(layer.dtype)}; cast one to the other"
         )
-    held, hidden, intermediate = weights.w2.shape
-    routed = held - weights.shared if options.expert_map is None else len(options.expert_map)
+    routed = layer.experts if all_experts is None else all_experts
     if not 1 <= k <= routed:
         raise InvalidInputError(
             f"topk must choose k = 1 to {routed} experts a token, got {k}; "
             "for weights that hold only some of a layer's experts, pass expert_map"
         )
+    features = {
+        "scaling_factor": scaled,
+        "expert_map": all_experts is not None,
+        "weight_on_input": weight_on_input,
+        "uncombined": not combine,
+        "graph_capture": capturing,
+    }
+    used = layer.features | _those_that_hold(features)
+    return replace(layer, dtype=dtype, tokens=tokens, k=k, all_experts=all_experts, features=used)
+
+
+def _describe_layer(weights: ExpertWeights, quant: str | None, target: Target) -> Problem:
+    """The problem of the smallest plain call."""
+    scheme = weights._scheme(quant)
+    held, hidden, intermediate = weights.w2.shape
     converting = scheme.weights if scheme and not weights.format else None
     if converting:
         converting._check_packable(hidden, intermediate)
@@ -71,11 +112,6 @@ def describe(
         "ungated": not weights._is_gated(),
         "modified_activation": activation and activation.is_modified,
         "callable_activation": activation is None,
-        "scaling_factor": options.routed_scaling_factor != 1,
-        "expert_map": options.expert_map is not None,
-        "weight_on_input": options.weight_on_input,
-        "uncombined": not options.combine,
-        "graph_capture": capturing,
         "static_scales": static,
         "zero_points": weights._has_zero_points(),
     }
@@ -86,11 +122,11 @@ def describe(
         "input_scales": static,
         "clamps_only_inputs": activation and not (activation.gate_cap or activation.up_cap or activation.clamp_after),
     }
-    return Problem(
+    layer = Problem(
         target=target,
-        dtype=dtype,
-        tokens=tokens,
-        k=k,
+        dtype=weights.dtype,
+        tokens=1,
+        k=1,
         experts=held - weights.shared,
         shared=weights.shared,
         hidden=hidden,
@@ -98,10 +134,20 @@ def describe(
         format=converting or weights.format,
         activation_format=activation_format,
         activation=activation,
-        features=frozenset(name for name, used in features.items() if used),
-        conditions=frozenset(name for name, holds in conditions.items() if holds),
-        all_experts=None if options.expert_map is None else routed,
+        features=_those_that_hold(features),
+        conditions=_those_that_hold(conditions),
     )
+    return _first_seen(layer)
+
+
+@functools.lru_cache(maxsize=256)
+def _first_seen(layer: Problem) -> Problem:
+    """One object for all of a model's layers, which caches then find without comparing fields."""
+    return layer
+
+
+def _those_that_hold(facts: Mapping[str, object]) -> frozenset[str]:
+    return frozenset(name for name, holds in facts.items() if holds)
 
 
 def _has_aligned_rows(weights: ExpertWeights, converting: Format | None) -> bool:
@@ -119,50 +165,56 @@ def _has_aligned_rows(weights: ExpertWeights, converting: Format | None) -> bool
 def execute(
     hidden: Tensor,
     weights: ExpertWeights,
+    memo: Memo,
     topk_weights: Tensor,
     topk_ids: Tensor,
     options: Options,
     out: Tensor | None = None,
 ) -> Tensor:
+    if hidden.is_cuda and hidden.get_device() != torch.cuda.current_device():
+        with torch.cuda.device_of(hidden):
+            return execute(hidden, weights, memo, topk_weights, topk_ids, options, out)
+
     device, width, k, expert_map = hidden.device, hidden.shape[-1], topk_ids.shape[-1], options.expert_map
     if expert_map is not None:
         check_device("expert_map", expert_map.device, "hidden", device)
-    tokens, capturing = hidden.numel() // width, is_capturing(device)
-    problem = describe(weights, options, target_of(device), hidden.dtype, tokens, k, capturing)
+    tokens = hidden.numel() // width
+    problem = describe(weights, memo, options, target_of(device), hidden.dtype, tokens, k, is_capturing(device))
     request = parse_request(options.backend)
     launches = tokens and not hidden.is_meta
     if not launches:
         choose(problem, request)  # it is refused as a full batch would be
 
-    if out is not None and _can_write_directly(out, hidden, (topk_weights, topk_ids, *weights._tensors())):
+    rows = hidden.contiguous()
+    if out is not None and _can_write_directly(out, hidden, (topk_weights, topk_ids, *memo.tensors)):
         result = out
         torch.autograd.graph.increment_version(out)  # torch does not see a kernel's writes
+    elif options.combine:
+        result = torch.empty_like(rows, memory_format=torch.contiguous_format)  # faster than new_empty
     else:
         result = hidden.new_empty(output_shape(hidden, topk_ids, weights.shared, options.combine))
 
     if launches:
-        with torch.cuda.device_of(hidden):
-            backend, prepared = make_ready(weights, problem, request)
-            wait_for_derived(device)
-            if os.environ.get("MOE_DISPATCH_CHECK", "0") not in ("", "0"):
-                _check_values(weights, topk_ids, expert_map, problem)
-            call = Call(
-                problem=problem,
-                hidden=_as_rows(hidden),
-                topk_weights=_as_rows(topk_weights),
-                topk_ids=_as_rows(topk_ids),
-                expert_map=None if expert_map is None else expert_map.contiguous(),
-                routed_scaling_factor=options.routed_scaling_factor,
-                weight_on_input=options.weight_on_input,
-                combine=options.combine,
-                out=_as_rows(result) if options.combine else result.view(tokens, -1, width),
-            )
-            backend.run(prepared, call)
+        backend, prepared = make_ready(weights, memo, problem, request)
+        wait_for_derived(device)
+        if os.environ.get("MOE_DISPATCH_CHECK", "0") not in ("", "0"):
+            _check_values(weights, topk_ids, expert_map, problem)
+        call = Call(
+            problem=problem,
+            hidden=_as_rows(rows),
+            topk_weights=_as_rows(topk_weights.contiguous()),
+            topk_ids=_as_rows(topk_ids.contiguous()),
+            expert_map=None if expert_map is None else expert_map.contiguous(),
+            routed_scaling_factor=options.routed_scaling_factor,
+            weight_on_input=options.weight_on_input,
+            combine=options.combine,
+            out=_as_rows(result) if options.combine else result.view(tokens, -1, width),
+        )
+        backend.run(prepared, call)
     return result if out is None or out is result else out.copy_(result)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    tensor = tensor.contiguous()
     return tensor if tensor.dim() == 2 else tensor.view(-1, tensor.shape[-1])
 
 

@@ -10,6 +10,7 @@ from .devices import find_target, is_capturing, target_of
 from .dispatch import Options, describe, execute, output_shape
 from .errors import InvalidInputError, UnsupportedError, check_count, check_dtype, check_expert_map, check_number
 from .gradients import forward_only, needs_grad
+from .memo import memo_of
 from .quantized import Matrices
 from .readiness import make_ready
 from .selection import Decision, Preference, decide, notes_on, parse_request, reconsider
@@ -47,13 +48,13 @@ def run(
     if out is not None:
         arguments.check_out(out, output_shape(hidden, topk_ids, weights.shared, combine), hidden)
 
-    batch = (hidden, weights, topk_weights, topk_ids, options)
     if torch.compiler.is_compiling():
-        result = compiled.run(*batch)
-    elif tracked := needs_grad(hidden, topk_weights, out, *weights._tensors()):
-        result = forward_only(lambda: execute(*batch), tracked)
+        result = compiled.run(hidden, weights, topk_weights, topk_ids, options)
     else:
-        return execute(*batch, out)
+        batch = (hidden, weights, memo := memo_of(weights), topk_weights, topk_ids, options)
+        if not (tracked := needs_grad(hidden, topk_weights, out, *memo.tensors)):
+            return execute(*batch, out)
+        result = forward_only(lambda: execute(*batch), tracked)
     return result if out is None else out.copy_(result)
 
 
@@ -82,7 +83,7 @@ def explain(
     check_dtype("dtype", dtype or weights.dtype)
     options = _options(weights, quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
     target = find_target(weights.device if device is None else device)
-    problem = describe(weights, options, target, dtype or weights.dtype, tokens, k)
+    problem = describe(weights, memo_of(weights), options, target, dtype or weights.dtype, tokens, k)
     decision = decide(problem, parse_request(backend))
     return replace(decision, rejected=dict(decision.rejected), notes=notes_on(decision))
 
@@ -92,15 +93,14 @@ def prepare(weights: ExpertWeights, backend: Preference) -> ExpertWeights:
         raise InvalidInputError("weights on the meta device can be explained, but not prepared; load them first")
     if is_capturing(weights.device):
         raise UnsupportedError("prepare() checks and builds, so call it before CUDA graph capture")
-    plain = describe(
-        weights, Options(expert_map=weights.expert_map), target_of(weights.device), weights.dtype, tokens=1, k=1
-    )
-    request = replace(parse_request(backend), may_compile=True)
+    memo, options = memo_of(weights), Options(expert_map=weights.expert_map)
+    plain = describe(weights, memo, options, target_of(weights.device), weights.dtype, tokens=1, k=1)
+    request = parse_request(backend)._replace(may_compile=True)
     arguments.check_scales(weights)
     reconsider()  # another process may have built something
     with torch.no_grad(), torch.cuda.device_of(weights._tensors()[0]):
         batches = (replace(plain, tokens=tokens) for tokens in winners.turning_points(plain))
-        ready = dict(make_ready(weights, problem, request) for problem in batches)
+        ready = dict(make_ready(weights, memo, problem, request) for problem in batches)
         for chosen, prepared in ready.items():
             chosen.build(prepared, plain)
         if weights._layout_owner() not in (None, *(backend.name for backend in ready)):

@@ -59,6 +59,10 @@ class Problem:
     conditions: frozenset[str] = frozenset()  # those that hold
     all_experts: int | None = None  # routed, wherever they are held; None if all are here
 
+    def __hash__(self) -> int:
+        """Every call looks its problem up, and the fields left out are slow to hash."""
+        return hash((self.tokens, self.k, self.experts, self.hidden, self.intermediate, self.features))
+
     def __str__(self) -> str:
         shared = f"+{self.shared}" if self.shared else ""
         sizes = f"T={self.tokens} K={self.k} E={self.experts}{shared} H={self.hidden} I={self.intermediate}"

@@ -10,6 +10,7 @@ from . import registry
 from .capabilities import Backend
 from .derived import wait_for_derived
 from .errors import BuildError, UnsupportedError
+from .memo import Memo
 from .problem import Call, Problem
 from .selection import Request, choose, reconsider, rule_out
 from .weights import ExpertWeights
@@ -23,7 +24,7 @@ TRIAL_TOLERANCE, TRIAL_TOLERANCE_IN_4_BITS = 2.0**-4, 2.0**-2
 _passed: "weakref.WeakKeyDictionary[torch.UntypedStorage, set[Backend]]" = weakref.WeakKeyDictionary()
 
 
-def make_ready(weights: ExpertWeights, problem: Problem, request: Request) -> tuple[Backend, Any]:
+def make_ready(weights: ExpertWeights, memo: Memo, problem: Problem, request: Request) -> tuple[Backend, Any]:
     """A backend and its prepared weights. Unless it was named, one that fails here gives way to the next."""
     target = problem.target
     while True:
@@ -33,7 +34,7 @@ def make_ready(weights: ExpertWeights, problem: Problem, request: Request) -> tu
                 _refuse_during_capture(problem, f"{backend.name} would have to be built")
                 backend.compile(target)
                 reconsider()
-            prepared = weights._prepared_for(backend, problem.format)
+            prepared = _prepared(weights, memo, backend, problem)
         except BuildError as error:
             if request.names:
                 raise
@@ -45,11 +46,18 @@ def make_ready(weights: ExpertWeights, problem: Problem, request: Request) -> tu
         passed = _passed.setdefault(weights._tensors()[-1].untyped_storage(), set())
         if backend not in passed:
             _refuse_during_capture(problem, f"{backend.name} would have to be checked against the reference")
-            if fault := _try_out(backend, prepared, weights, problem):
+            if fault := _try_out(backend, prepared, weights, memo, problem):
                 rule_out(backend, target, f"failed its check against the reference on {target.architecture}: {fault}")
                 continue
             passed.add(backend)
         return backend, prepared
+
+
+def _prepared(weights: ExpertWeights, memo: Memo, backend: Backend, problem: Problem) -> Any:
+    key = (backend.name, problem.format)
+    if key not in memo.prepared:
+        memo.prepared[key] = weights._prepared_for(backend, problem.format)
+    return memo.prepared[key]
 
 
 def _refuse_during_capture(problem: Problem, what: str) -> None:
@@ -60,7 +68,7 @@ def _refuse_during_capture(problem: Problem, what: str) -> None:
 
 
 @torch.no_grad()
-def _try_out(backend: Backend, prepared: Any, weights: ExpertWeights, problem: Problem) -> str | None:
+def _try_out(backend: Backend, prepared: Any, weights: ExpertWeights, memo: Memo, problem: Problem) -> str | None:
     """What is wrong with the backend's results on these weights, if anything. Synchronizes."""
     reference = registry.installed().backends["torch"]
     for tokens in TRIAL_BATCHES:
@@ -69,7 +77,7 @@ def _try_out(backend: Backend, prepared: Any, weights: ExpertWeights, problem: P
         tolerance = TRIAL_TOLERANCE_IN_4_BITS if rounding and rounding.element == "e2m1" else TRIAL_TOLERANCE
         as_rounded = replace(call.problem, activation_format=rounding)
         wanted = replace(call, problem=as_rounded, out=torch.empty_like(call.out))
-        for_reference = weights._prepared_for(reference, problem.format)
+        for_reference = _prepared(weights, memo, reference, problem)
         wait_for_derived(weights.device)
         reference.run(for_reference, wanted)
         try:

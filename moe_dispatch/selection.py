@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from . import configs, registry, winners
 from .capabilities import Backend, device_objections, objections
@@ -37,8 +38,7 @@ class Decision:
         return "\n".join([*lines, *self.notes])
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """The backends that the caller named, in order, and where."""
 
     names: tuple[str, ...] = ()
@@ -46,10 +46,13 @@ class Request:
     may_compile: bool = False  # even if none is named
 
 
+AUTOMATIC = Request()
+
+
 def parse_request(backend: Preference) -> Request:
     if backend is None:
         text = os.environ.get(VARIABLE, "")
-        return _parse_names(text, VARIABLE, registry.installed()) if text.strip() else Request()
+        return _parse_names(text, VARIABLE, registry.installed()) if text.strip() else AUTOMATIC
     if isinstance(backend, list | tuple) and all(isinstance(name, str) for name in backend):
         backend = ",".join(backend)
     if not isinstance(backend, str):
@@ -68,7 +71,7 @@ def _parse_names(text: str, source: str, installed: registry.Registry) -> Reques
 
 
 def decide(problem: Problem, request: Request) -> Decision:
-    return _decide(problem, request, registry.installed(), os.environ.get(configs.VARIABLE, ""))
+    return _decide(problem, request, registry.installed(), configs.config_dir())
 
 
 def choose(problem: Problem, request: Request) -> Backend:

@@ -1,7 +1,7 @@
 """The experts of one layer."""
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .activations import Activation
-from .derived import derived, fingerprint, not_kept, refresh
+from .derived import derived, not_kept, refresh
 from .devices import find_device
 from .errors import InvalidInputError, check_dtype
 from .formats import Format
+from .memo import Memo
 from .quantized import Layout, Matrices, QuantizedTensor, format_of, layout_of, quantize, take_rows
 from .schemes import SCHEMES, Scheme, find_scheme
 from .sharding import shard
@@ -75,12 +76,20 @@ class ExpertWeights:
         self.shared = shared
         self.input_scales = tuple(input_scales) if isinstance(input_scales, list) else input_scales
         self.expert_map = expert_map
-        self._memo: tuple[Hashable, dict[Hashable, Any]] = (None, {})
+        self._memo: Memo | None = None
         self._made_in_graph = torch.compiler.is_compiling()
         check_weights(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_memo": (None, {})}
+        return vars(self) | {"_memo": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _memo=None)
+
+    def __copy__(self) -> "ExpertWeights":  # several times faster than the default, which calls may wait for
+        twin = object.__new__(type(self))
+        twin.__setstate__(vars(self))
+        return twin
 
     def __repr__(self) -> str:
         experts, hidden, intermediate = self.w2.shape
@@ -191,19 +200,12 @@ class ExpertWeights:
         raise InvalidInputError(f"activation must turn {list(joined.shape)} into {list(up.shape)}, but gave {shape}")
 
     def _prepared_for(self, backend: "Backend", format: Format | None) -> Any:
-        """The backend's view of these weights in `format`; kept with this object until one of its tensors changes."""
-        state = (fingerprint(self._tensors()), self.activation, self.interleaved, self.shared)
-        if self._memo[0] != state:
-            check_weights(self)
-            self._memo = (state, {})
-        memo, key = self._memo[1], (backend.name, format)
-        if key not in memo:
-            # A backend may keep what it is given. Were that `self`, only the cycle collector could free the weights.
-            given = self._quantized(format) if format and not self.format else copy.copy(self)
-            # The reference reads by `decode`, which undoes a layout one expert at a time.
-            readable = self._layout_owner() in (None, backend.name) or backend.name == "torch"
-            memo[key] = backend.prepare(given if readable else given._restored())
-        return memo[key]
+        """The backend's view of these weights in `format`."""
+        # A backend may keep what it is given. Were that `self`, only the cycle collector could free the weights.
+        given = self._quantized(format) if format and not self.format else copy.copy(self)
+        # The reference reads by `decode`, which undoes a layout one expert at a time.
+        readable = self._layout_owner() in (None, backend.name) or backend.name == "torch"
+        return backend.prepare(given if readable else given._restored())
 
     def _layout_owner(self) -> str | None:
         """The backend whose own layout these weights are in."""

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,7 +53,7 @@ def find(problem: Problem, user_folder: str) -> Winner | None:
 
 def turning_points(problem: Problem) -> list[int]:
     """Token counts that between them meet every winner of this layer."""
-    for _, entry in _entries_for(problem, os.environ.get(configs.VARIABLE, "")):
+    for _, entry in _entries_for(problem, configs.config_dir()):
         return [1, *(math.floor(rows * problem.tokens / _rows(problem, entry)) + 1 for rows in entry.turns)]
     return [1]
 

@@ -141,3 +141,27 @@ def test_copies_and_pickles_after_a_run(backend):
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for weights in (loaded, copy.deepcopy(case.weights), case.weights.quantize("fp8").to("cpu").to(DEVICE)):
         assert same_bits(case.but(weights=weights).run(backend), wanted)
+
+
+def test_what_is_known_of_weights_follows_every_attribute():
+    """A new object on the same tensors shares what is known only if it gives them the same meaning."""
+    case = make_case(hidden=256, intermediate=128, bias=True)
+    w13, w2, bias = case.weights.w13, case.weights.w2, case.weights.bias2
+    for options in (
+        {},
+        {"bias13": bias},
+        {"bias2": bias},
+        {"shared": 1},
+        {"interleaved": True},
+        {"activation": "gelu"},
+    ):
+        check(case.but(weights=ExpertWeights(w13, w2, **options), ids=case.ids % 3), "torch")
+
+    packed = case.weights.quantize("int8")
+    assert case.but(weights=packed).explain("torch").activation_format is not None
+    assert case.but(weights=packed.quantize("w8a16")).explain("torch").activation_format is None
+
+    check(case, "torch")
+    bias.transpose_(0, 1)
+    with pytest.raises(moe_dispatch.InvalidInputError, match="bias2 must be"):
+        case.run("torch")
