@@ -1,6 +1,6 @@
 """A kernel launch as a value, so that it can be started or only compiled."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
@@ -34,6 +34,11 @@ class Launch(NamedTuple):
             launch_pdl=overlap,
             enable_fp_fusion=True,  # Triton 3.9 warns unless it is named
         )
+
+
+def pointers(*tensors: torch.Tensor | None) -> Hashable:
+    """All that Triton compiles for in these arguments."""
+    return tuple([None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors])
 
 
 def constants(*values: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """The launches that make up one call."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,11 +15,14 @@ from ..common.kernels.slots import Slots
 from ..common.kernels.sort import Sorted
 from ..common.launch import Launch, compile_all, constants
 from ..common.sizes import ACTIVATION_GROUP, blocks
-from . import plan, strips, tiles
+from . import hardware, plan, tiles
 from .kernels import grouped, matmul, vector
+from .kernels.operands import Matrices
+from .plan import Striping, Tiling
 from .projection import Weights, descriptor
-from .strips import Strip
 from .tiles import Step, Tile
+
+_form_of = functools.lru_cache(maxsize=64)(steps.form_of)
 
 
 class Layer:
@@ -28,7 +32,8 @@ class Layer:
         gate, up, down = weights.projections()
         self.gate, self.up, self.down = Weights(gate) if gate else None, Weights(up), Weights(down)
         assert isinstance(weights.activation, Activation)
-        self.form = steps.form_of(weights.activation)
+        self.form = _form_of(weights.activation)
+        self._matrices: dict[str, tuple[Matrices | None, Matrices, Matrices]] = {}
 
     def run(self, call: Call) -> None:
         for launch in self.launches(call):
@@ -39,31 +44,33 @@ class Layer:
         compile_all(self.launches, problem, (*table.up, *table.down) if table else ())
 
     def launches(self, call: Call) -> Iterator[Launch]:
+        for _, _, launches in self._chunks(call):
+            yield from launches
+
+    def _chunks(self, call: Call) -> Iterator[tuple[Call, Striping | Tiling, Iterable[Launch]]]:
         if plan.is_tiny(call.problem):
-            yield from self.vector_launches(
-                call,
-                strips.by_formula(call.problem, "up", self.up.is_transposed),
-                strips.by_formula(call.problem, "down", self.down.is_transposed),
-            )
+            striping = plan.striping(call.problem, self.up.layout.is_transposed, self.down.layout.is_transposed)
+            yield call, striping, self.vector_launches(call, striping)
         else:
             for chunk in call.chunks(plan.chunk_tokens(call.problem)):
                 tiling = plan.tiling(chunk.problem)
-                yield from self.grouped_launches(chunk, tiling.up, tiling.down)
+                yield chunk, tiling, self.grouped_launches(chunk, tiling.up, tiling.down)
 
-    def vector_launches(self, call: Call, up_strip: Strip, down_strip: Strip) -> Iterator[Launch]:
-        problem, slots = call.problem, steps.slots_of(call)
-        count, target = problem.tokens * problem.slots_per_token, problem.target
+    def vector_launches(self, call: Call, striping: Striping) -> tuple[Launch, Launch]:
+        problem, slots, (gate, up, down) = call.problem, steps.slots_of(call), self._operands(call.problem)
+        count, terms = problem.tokens * slots.per_token, slots.per_token if call.combine else 1
         wide_enough = torch.float32 if problem.dtype == torch.float16 else problem.dtype  # fp16 ends at 65504
-        activated = call.hidden.new_empty((count, problem.intermediate), dtype=wide_enough)
+        activated = call.hidden.new_empty(count, problem.intermediate, dtype=wide_enough)
 
-        gate = self.gate.matrices(target) if self.gate else None
-        arguments = (call.hidden, self.up.matrices(target), gate, activated, slots, self.form, _strip(up_strip))
-        yield Launch(vector.vector_up, (blocks(problem.intermediate, up_strip.n), count), arguments, up_strip.warps)
-
-        terms = problem.slots_per_token if call.combine else 1
-        grid = (blocks(problem.hidden, down_strip.n), count // terms)
-        operands = (activated, self.down.matrices(target), call.out, slots, terms, _strip(down_strip))
-        yield Launch(vector.vector_down, grid, operands, down_strip.warps)
+        up_strip, down_strip = _strips(striping)
+        up_grid = (blocks(problem.intermediate, striping.up.n), count)
+        down_grid = (blocks(problem.hidden, striping.down.n), count // terms)
+        up_arguments = (call.hidden, up, gate, activated, slots, self.form, up_strip)
+        down_arguments = (activated, down, call.out, slots, terms, down_strip)
+        return (
+            Launch(vector.vector_up, up_grid, up_arguments, striping.up.warps),
+            Launch(vector.vector_down, down_grid, down_arguments, striping.down.warps),
+        )
 
     def grouped_launches(self, call: Call, up_tile: Tile, down_tile: Tile) -> Iterator[Launch]:
         problem, slots, new = call.problem, steps.slots_of(call), call.hidden.new_empty
@@ -89,26 +96,29 @@ class Layer:
         yield steps.finalize(rows, call.out, slots, None, call.combine)
 
     def _up(self, problem: Problem, tile: Tile, hidden: Rows, out: Rows, slots: Slots, order: Sorted) -> Launch:
-        grid, shape = _cut(problem, tile, "up")
-        operands = []
-        for weights in (self.up, self.gate):
-            tma = (
-                descriptor(weights.data, [1, shape.N.value, tile.k // weights.per_item])
-                if weights and tile.tma
-                else None
-            )
-            operands += [weights.matrices(problem.target) if weights else None, tma]
-        arguments = (hidden, *operands, out, slots, order, self.form, shape)
+        (grid, shape), (gate, up, _) = _cut(problem, tile, "up"), self._operands(problem)
+        up_tma, gate_tma = (
+            w.descriptor(shape.N.value, tile.k) if w and tile.tma else None for w in (self.up, self.gate)
+        )
+        arguments = (hidden, up, up_tma, gate, gate_tma, out, slots, order, self.form, shape)
         return Launch(grouped.grouped_up, grid, arguments, tile.warps, tile.stages)
 
     def _down(self, problem: Problem, tile: Tile, activated: Rows, out: Tensor, order: Sorted) -> Launch:
-        grid, shape = _cut(problem, tile, "down")
+        (grid, shape), (_, _, down) = _cut(problem, tile, "down"), self._operands(problem)
         rows_tma = descriptor(activated.data, [tile.m, tile.k]) if tile.tma else None
-        weights_tma = descriptor(self.down.data, [1, tile.n, tile.k // self.down.per_item]) if tile.tma else None
-        arguments = (activated, rows_tma, self.down.matrices(problem.target), weights_tma, out, order, shape)
+        down_tma = self.down.descriptor(tile.n, tile.k) if tile.tma else None
+        arguments = (activated, rows_tma, down, down_tma, out, order, shape)
         return Launch(grouped.grouped_down, grid, arguments, tile.warps, tile.stages)
 
+    def _operands(self, problem: Problem) -> tuple[Matrices | None, Matrices, Matrices]:
+        if (architecture := problem.target.architecture) not in self._matrices:
+            has_fp8 = hardware.has_fp8(problem.target)
+            gate = self.gate.matrices(has_fp8) if self.gate else None
+            self._matrices[architecture] = (gate, self.up.matrices(has_fp8), self.down.matrices(has_fp8))
+        return self._matrices[architecture]
 
+
+@functools.lru_cache(maxsize=4096)
 def _cut(problem: Problem, tile: Tile, step: Step) -> tuple[tuple[int], matmul.Tile]:
     """A grid large enough for any routing, since the counts stay on the device, and the tile as kernels take it."""
     count = problem.tokens * problem.slots_per_token
@@ -120,5 +130,6 @@ def _cut(problem: Problem, tile: Tile, step: Step) -> tuple[tuple[int], matmul.T
     return (row_blocks * columns,), shape
 
 
-def _strip(strip: Strip) -> vector.Strip:
-    return vector.Strip(*constants(strip.n, strip.k, strip.run, strip.stages))
+@functools.lru_cache(maxsize=1024)
+def _strips(striping: Striping) -> list[vector.Strip]:
+    return [vector.Strip(*constants(s.n, s.k, s.run, s.stages)) for s in (striping.up, striping.down)]

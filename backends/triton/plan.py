@@ -1,22 +1,29 @@
 """Which kernels a problem takes, and with which tiles. Pure, so `explain` can ask about a card that isn't here."""
 
 import functools
-import os
 from dataclasses import dataclass
 
-from moe_dispatch.backend import Problem
+from moe_dispatch.backend import Problem, config_dir
 
 from ..common.sizes import tokens_that_fit
-from . import tables, tiles
+from . import strips, tables, tiles
+from .strips import Strip
 from .tiles import Tile
 
 MOST_VECTOR_SLOTS = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tiling:
     up: Tile
     down: Tile
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
+class Striping:
+    up: Strip
+    down: Strip
     source: str
 
 
@@ -37,11 +44,11 @@ def chunk_tokens(problem: Problem) -> int:
 
 
 def find_table(problem: Problem) -> tables.Table | None:
-    return tables.find(tables.file_name(problem), os.environ.get(tables.VARIABLE, ""))
+    return tables.find(tables.file_name(problem), config_dir())
 
 
 def tiling(problem: Problem) -> Tiling:
-    return _tiling(problem, os.environ.get(tables.VARIABLE, ""))
+    return _tiling(problem, config_dir())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,6 +59,15 @@ def _tiling(problem: Problem, user_folder: str) -> Tiling:
         up, down = tiles.by_formula(problem, "up"), tiles.by_formula(problem, "down")
     source = str(table.path) if table else "the formula"
     return Tiling(tiles.legalize(up, problem, "up"), tiles.legalize(down, problem, "down"), source)
+
+
+@functools.lru_cache(maxsize=1024)
+def striping(problem: Problem, up_is_transposed: bool, down_is_transposed: bool) -> Striping:
+    up, down = (
+        strips.by_formula(problem, "up", up_is_transposed),
+        strips.by_formula(problem, "down", down_is_transposed),
+    )
+    return Striping(up, down, "the formula")
 
 
 def describe(problem: Problem) -> list[str]:

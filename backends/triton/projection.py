@@ -1,13 +1,18 @@
 """One projection's weights, in the forms that kernels take."""
 
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_dispatch.backend import Projection, Target
+from moe_dispatch import Format
+from moe_dispatch.backend import Projection
 
-from ..common.launch import constants
-from . import hardware
+from ..common.launch import constants, pointers
 from .kernels.operands import Matrices, Strided
 
 
@@ -15,25 +20,50 @@ class Weights:
     """Views only: the kernels read the caller's tensors where they are."""
 
     def __init__(self, projection: Projection) -> None:
-        weight = projection.weight
-        _, outputs, inputs = weight.shape
-        format, grids = None, list[Tensor | None]([None] * 3)
+        weight, bias = projection.weight, projection.bias
+        self._tensors: tuple[Tensor | None, ...]
         if isinstance(weight, Tensor):
-            self.data = weight.detach()
+            self.data, format = weight.detach() if weight.requires_grad else weight, None
+            self._tensors = (self.data, None, None, None, bias)
         else:
             self.data, format = weight.data, weight.format
-            grids = [weight.scales, weight.zero_points, weight.global_scales]
-        self.per_item, self.is_transposed = inputs // self.data.shape[2], self.data.stride(2) > self.data.stride(1)
-        self._tensors = (self.data, *grids, projection.bias)
-        block = format.block_of(outputs, inputs) if format else (outputs, inputs)
-        kinds = (format.element, format.scale) if format else ("float", "float")
-        self._facts = constants(outputs, inputs, *block, *kinds, self.per_item)
-        self._matrices: dict[bool, Matrices] = {}
+            self._tensors = (self.data, weight.scales, weight.zero_points, weight.global_scales, bias)
+        strides = [None if tensor is None else tensor.stride() for tensor in self._tensors]
+        self.layout = _layout(weight.shape, self.data.shape[2], format, pointers(*self._tensors), *strides)
+        self._descriptors: dict[tuple[int, int], TensorDescriptor | None] = {}
 
-    def matrices(self, target: Target) -> Matrices:
-        if (has_fp8 := hardware.has_fp8(target)) not in self._matrices:
-            self._matrices[has_fp8] = Matrices._make([*(_strided(t, has_fp8) for t in self._tensors), *self._facts])
-        return self._matrices[has_fp8]
+    def descriptor(self, rows: int, columns: int) -> TensorDescriptor | None:
+        if (rows, columns) not in self._descriptors:
+            self._descriptors[rows, columns] = descriptor(self.data, [1, rows, columns // self.layout.per_item])
+        return self._descriptors[rows, columns]
+
+    def matrices(self, has_fp8: bool) -> Matrices:
+        parts = zip(self._tensors, self.layout.strides, strict=True)
+        strided = [None if part is None else Strided(_typed(part, has_fp8), *strides) for part, strides in parts]
+        return Matrices._make(strided + self.layout.sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All that kernels are compiled for in a projection. Those that are alike share one, so it hashes quickly."""
+
+    per_item: int
+    is_transposed: bool
+    strides: list[list[Any]]
+    sizes: list[Any]
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: torch.Size, items: int, format: Format | None, pointers: Hashable, *strides: Any) -> Layout:
+    _, outputs, inputs = shape
+    block = format.block_of(outputs, inputs) if format else (outputs, inputs)
+    kinds = (format.element, format.scale) if format else ("float", "float")
+    return Layout(
+        per_item=inputs // items,
+        is_transposed=strides[0][2] > strides[0][1],
+        strides=[constants(*(*of_part, 0, 0)[:3]) if of_part else [] for of_part in strides],
+        sizes=constants(outputs, inputs, *block, *kinds, inputs // items),
+    )
 
 
 def descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor | None:
@@ -43,9 +73,6 @@ def descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor | None:
     return TensorDescriptor.from_tensor(tensor, block) if aligned and inner == 1 else None
 
 
-def _strided(tensor: Tensor | None, has_fp8: bool) -> Strided | None:
-    if tensor is None:
-        return None
-    if tensor.dtype == torch.float8_e8m0fnu or (tensor.dtype == torch.float8_e4m3fn and not has_fp8):
-        tensor = tensor.view(torch.uint8)
-    return Strided(tensor, *constants(*(*tensor.stride(), 0, 0)[:3]))
+def _typed(tensor: Tensor, has_fp8: bool) -> Tensor:
+    has_no_type = tensor.dtype == torch.float8_e8m0fnu or (not has_fp8 and tensor.dtype == torch.float8_e4m3fn)
+    return tensor.view(torch.uint8) if has_no_type else tensor

@@ -1,5 +1,7 @@
 """Launches the routing kernel."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from .kernels import route as kernel
 
 
 def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty((len(logits), rule.k), dtype=torch.float32)
+    weights = logits.new_empty((logits.shape[0], rule.k), dtype=torch.float32)
     ids = torch.empty_like(weights, dtype=torch.int32)
     route_launch(logits, bias, weights, ids, rule).start(rule.target)
     return weights, ids
@@ -19,9 +21,14 @@ def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tenso
 
 def route_launch(logits: Tensor, bias: Tensor | None, weights: Tensor, ids: Tensor, rule: RoutingRule) -> Launch:
     tokens, experts = logits.shape
+    arguments = (logits, bias, weights, ids, rule.routed_scaling_factor, _constants(rule, experts))
+    return Launch(kernel.route, (tokens,), arguments, warps=1)  # one warp reduces without barriers
+
+
+@functools.lru_cache(maxsize=256)
+def _constants(rule: RoutingRule, experts: int) -> kernel.Rule:
     groups = rule.groups or 1
     size = experts // groups
     layout = constants(groups, padded(groups), size, padded(size), rule.top_groups or 1)
     options = constants(rule.k, rule.scoring, rule.renormalize, rule.softcap)
-    arguments = (logits, bias, weights, ids, rule.routed_scaling_factor, kernel.Rule(*layout, *options))
-    return Launch(kernel.route, (tokens,), arguments, warps=1)  # one warp reduces without barriers
+    return kernel.Rule(*layout, *options)

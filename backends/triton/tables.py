@@ -14,9 +14,8 @@ import torch
 from moe_dispatch import InvalidInputError
 from moe_dispatch.backend import Problem, config_folders, read_config
 
-from .tiles import Tile
+from .tiles import Tile, is_packed
 
-VARIABLE = "MOE_DISPATCH_CONFIG_DIR"
 FORMAT_VERSION = 1
 SIZE_KEYS = {
     "BLOCK_SIZE_M": "m",
@@ -46,7 +45,7 @@ def nearest(tiles: dict[int, Tile], tokens: int) -> Tile:
 def file_name(problem: Problem) -> str:
     card = (problem.target.card or "").replace(" ", "_")
     name = f"E={problem.experts + problem.shared},N={problem.intermediate},device_name={card}"
-    if problem.format and problem.format.element in ("int4", "e2m1"):
+    if problem.format and is_packed(problem):
         kind = {"float": "int4_w4a16", "e4m3": "nvfp4", "e8m0": "mxfp4"}[problem.format.scale]
         name += f",dtype={kind}"
     elif problem.format and problem.format.element == "int8":
