@@ -1,5 +1,6 @@
 """A kernel launch as a value, so that it can be started or only compiled."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,10 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.compiler import CompiledKernel
 
 from moe_dispatch.backend import Call, Problem, Target
 
 from .sizes import LONGEST_BUILT_BATCH
+
+INTERPRETED = triton.knobs.runtime.interpret
 
 
 class Launch(NamedTuple):
@@ -34,6 +38,43 @@ class Launch(NamedTuple):
             launch_pdl=overlap,
             enable_fp_fusion=True,  # Triton 3.9 warns unless it is named
         )
+
+
+def start_all(launches: Iterable[Launch], target: Target, signature: Hashable) -> None:
+    """Starts launches. Once a signature is known it skips Triton's search for their binaries, which is slow.
+
+    signature: differs whenever the target or the launches' kernels, options, constants, integers or `pointers` do.
+    Tensors fresh from torch's allocator are always aligned, so their addresses need not count.
+    """
+    if INTERPRETED or _is_watched():
+        for launch in launches:
+            launch.start(target)
+        return
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    if known := _binaries(signature, device):
+        stream = driver.get_current_stream(device)
+        for launch, (binary, overlap) in zip(launches, known, strict=True):
+            (x, y, z), arguments = (*launch.grid, 1, 1)[:3], launch.arguments
+            # The last line of JITFunction.run, with None for the hooks and what they would be told.
+            binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, overlap)
+    else:
+        binaries, overlap = [launch.start(target) for launch in launches], has_dependent_launch(target)
+        if all(isinstance(binary, CompiledKernel) for binary in binaries):  # a hook may have stopped the compiler
+            known[:] = [(binary, overlap) for binary in binaries]
+
+
+@functools.lru_cache(maxsize=4096)
+def _binaries(signature: Hashable, device: int) -> list[tuple[CompiledKernel, bool]]:
+    return []
+
+
+def _is_watched() -> bool:
+    """Whether a profiler or a debugging mode needs launches to take Triton's own way."""
+    runtime = triton.knobs.runtime
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook  # chains, unless a user has replaced them
+    hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+    return bool(hooked or runtime.debug or triton.knobs.compilation.instrumentation_mode)
 
 
 def pointers(*tensors: torch.Tensor | None) -> Hashable:

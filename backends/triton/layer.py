@@ -13,7 +13,7 @@ from ..common import steps
 from ..common.kernels.rows import Rows
 from ..common.kernels.slots import Slots
 from ..common.kernels.sort import Sorted
-from ..common.launch import Launch, compile_all, constants
+from ..common.launch import Launch, compile_all, constants, pointers, start_all
 from ..common.sizes import ACTIVATION_GROUP, blocks
 from . import hardware, plan, tiles
 from .kernels import grouped, matmul, vector
@@ -33,11 +33,13 @@ class Layer:
         self.gate, self.up, self.down = Weights(gate) if gate else None, Weights(up), Weights(down)
         assert isinstance(weights.activation, Activation)
         self.form = _form_of(weights.activation)
+        self.layouts = (self.gate and self.gate.layout, self.up.layout, self.down.layout)
         self._matrices: dict[str, tuple[Matrices | None, Matrices, Matrices]] = {}
 
     def run(self, call: Call) -> None:
-        for launch in self.launches(call):
-            launch.start(call.problem.target)
+        for chunk, cut, launches in self._chunks(call):
+            tensors = pointers(chunk.hidden, chunk.topk_weights, chunk.topk_ids, chunk.expert_map, chunk.out)
+            start_all(launches, chunk.problem.target, (self.layouts, chunk.problem, cut, tensors))
 
     def build(self, problem: Problem) -> None:
         table = plan.find_table(problem)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_dispatch.backend import RoutingRule
 
-from ..common.launch import Launch, constants
+from ..common.launch import Launch, constants, pointers, start_all
 from ..common.sizes import padded
 from .kernels import route as kernel
 
@@ -15,7 +15,8 @@ from .kernels import route as kernel
 def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
     weights = logits.new_empty((logits.shape[0], rule.k), dtype=torch.float32)
     ids = torch.empty_like(weights, dtype=torch.int32)
-    route_launch(logits, bias, weights, ids, rule).start(rule.target)
+    signature = (rule, logits.shape[1], pointers(logits, bias))
+    start_all([route_launch(logits, bias, weights, ids, rule)], rule.target, signature)
     return weights, ids
 
 
