@@ -120,6 +120,7 @@ def _describe_layer(weights: ExpertWeights, quant: str | None, target: Target) -
         "unmixed_blocks": split or weights.format is None or not weights._splits_for(weights.format),
         "quantized_activations": activation_format is not None,
         "input_scales": static,
+        "bf16_scales": _scale_dtypes(weights, converting) == {torch.bfloat16},
         "clamps_only_inputs": activation and not (activation.gate_cap or activation.up_cap or activation.clamp_after),
     }
     layer = Problem(
@@ -148,6 +149,12 @@ def _first_seen(layer: Problem) -> Problem:
 
 def _those_that_hold(facts: Mapping[str, object]) -> frozenset[str]:
     return frozenset(name for name, holds in facts.items() if holds)
+
+
+def _scale_dtypes(weights: ExpertWeights, converting: Format | None) -> set[torch.dtype]:
+    if converting:
+        return {converting._converted_scale_dtype}
+    return {matrices.scales.dtype for matrices in weights._matrices() if not isinstance(matrices, Tensor)}
 
 
 def _has_aligned_rows(weights: ExpertWeights, converting: Format | None) -> bool:
