@@ -3,23 +3,16 @@ import zlib
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
-for variable in ("MOE_DISPATCH_BACKEND", "MOE_DISPATCH_CONFIG_DIR", "MOE_DISPATCH_CHECK"):
-    os.environ.pop(variable, None)
+os.environ.pop("MOE_DISPATCH_CONFIG_DIR", None)
 
-from moe_dispatch import registry  # noqa: E402
-from moe_dispatch.schemes import SCHEMES  # noqa: E402
-from tests.support import backends  # noqa: E402
+from moe_dispatch import registry
+from moe_dispatch.schemes import SCHEMES
+from tests.support import backends
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+pytest_plugins = ["moe_dispatch.testing.suite.fixtures"]
 
 
 def pytest_addoption(parser):
@@ -39,19 +32,17 @@ def has_its_turn(item):
     return names[zlib.crc32(item.name.replace(quant, "").encode()) % len(names)] == quant
 
 
+def is_wanted(item, every_format):
+    if item.get_closest_marker("spare_format"):  # each built-in backend takes one of the test's other formats
+        return every_format and item.function.__module__.startswith("moe_dispatch.")
+    return every_format or not item.get_closest_marker("in_turn") or has_its_turn(item)
+
+
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--every-format"):
-        items[:] = [item for item in items if not item.get_closest_marker("in_turn") or has_its_turn(item)]
+    items[:] = [item for item in items if is_wanted(item, config.getoption("--every-format"))]
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("granite") and not config.getoption("--granite"):
             item.add_marker(pytest.mark.skip(reason="downloads 2.7 GB; pass --granite"))
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 @pytest.fixture

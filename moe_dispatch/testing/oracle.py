@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_dispatch_backends.reference.layer import Rounding, run_layer
+# mypy knows that package only by the name of its folder.
+from moe_dispatch_backends.reference.layer import Rounding, run_layer  # type: ignore[import-not-found]
 
 from .. import arguments
 from ..dispatch import output_shape
@@ -78,7 +79,7 @@ def compare(
 
 
 @dataclass(frozen=True)
-class Nudged(Rounding):
+class Nudged(Rounding):  # type: ignore[misc]
     """Rounds the intermediate as if a backend's sums had all erred to one side."""
 
     format: Format

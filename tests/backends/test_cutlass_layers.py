@@ -14,12 +14,12 @@ import torch
 
 from moe_dispatch import Activation, Format
 from moe_dispatch.backend import Target
+from moe_dispatch.testing.cases import make_case
+from moe_dispatch.testing.suite.checks import check_accepted
 from moe_dispatch_backends import cutlass
 from moe_dispatch_backends.cutlass import blackwell, builder, hopper
 from moe_dispatch_backends.cutlass.layer import NativeLaunch
 from tests.support.backends import DEVICE, UNDER_TEST
-from tests.support.cases import make_case
-from tests.support.oracle import check_accepted
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the stand-ins read host memory")
 E4M3, FLOATS = torch.float8_e4m3fn, (torch.bfloat16, torch.float16, torch.float32)

@@ -12,11 +12,12 @@ import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights, InvalidInputError, UnsupportedError, devices, dispatch
 from moe_dispatch import derived as keeping
 from moe_dispatch.backend import Target
+from moe_dispatch.testing.cases import make_case, same_bits, uneven
+from moe_dispatch.testing.oracle import expected
+from moe_dispatch.testing.suite.checks import assert_within
 from moe_dispatch_backends.flashinfer import FlashinferFp4, layout, native
 from moe_dispatch_backends.reference import TorchBackend
 from tests.support.backends import DEVICE
-from tests.support.cases import make_case, same_bits, uneven
-from tests.support.oracle import assert_within, expected
 from tests.support.shards import shards_of
 
 if DEVICE.type != "cpu":

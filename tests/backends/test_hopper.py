@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from moe_dispatch import ExpertWeights
+from moe_dispatch.testing.cases import make_case, same_bits
+from moe_dispatch.testing.suite.checks import check_accepted
 from tests.support.backends import DEVICE, UNDER_TEST
-from tests.support.cases import make_case, same_bits
-from tests.support.oracle import check_accepted
 
 pytestmark = [
     pytest.mark.gpu,

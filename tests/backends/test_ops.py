@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from moe_dispatch import InvalidInputError, ops
+from moe_dispatch.testing.cases import make_case, normal, same_bits, uneven
+from moe_dispatch.testing.oracle import expected
+from moe_dispatch.testing.suite.checks import assert_within
 from moe_dispatch_backends.common import with_kernels, with_torch
 from tests.support.backends import DEVICE
-from tests.support.cases import make_case, normal, same_bits, uneven
-from tests.support.oracle import assert_within, expected
 
 ROUTINGS = {
     "plain": (37, 2, 4, 0, None),

@@ -6,10 +6,10 @@ from torch.nn import functional
 
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights, InvalidInputError, route
+from moe_dispatch.testing.cases import make_case, normal, same_bits
+from moe_dispatch.testing.suite.checks import assert_within
 from tests.support.backends import DEVICE
-from tests.support.cases import make_case, normal, same_bits
 from tests.support.models import first_block, tiny_model
-from tests.support.oracle import assert_within
 
 ROUTING = {
     "mixtral": {},

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_dispatch.testing.cases import make_case
+from moe_dispatch.testing.suite.checks import check, each_quant
 from moe_dispatch_backends.triton import hardware, plan, tables, tiles
 from moe_dispatch_backends.triton.tiles import Tile
 from tests.support import backends
-from tests.support.cases import each_quant, make_case
-from tests.support.oracle import check
 from tests.support.tiles import FOREIGN, shipped
 
 pytestmark = pytest.mark.usefixtures("all_backends")

@@ -9,11 +9,11 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moe_dispatch
 from moe_dispatch import Format, load
+from moe_dispatch.testing.cases import Case, make_topk, normal
+from moe_dispatch.testing.suite.checks import check
 from tests.checkpoints import writers
 from tests.checkpoints.writers import BLOCK, PROJECTIONS, E, H, I, compressed
 from tests.support.backends import DEVICE
-from tests.support.cases import Case, make_topk, normal
-from tests.support.oracle import check
 from tests.support.shards import assert_shards_hold_the_layer
 
 ROWS, WHOLE, BLOCKS = (Format("e4m3", block) for block in ((1, None), (None, None), (128, 128)))

@@ -5,9 +5,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_dispatch import ExpertWeights, UnsupportedError, route, run
-from tests.parity.test_options import ACTIVATIONS
+from moe_dispatch.testing.cases import make_case, normal, same_bits
+from moe_dispatch.testing.suite.checks import ACTIVATIONS, each_quant
 from tests.support.backends import DEVICE
-from tests.support.cases import each_quant, make_case, normal, same_bits
 
 COMPILER = "inductor" if DEVICE.type == "cuda" else "aot_eager"  # on the CPU, inductor needs a C++ compiler
 

@@ -8,8 +8,8 @@ import torch
 from moe_dispatch import ExpertWeights, Format, InvalidInputError, explain
 from moe_dispatch.elements import ELEMENTS
 from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.testing.cases import make_case, normal, same_bits
 from tests.support.backends import DEVICE
-from tests.support.cases import make_case, normal, same_bits
 
 # Bits a weight, and the relative error that outside libraries reach on normal values.
 COSTS = {

@@ -7,11 +7,11 @@ from transformers import AutoTokenizer
 
 import moe_dispatch.transformers  # noqa: F401
 from moe_dispatch import ExpertWeights, Format, QuantizedTensor, registry
+from moe_dispatch.testing.cases import Case
+from moe_dispatch.testing.suite.checks import check
 from tests.support import granite
 from tests.support.backends import DEVICE
-from tests.support.cases import Case
 from tests.support.models import count_calls
-from tests.support.oracle import check
 
 
 @pytest.mark.granite

@@ -10,10 +10,10 @@ import torch
 import moe_dispatch
 from moe_dispatch import BuildError, UnsupportedError, configs, dispatch, selection, winners
 from moe_dispatch.devices import target_of
+from moe_dispatch.testing.cases import make_case
+from moe_dispatch.testing.suite.checks import check
 from moe_dispatch_backends.reference import TorchBackend
 from tests.support.backends import DEVICE
-from tests.support.cases import make_case
-from tests.support.oracle import check
 
 HERE = target_of(DEVICE).architecture
 

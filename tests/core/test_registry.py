@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from moe_dispatch import InvalidInputError, registry
-from tests.support.cases import make_case
+from moe_dispatch.testing.cases import make_case
 
 PLUGIN = """
 import torch, moe_dispatch

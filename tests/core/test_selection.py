@@ -20,7 +20,7 @@ from moe_dispatch import (
 from moe_dispatch.backend import Backend, Capabilities, Target
 from moe_dispatch.problem import CONDITIONS, FEATURES
 from moe_dispatch.quantized import quantize
-from tests.support.cases import make_case
+from moe_dispatch.testing.cases import make_case
 
 W13 = torch.empty(128, 1536, 2048, dtype=torch.bfloat16, device="meta")
 WEIGHTS = ExpertWeights(W13, W13.new_empty(128, 2048, 768))

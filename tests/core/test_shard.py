@@ -9,8 +9,8 @@ import torch
 from moe_dispatch import Format, InvalidInputError, UnsupportedError
 from moe_dispatch.quantized import quantize
 from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.testing.cases import make_case, normal
 from tests.support.backends import DEVICE
-from tests.support.cases import make_case, normal
 from tests.support.shards import (
     assert_shards_hold_the_layer,
     assert_shards_sum_to_the_layer,

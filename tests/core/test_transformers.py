@@ -9,9 +9,9 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS,
 import moe_dispatch.transformers  # noqa: F401
 from moe_dispatch import Activation, ExpertWeights, registry
 from moe_dispatch.probing import recognize
-from tests.parity.test_options import ACTIVATIONS
+from moe_dispatch.testing.cases import make_case, make_topk, normal, same_bits
+from moe_dispatch.testing.suite.checks import ACTIVATIONS
 from tests.support.backends import DEVICE
-from tests.support.cases import make_case, make_topk, normal, same_bits
 from tests.support.models import FAMILIES, count_calls, first_block, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_grad")

@@ -10,9 +10,9 @@ import torch
 
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights, Format
+from moe_dispatch.testing.cases import make_case, same_bits, uneven
+from moe_dispatch.testing.suite.checks import accepted, check, each_quant
 from tests.support.backends import DEVICE
-from tests.support.cases import accepted, each_quant, make_case, same_bits, uneven
-from tests.support.oracle import check
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import torch
 
 from moe_dispatch import ExpertWeights, Format, InvalidInputError, explain, registry, winners
 from moe_dispatch.devices import target_of
+from moe_dispatch.testing.cases import make_case
+from moe_dispatch.testing.suite.checks import check
 from tests.support.backends import DEVICE, UNDER_TEST
-from tests.support.cases import make_case
-from tests.support.oracle import check
 
 H100 = "NVIDIA H100 80GB HBM3"
 FP8 = {"element": "e4m3", "block": [128, 128]}

@@ -14,8 +14,8 @@ from moe_dispatch import (
     route,
     run,
 )
+from moe_dispatch.testing.cases import make_case
 from tests.support.backends import DEVICE
-from tests.support.cases import make_case
 
 hidden, w13, w2 = (torch.ones(shape) for shape in ((4, 256), (4, 256, 256), (4, 256, 128)))
 scores, ids, logits = torch.ones(4, 2), torch.zeros(4, 2, dtype=torch.int32), torch.ones(4, 8)

@@ -38,11 +38,6 @@ class TritonAs(TritonBackend):
         return super().route(logits, bias, self.moved(rule))
 
 
-def must_accept(name):
-    """Whether it is a fault for this backend to decline a valid case."""
-    return name.startswith(("torch", "triton"))
-
-
 UNDER_TEST = {name: b for name, b in registry.installed().backends.items() if not obstacles(b, target_of(DEVICE))}
 UNDER_TEST["triton-sm80"] = TritonAs("triton-sm80", "sm80", 1)
 if DEVICE.type == "cpu":

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import moe_dispatch
 from moe_dispatch.backend import Call
+from moe_dispatch.testing.cases import make_case, make_topk, normal
 from tests.checkpoints import writers
-from tests.support.cases import make_case, make_topk, normal
 from tests.support.models import tiny_model
 
 

@@ -2,8 +2,9 @@
 
 import torch
 
-from tests.support.cases import same_bits
-from tests.support.oracle import assert_within, expected
+from moe_dispatch.testing.cases import same_bits
+from moe_dispatch.testing.oracle import expected
+from moe_dispatch.testing.suite.checks import assert_within
 
 
 def shards_of(weights, ranks, by):

@@ -1,0 +1,117 @@
+"""What the tests share: their formats, cases that fit a backend, and the assertions."""
+
+import math
+
+import pytest
+import torch
+
+from moe_dispatch import Activation, registry
+from moe_dispatch.devices import target_of
+from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.testing.cases import DEVICE, make_case
+from moe_dispatch.testing.oracle import expected
+
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
+    "relu2": "relu2",
+    "ungated silu": Activation("silu", gated=False),
+    "gpt-oss": Activation(alpha=1.702, limit=0.7, up_offset=1.0),
+    "clamp first": Activation(limit=0.5),
+    "clamp last": Activation(limit=0.5, clamp_after=True),
+    "soft cap": Activation(gate_cap=0.8, up_cap=25.0),
+}
+FEATURE_OF_OPTION = {
+    "bias": "bias",
+    "shared": "shared_experts",
+    "interleaved": "interleaved",
+    "activation": "modified_activation",
+    "routed_scaling_factor": "scaling_factor",
+    "expert_map": "expert_map",
+    "weight_on_input": "weight_on_input",
+    "combine": "uncombined",
+}
+
+
+def quants(*always, others=pytest.mark.spare_format):
+    """Runs a test in every format. The mark lets the project's own run leave some out."""
+    marked = [pytest.param(name, marks=others) for name in SCHEMES if name not in always]
+    return pytest.mark.parametrize("quant", [*always, *marked])
+
+
+every_quant = quants(None, "fp8", others=pytest.mark.in_turn)
+each_quant = quants(None, "fp8", "w4a8")
+tiny_and_sorted = pytest.mark.parametrize("tokens", [1, 4])  # kernels often have a path for each
+
+
+def must_accept(backend):
+    """Whether it is a fault for this backend to decline a valid case."""
+    return backend in ("torch", "triton", "triton-sm80")
+
+
+def declared_by(backend):
+    return registry.installed().backends[backend].capabilities
+
+
+def _limits(backend, quant):
+    """The declarations that hold for this format on this device."""
+    declared, keys = declared_by(backend), (target_of(DEVICE).architecture, SCHEMES[quant].weights if quant else None)
+    return [declared, *(declared.narrower[key] for key in keys if key in declared.narrower)]
+
+
+def declares(backend, feature, quant=None):
+    return must_accept(backend) or all(feature in limit.features for limit in _limits(backend, quant))
+
+
+def case_for(backend, tokens=4, *, quant=None, hidden=256, intermediate=128, extras=None, **options):
+    """`make_case`, changed in what the test is not about, so that a narrow backend gets to run it.
+
+    Sizes are rounded up, the default dtype and activation are ones that it takes, and it gets the `extras` it declares.
+    """
+    limits = _limits(backend, quant)
+    multiple = math.lcm(*(limit.size_multiple for limit in limits))
+    sizes = {"hidden": hidden + -hidden % multiple, "intermediate": intermediate + -intermediate % multiple}
+
+    def first_taken(field, *choices):
+        return next((c for c in choices if all(c in getattr(limit, field) for limit in limits)), choices[0])
+
+    defaults = {
+        "dtype": first_taken("dtypes", torch.bfloat16, torch.float16, torch.float32),
+        "activation": first_taken("activations", "silu", "gelu_tanh", "gelu"),
+    }
+    taken = {name: value for name, value in (extras or {}).items() if declares(backend, FEATURE_OF_OPTION[name], quant)}
+    return make_case(tokens, quant=quant, **sizes, **defaults | taken | options)
+
+
+def accepted(case, backend):
+    """The backend's decision. Skips if it declines a case that it may."""
+    decision = case.explain(backend)
+    if decision.backend is None:
+        assert not must_accept(backend), decision
+        pytest.skip(decision.rejected[backend])
+    return decision
+
+
+def assert_within(got, wanted, allowed):
+    assert got.shape == wanted.shape
+    distance = (got.float() - wanted).norm(dim=-1)
+    wrong = ~(distance <= allowed)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} rows are too far from the reference; first at "
+        f"{wrong.nonzero()[0].tolist()}: {distance[wrong][0]:.3g} where {allowed[wrong][0]:.3g} is allowed"
+    )
+
+
+def check_accepted(case, backend):
+    """`check`, for a case that this backend has no excuse to decline."""
+    assert case.explain(backend).backend == backend, case.explain(backend)
+    return check(case, backend)
+
+
+def check(case, backend):
+    """Runs the case, asserts that it matches the reference, and returns the result."""
+    decision = accepted(case, backend)
+    got = case.run(backend)
+    assert got.dtype == case.hidden.dtype
+    assert_within(got, *expected(case, decision))
+    return got

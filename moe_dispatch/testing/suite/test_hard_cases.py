@@ -1,0 +1,263 @@
+"""Inputs of the kinds that have broken MoE kernels, on every backend."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import moe_dispatch
+from moe_dispatch import registry
+from moe_dispatch.testing.cases import DEVICE, Case, is_4_bit, make_topk, map_weights, normal, same_bits
+from moe_dispatch.testing.oracle import expected
+from moe_dispatch.testing.suite.checks import (
+    accepted,
+    assert_within,
+    case_for,
+    check,
+    declares,
+    every_quant,
+    tiny_and_sorted,
+)
+from moe_dispatch_backends.common import sizes
+from moe_dispatch_backends.triton import plan
+
+pytestmark = every_quant
+
+
+class FilledAllocations(TorchDispatchMode):
+    def __init__(self, byte):
+        super().__init__()
+        self.byte, self.count = byte, 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **keywords or {})
+        if "empty" in str(operator):
+            result.untyped_storage().fill_(self.byte)
+            self.count += 1
+        return result
+
+
+@pytest.mark.parametrize("combine", [True, False])
+def test_no_tokens(backend, quant, combine, monkeypatch):
+    monkeypatch.setattr(registry.installed().backends[backend], "run", lambda *_: pytest.fail("launched"))
+    case = case_for(backend, 0, quant=quant, combine=combine)
+    accepted(case, backend)
+    out = case.run(backend)
+    width = case.hidden.shape[1]
+    assert out.shape == ((0, width) if combine else (0, 2, width)) and out.dtype == case.hidden.dtype
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [[0, -1], [-1, -1]],
+        [[-1, -1]] * 4,
+        [[-1, -1]],
+        [[4, 65_536], [1, 4]],
+        [[2, 65_536]],
+        [[2**32, 1], [-2, -(2**32)]],
+    ],
+    ids=str,
+)
+def test_skipped_slots(backend, quant, ids):
+    case = case_for(backend, len(ids), quant=quant, extras={"bias": True}).routed(ids)
+    skipped = (case.ids < 0) | (case.ids >= 4)
+    out = check(case, backend)
+    assert not out[skipped.all(1)].any()
+    assert same_bits(case.but(scores=case.scores.masked_fill(skipped, torch.nan)).run(backend), out)
+    if declares(backend, "uncombined", quant):
+        assert not case.run(backend, combine=False)[skipped].any()
+
+
+@pytest.mark.parametrize("tokens", [1, 32])
+def test_repeated_ids(backend, quant, tokens):
+    case = case_for(backend, tokens, quant=quant)
+    twice, once = case.routed([[1, 1]] * tokens, [[0.25, 0.75]] * tokens), case.routed([[1]] * tokens, [[1.0]] * tokens)
+    assert_within(check(twice, backend), *expected(once, accepted(once, backend)))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("tokens", "experts"), [(2, 32), (40, 4)])
+def test_nan_stays_in_its_row(backend, quant, tokens, experts, poison):
+    case = case_for(backend, tokens, experts=experts, quant=quant)
+    clean = check(case, backend)
+    case.hidden[1, 5] = poison
+    out = case.run(backend)
+    others = torch.arange(tokens, device=DEVICE) != 1
+    assert same_bits(out[others], clean[others]) and not out[1].isfinite().all()
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_nan_logits_stay_in_their_row(backend, quant, poison, monkeypatch):
+    monkeypatch.setenv("MOE_DISPATCH_BACKEND", backend)
+    case, logits = case_for(backend, 8, quant=quant), normal(8, 4)
+    accepted(case, backend)
+    clean = case.routed(*reversed(moe_dispatch.route(logits, 2)))
+    logits[3] = poison
+    out = case.routed(*reversed(moe_dispatch.route(logits, 2))).run(backend)
+    others = torch.arange(8, device=DEVICE) != 3
+    assert_within(out[others], *(part[others] for part in expected(clean, accepted(clean, backend))))
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(2, 32), (40, 4)])
+def test_nan_padding_rows_are_zero(backend, quant, tokens, experts):
+    case = case_for(backend, tokens, experts=experts, quant=quant)
+    case.hidden[1::2], case.scores[1::2], case.ids[1::2] = torch.nan, torch.nan, -1
+    assert not check(case, backend)[1::2].any()
+
+
+@pytest.mark.parametrize("ids", [[[0, -1]] + [[2, -1]] * 33, [[-1, 3]]], ids=["1 and 33 rows", "one token"])
+def test_dirty_scratch(backend, quant, ids):
+    case = case_for(backend, len(ids), hidden=160, intermediate=192, quant=quant).routed(ids)
+    wanted = check(case, backend)
+    for byte in (0x00, 0xFF):
+        with FilledAllocations(byte) as allocations:
+            out = case.run(backend)
+        assert allocations.count and same_bits(out, wanted)
+
+
+@tiny_and_sorted
+@pytest.mark.parametrize("layout", ["column slice", "transpose", "unaligned"])
+def test_strides(backend, quant, layout, tokens):
+    change = {
+        "column slice": lambda t: t.repeat_interleave(3, 1)[:, 1::3],
+        "transpose": lambda t: t.T.contiguous().T,
+        "unaligned": lambda t: torch.cat([t.flatten()[:1], t.flatten()])[1:].view_as(t),
+    }[layout]
+    case = case_for(backend, tokens, quant=quant)
+    strided = case.but(hidden=change(case.hidden), scores=change(case.scores), ids=change(case.ids))
+    assert same_bits(check(case, backend), strided.run(backend))
+
+
+@pytest.mark.parametrize("rows", [(128, 130, 0, 65), (0, 0, 0, 300)], ids=str)
+def test_expert_boundaries(backend, quant, rows):
+    ids = torch.arange(4).repeat_interleave(torch.tensor(rows))[torch.randperm(sum(rows)), None]
+    check(case_for(backend, sum(rows), k=1, quant=quant).routed(ids.int()), backend)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize(("experts", "k"), [(3, 3), (257, 6), (896, 22)])
+def test_awkward_counts(backend, quant, experts, k, tokens):
+    case = case_for(backend, tokens, hidden=64, intermediate=32, experts=experts, k=k, quant=quant)
+    case.ids[-1, -1] = experts - 1
+    check(case, backend)
+
+
+def batch_sizes_around_thresholds(case, most=1100):
+    """Both sides of each batch size at which the Triton backend changes its kernels or tiles, as others may."""
+
+    def choice(tokens):
+        problem = moe_dispatch.explain(case.weights, tokens=tokens, k=2, quant=case.quant, device="sm90").problem
+        return plan.is_tiny(problem) or (plan.tiling(problem), sizes.sort_block(2 * tokens))
+
+    choices = {tokens: choice(tokens) for tokens in range(1, most)}
+    return sorted({t + side for t in range(1, most - 1) if choices[t] != choices[t + 1] for side in (0, 1)})
+
+
+def test_both_sides_of_every_threshold(backend, quant):
+    case = case_for(backend, 1100, hidden=128, experts=8, quant=quant)
+    batches = batch_sizes_around_thresholds(case)
+    assert len(batches) >= 6
+    for tokens in batches:
+        check(case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens], ids=case.ids[:tokens]), backend)
+
+
+@pytest.mark.parametrize("tokens", [8, 9])
+def test_both_sides_of_the_largest_tiny_batch(backend, quant, tokens):
+    check(case_for(backend, tokens, hidden=64, intermediate=32, experts=128, quant=quant), backend)
+
+
+@tiny_and_sorted
+@pytest.mark.parametrize(
+    ("hidden", "intermediate"),
+    [(160, 192), (67, 45), pytest.param(2880, 2880, marks=pytest.mark.gpu), (2880, 64), (64, 2880)],
+)
+def test_awkward_sizes(backend, quant, hidden, intermediate, tokens):
+    if is_4_bit(quant):  # two values share a byte
+        hidden, intermediate = hidden + hidden % 2, intermediate + intermediate % 2
+    check(
+        case_for(
+            backend, tokens, hidden=hidden, intermediate=intermediate, experts=2, quant=quant, extras={"bias": True}
+        ),
+        backend,
+    )
+
+
+@tiny_and_sorted
+def test_gate_and_up_of_very_different_magnitude(backend, quant, tokens):
+    case = case_for(backend, tokens, hidden=160, intermediate=192, quant=quant)
+    case.weights.w13.chunk(2, 1)[1][:] *= 2.0**-20
+    unquantized = case.but(quant=None).run("torch").float()
+    # Five roundings in quadrature. To e4m3 each is 2**-4; had up shared the gate's blocks, a third would be lost.
+    # To 4 bits it is about half a step of 1/7 of a group's largest value, which is about 3 standard deviations.
+    of_weights = 3 / 14 if is_4_bit(quant) else 2.0**-4
+    relative = (3 * of_weights**2 + 2 * 2.0**-8) ** 0.5
+    assert_within(check(case, backend), unquantized, relative * unquantized.norm(dim=-1))
+
+
+@tiny_and_sorted
+def test_all_zero_rows_and_blocks(backend, quant, tokens):
+    case = case_for(backend, tokens, quant=quant)
+    case.hidden[0, :128], case.hidden[1:2], case.weights.w13[:, :128, 128:], case.weights.w2[:, 128:] = 0, 0, 0, 0
+    assert not check(case, backend)[:, 128:].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large batch")  # one at a time, or they fill the card
+@pytest.mark.parametrize("combine", [True, False])
+def test_32_bit_overflow_in_the_batch(backend, quant, combine):
+    case = case_for(backend, 2, hidden=4096, experts=8, k=8, quant=quant, combine=combine)
+    accepted(case, backend)
+    hidden = torch.randn(65_537, case.hidden.shape[1], dtype=case.hidden.dtype, device=DEVICE)
+    whole, ends = Case(hidden, case.weights, *make_topk(65_537, 8, 8), quant, case.options), [0, 1, 32_768, -2, -1]
+    part = whole.but(hidden=hidden[ends], scores=whole.scores[ends], ids=whole.ids[ends])
+    assert_within(whole.run(backend)[ends], *expected(part, accepted(whole, backend)))
+    del whole, hidden
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large weights")
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_32_bit_overflow_in_the_weights(backend, quant, tokens):
+    def last_of_257(tensor):
+        whole = tensor.new_zeros(257, *tensor.shape[1:])
+        whole[-len(tensor) :] = tensor
+        return whole
+
+    small = case_for(backend, tokens, hidden=4096, intermediate=1024, experts=2)
+    small.weights = small.weights.quantize(quant) if quant else small.weights
+    accepted(small, backend)
+    large = small.but(weights=map_weights(small.weights, last_of_257), ids=small.ids + 255)
+    large.quant = small.quant = quant
+    assert_within(large.run(backend), *expected(small, accepted(small, backend)))
+    del large
+    torch.cuda.empty_cache()
+
+
+@tiny_and_sorted
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_scaling_factor(backend, quant, tokens, dtype):
+    case = case_for(backend, tokens, dtype=dtype, quant=quant)
+    scaled = case.but(options={"routed_scaling_factor": 2.5})
+    wanted, allowed = expected(case, accepted(scaled, backend))
+    assert_within(scaled.run(backend), 2.5 * wanted, 2.5 * allowed)
+    assert_within(case.run(backend), wanted, allowed)
+
+
+@tiny_and_sorted
+def test_callers_tensors_are_untouched(backend, quant, tokens):
+    case = case_for(
+        backend, tokens, quant=quant, extras={"bias": True, "expert_map": torch.tensor([1, 0, -1, 2], device=DEVICE)}
+    )
+    inputs = [case.hidden, case.scores, case.ids, *case.options.values(), *case.weights._tensors()]
+    before = [tensor.clone() for tensor in inputs]
+    out = check(case, backend)
+    assert all(map(same_bits, inputs, before)), "it changed one of its inputs"
+    assert out.untyped_storage().data_ptr() not in {tensor.untyped_storage().data_ptr() for tensor in inputs}
+
+
+def test_repeatability(backend, quant):
+    case = case_for(backend, 512, experts=8, k=8, quant=quant)
+    first = check(case, backend)
+    for _ in range(20 if DEVICE.type == "cuda" else 1):  # Triton's interpreter is slow, and has no races
+        assert same_bits(case.run(backend), first)
