@@ -6,8 +6,10 @@ from .checkpoints import load
 from .errors import BuildError, InvalidInputError, MoEDispatchError, UnsupportedError
 from .formats import Format
 from .layer import explain, run
+from .module import MoELayer
 from .quantized import QuantizedTensor
 from .registry import hookimpl
+from .router import Router
 from .routing import TopK, route
 from .selection import Decision
 from .weights import ExpertWeights
@@ -20,7 +22,9 @@ __all__ = [
     "Format",
     "InvalidInputError",
     "MoEDispatchError",
+    "MoELayer",
     "QuantizedTensor",
+    "Router",
     "TopK",
     "UnsupportedError",
     "explain",

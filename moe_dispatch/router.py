@@ -1,4 +1,4 @@
-"""A layer's own router, as `load` reads it from a checkpoint."""
+"""A layer's own router."""
 
 from dataclasses import dataclass, replace
 
@@ -20,6 +20,7 @@ class Router:
     scoring: str = "softmax"
     renormalize: bool = True
     bias: Tensor | None = None
+    softcap: float | None = None
     groups: int | None = None
     top_groups: int | None = None
     routed_scaling_factor: float = 1.0
@@ -38,10 +39,24 @@ class Router:
             scoring=self.scoring,
             renormalize=self.renormalize,
             bias=self.bias,
+            softcap=self.softcap,
             groups=self.groups,
             top_groups=self.top_groups,
             routed_scaling_factor=self.routed_scaling_factor,
         )
+
+    def _check(self) -> None:
+        """Raises what a call would, and for tensors that it would broadcast."""
+        check_tensor("the router's weight", self.weight)
+        check_dtype("the router's weight", self.weight.dtype)
+        if self.weight.dim() != 2:
+            raise InvalidInputError(f"the router's weight must be [E, H], got {summary(self.weight)}")
+        if self.logit_bias is not None:
+            check_tensor("logit_bias", self.logit_bias)
+            check_device("logit_bias", self.logit_bias.device, "the router's weight", self.weight.device)
+            if self.logit_bias.shape != self.weight.shape[:1]:
+                raise InvalidInputError(f"logit_bias must be [{len(self.weight)}], got {summary(self.logit_bias)}")
+        self(self.weight[:0])
 
     def to(self, device: torch.device | str | int) -> "Router":
         logit_bias, bias = (None if part is None else part.to(device=device) for part in (self.logit_bias, self.bias))
