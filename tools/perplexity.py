@@ -12,7 +12,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import moe_dispatch
 from moe_dispatch.schemes import SCHEMES
-from moe_dispatch.transformers import _weights_of
+from moe_dispatch.transformers.reading import read_weights, tensors_of
 
 SCORED_TOKENS, CALIBRATION_TOKENS = 2048, 512
 
@@ -24,7 +24,8 @@ class Experts:
         self.quant, self.calibrated, self.samples = None, False, {}
 
     def __call__(self, module, hidden, ids, scores):
-        sample, weights = self.samples.setdefault(module, (hidden, (scores, ids))), _weights_of(module)
+        sample = self.samples.setdefault(module, (hidden, (scores, ids)))
+        weights = read_weights(module, tensors_of(module))
         if self.quant:
             weights = weights.quantize(self.quant, calibration=sample if self.calibrated else None)
         return moe_dispatch.run(hidden, weights, (scores, ids), backend="torch")

@@ -1,18 +1,23 @@
 """`experts_implementation="moe_dispatch"`, on tiny random models."""
 
+import copy
+import weakref
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 
 import moe_dispatch.transformers  # noqa: F401
-from moe_dispatch import Activation, ExpertWeights, registry
+from moe_dispatch import Activation, UnsupportedError, dispatch, registry, selection
+from moe_dispatch.backend import Target
 from moe_dispatch.probing import recognize
-from moe_dispatch.testing.cases import make_case, make_topk, normal, same_bits
+from moe_dispatch.testing.cases import make_topk, normal
 from moe_dispatch.testing.suite.checks import ACTIVATIONS
+from moe_dispatch_backends.reference import TorchBackend
 from tests.support.backends import DEVICE
-from tests.support.models import FAMILIES, count_calls, first_block, tiny_model
+from tests.support.models import FAMILIES, count_calls, experts_of, first_block, tiny_model
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -34,14 +39,45 @@ def both_ways(model, call):
         yield call()
 
 
-@pytest.mark.parametrize("name", ["torch", "triton"])
-@pytest.mark.parametrize("family", FAMILIES)
+GPT_OSS = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
+FORMS = {  # of the first layer; the others' is plain silu
+    "gpt_oss": GPT_OSS,
+    "openai_privacy_filter": GPT_OSS,
+    "minimax_m3_vl_text": GPT_OSS,
+    "gemma4_text": Activation("gelu_tanh"),
+    "deepseek_v4": Activation(limit=10.0),
+    "bailing_hybrid": Activation(limit=4.0, clamp_after=True),
+    "inkling2_text": Activation(gate_cap=4.0, up_cap=25.0),
+    "nemotron_h": Activation("relu2"),
+    "ergo": Activation("relu2"),
+}
+ON_TRITON = FAMILIES if DEVICE.type == "cuda" else ("mixtral", "gpt_oss", "deepseek_v3", "ergo")
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [*((family, "torch") for family in FAMILIES), *((family, "triton") for family in ON_TRITON)]
+)
 def test_logits_match_eager(family, name, all_backends, monkeypatch):
     monkeypatch.setenv("MOE_DISPATCH_BACKEND", name)
     calls = count_calls(monkeypatch, registry.installed().backends[name])
     model, tokens = tiny_model(family), torch.randint(3, 96, (2, 7), device=DEVICE)
-    assert_close(*both_ways(model, lambda: model(tokens).logits))
-    assert len(calls) == 2 and calls[0].problem.activation is not None
+    assert_close(*both_ways(model, lambda: model(tokens, use_cache=False)[0]))
+    assert len(calls) == 2 and calls[0].problem.activation == FORMS.get(family, Activation())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_experts_match_eager_past_their_clamps_and_skip_sentinels(family, monkeypatch):
+    """A rank with two of the experts, which is fewer than k. Slots of the others come as id 2."""
+    monkeypatch.setenv("MOE_DISPATCH_CHECK", "1")
+    model, (scores, ids) = tiny_model(family), make_topk(24, 8, 5)
+    experts = experts_of(model)[0]
+    hidden = 4 * normal(24, experts.down_proj.shape[2 if experts.is_transposed else 1])
+    wanted = experts(hidden, ids.long(), scores.where(ids < 2, 0))
+    for tensor in experts.parameters():
+        if tensor.dim() > 1:
+            tensor.data = tensor[:2]
+    model.set_experts_implementation("moe_dispatch")
+    assert_close(experts(hidden, ids.long().clamp(max=2), scores.where(ids < 2, torch.nan)), wanted)
 
 
 def test_a_saved_model_loads_and_generates(tmp_path, monkeypatch):
@@ -72,26 +108,76 @@ def test_an_unknown_activation_is_called(monkeypatch):
     assert [call.problem.activation for call in calls] == [None]
 
 
-def test_slots_held_by_another_rank_are_skipped(monkeypatch):
-    monkeypatch.setenv("MOE_DISPATCH_CHECK", "1")
-    model, hidden = tiny_model("mixtral"), normal(5, 64)
-    experts, (scores, ids) = first_block(model).experts, make_topk(5, 8, 5)
-    wanted = experts(hidden, ids.long(), scores.where(ids < 2, 0))
-    experts.gate_up_proj.data, experts.down_proj.data = experts.gate_up_proj[:2], experts.down_proj[:2]
+def test_a_slower_backend_warns_once(all_backends, monkeypatch, caplog):
+    monkeypatch.setattr(dispatch, "target_of", lambda device: Target(architecture="sm90"))
+    selection._warn_once.cache_clear()
+    model = tiny_model("mixtral", hidden_act="mish")
     model.set_experts_implementation("moe_dispatch")
-    assert_close(experts(hidden, ids.long().clamp(max=2), scores), wanted)
+    for tokens in (1, 7):
+        model(torch.randint(3, 96, (1, tokens), device=DEVICE))
+    assert len(caplog.records) == 1 and "slow torch backend" in caplog.text
 
 
-def test_fp8_experts_run_packed():
-    config = tiny_model("mixtral", hidden_size=256, intermediate_size=128).config
-    case = make_case(experts=8)
-    stored, module = case.weights.quantize("fp8"), FP8Experts(config, block_size=(128, 128)).to(DEVICE)
-    module.has_gate, module.has_bias, module.is_transposed, module.is_concatenated = True, False, False, True
-    for name, matrices in (("gate_up_proj", stored.w13), ("down_proj", stored.w2)):
-        getattr(module, name).copy_(matrices.data)
-        getattr(module, f"{name}_scale_inv").copy_(matrices.scales)
-    out = ALL_FP8_EXPERTS_FUNCTIONS["moe_dispatch"](module, case.hidden, case.ids.long(), case.scores)
-    assert same_bits(out, case.but(weights=ExpertWeights(stored.w13, stored.w2)).run())
+def test_weights_are_prepared_once_and_again_when_they_change(install, monkeypatch):
+    install(backend := TorchBackend())
+    prepared = []
+    monkeypatch.setattr(backend, "prepare", lambda weights: prepared.append(weights.w2.data_ptr()) or weights)
+    model, hidden = tiny_model("gpt_oss"), normal(1, 5, 64)
+    block = first_block(model)
+    changes = [
+        lambda: None,
+        lambda: block.experts.down_proj.mul_(2),
+        lambda: setattr(block.experts, "down_proj", torch.nn.Parameter(-block.experts.down_proj)),
+        lambda: setattr(block.experts.down_proj_bias, "data", normal(8, 64)),
+        lambda: block.load_state_dict(first_block(tiny_model("gpt_oss")).state_dict(), assign=True),
+    ]
+    for change in changes:
+        change()
+        for _ in range(2):
+            assert_close(*both_ways(model, lambda: block(hidden)[0]))
+        assert prepared == [block.experts.down_proj.data_ptr()]  # once, and no copy
+        prepared.clear()
+
+
+def test_weights_computed_on_each_access_are_followed():
+    """As PEFT's LoRA does to experts."""
+    model, hidden = tiny_model("mixtral"), normal(1, 5, 64)
+    block = first_block(model)
+    next(both_ways(model, lambda: block(hidden)))
+    parametrize.register_parametrization(block.experts, "down_proj", shift := torch.nn.Softshrink())
+    for shift.lambd in (0.01, 0.1):
+        assert_close(*both_ways(model, lambda: block(hidden)))
+
+
+@pytest.mark.parametrize("let_go", ["cast", "offload", "drop"])
+def test_nothing_holds_memory_that_the_model_lets_go(let_go):
+    model = tiny_model("gpt_oss")
+    model.set_experts_implementation("moe_dispatch")
+    first_block(model)(normal(1, 5, 64))
+    storage = weakref.ref(first_block(model).experts.down_proj.untyped_storage())
+    if let_go == "cast":
+        model.bfloat16()
+    elif let_go == "offload":
+        first_block(model).experts.down_proj = torch.nn.Parameter(torch.empty(8, 48, 64, device="meta"))
+    else:
+        del model
+    assert storage() is None
+
+
+def test_a_copy_of_a_model_that_has_run_is_its_own():
+    model, hidden = tiny_model("mixtral"), normal(1, 5, 64)
+    model.set_experts_implementation("moe_dispatch")
+    before, twin = first_block(model)(hidden), copy.deepcopy(model)
+    first_block(model).experts.down_proj.data.zero_()
+    assert torch.equal(first_block(twin)(hidden), before)
+
+
+def test_backward_raises_after_calls_without_grad():
+    model, (scores, ids) = tiny_model("mixtral"), make_topk(5, 8, 2)
+    model.set_experts_implementation("moe_dispatch")
+    experts_of(model)[0](normal(5, 64), ids, scores)
+    with torch.enable_grad(), pytest.raises(UnsupportedError, match="backward"):
+        experts_of(model)[0](normal(5, 64), ids, scores).sum().backward()
 
 
 def test_compiles_whole():

@@ -1,8 +1,10 @@
 """Tiny random transformers models."""
 
+import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
 
+from moe_dispatch.transformers.reading import uses_hook
 from tests.support.backends import DEVICE
 
 SIZES = {
@@ -17,6 +19,7 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+SPARSE = {"mlp_layer_types": ["sparse"] * 2, "moe_intermediate_size": 48}
 FAMILIES = {
     "mixtral": {"num_local_experts": 8},
     "granitemoe": {"num_local_experts": 8},
@@ -31,19 +34,64 @@ FAMILIES = {
         "kv_lora_rank": 16,
         "q_lora_rank": 16,
     },
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 48,
+        "vocab_size_per_layer_input": 96,
+    },
+    "openai_privacy_filter": {"num_local_experts": 8},
+    "minimax_m3_vl_text": {"num_local_experts": 8, "shared_intermediate_size": 48},
+    "deepseek_v4": {
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 48,
+        "mlp_layer_types": ["moe"] * 2,
+        "head_dim": 128,
+        "q_lora_rank": 16,
+        "o_lora_rank": 16,
+    },
+    "bailing_hybrid": {
+        **SPARSE,
+        "num_experts": 16,
+        "num_experts_per_token": 3,
+        "linear_head_dim": 16,
+        "expert_swiglu_limit_list": [4.0, 0],  # the second layer has no limit
+    },
+    "inkling2_text": {"n_routed_experts": 8, "moe_intermediate_size": 48},
+    "nemotron_h": {
+        "layers_block_type": ["moe", "full_attention", "moe"],
+        "moe_intermediate_size": 48,
+        "moe_shared_expert_intermediate_size": 48,
+        "moe_latent_size": 32,
+    },
+    "ergo": {**SPARSE, "num_experts": 8},
+    "aria_text": {"moe_topk": 3},
+    "muse_spark_text": {**SPARSE, "num_local_experts": 8, "moe_hidden_size": 32},
+    "beam": {**SPARSE, "num_experts": 16},
 }
 
 
 @torch.no_grad()
 def tiny_model(family, **changes):
+    """It has two layers of experts."""
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {family}")
     config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
-    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager", dtype=torch.float32)
+    kind = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
+    model = kind.from_config(config, experts_implementation="eager", dtype=torch.float32)
+    if not experts_of(model):
+        pytest.skip(f"in this release of transformers, {family} does not use the hook")
     for name, tensor in model.state_dict().items():
         if "gate_up_proj" in name:
-            tensor.normal_(std=0.5)  # reaches past gpt-oss's clamp at 7
-        elif ("mlp" in name or "moe" in name) and tensor.is_floating_point():
+            tensor.normal_(std=0.5)  # reaches past the clamps at 7 and 10
+        elif any(word in name for word in ("mlp", "moe", "experts")) and tensor.is_floating_point():
             tensor.normal_(std=0.1)
     return model.eval().to(DEVICE)
+
+
+def experts_of(model):
+    return [module for module in model.modules() if uses_hook(module)]
 
 
 def first_block(model):

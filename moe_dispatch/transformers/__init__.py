@@ -1,0 +1,12 @@
+"""Importing this module makes `experts_implementation="moe_dispatch"` work in transformers."""
+
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from .conversion import quantize_experts
+from .hook import NAME, experts_forward
+
+__all__ = ["quantize_experts"]
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)

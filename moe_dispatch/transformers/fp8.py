@@ -1,0 +1,92 @@
+"""The tensors of transformers' `FP8Experts`, which holds e4m3 or, for DeepSeek-V4, mxfp4."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..derived import derived
+from ..errors import UnsupportedError, dtype_name
+from ..formats import Format
+from ..quantized import QuantizedTensor
+from ..schemes import MXFP4
+
+STATIC_SCALES = ("gate_up_proj_activation_scale", "down_proj_activation_scale")  # so named even without a gate
+
+
+def matrices(
+    module: Any, tensors: Mapping[str, Tensor], first: str, dtype: torch.dtype
+) -> tuple[QuantizedTensor | tuple[QuantizedTensor, QuantizedTensor], QuantizedTensor]:
+    """w13 and w2."""
+    w13, w2 = tensors[first], tensors["down_proj"]
+    scales13, scales2 = tensors[f"{first}_scale_inv"], tensors["down_proj_scale_inv"]
+    if w2.dtype in (torch.int8, torch.uint8):
+        return (
+            QuantizedTensor(w13.view(torch.uint8), _as_exponents(scales13), MXFP4, dtype=dtype),
+            QuantizedTensor(w2.view(torch.uint8), _as_exponents(scales2), MXFP4, dtype=dtype),
+        )
+    if w2.dtype != torch.float8_e4m3fn:
+        raise UnsupportedError(
+            f"the experts of this FP8 model are {dtype_name(w2.dtype)}, as after a cast of the whole model; "
+            "load it again, and give the dtype to from_pretrained"
+        )
+
+    format, width = Format("e4m3", module.block_size or (None, None)), w2.shape[2]
+    scales13, down = _as_floats(scales13), QuantizedTensor(w2, _as_floats(scales2), format, dtype=dtype)
+    if not _has_scales_by_half(module, format, width, scales13.shape[1]):
+        return QuantizedTensor(w13, scales13, format, dtype=dtype), down
+    gate, up = (
+        QuantizedTensor(half, scales, format, dtype=dtype)
+        for half, scales in zip(w13.chunk(2, 1), scales13.chunk(2, 1), strict=True)
+    )
+    return (gate, up), down
+
+
+def input_scales(module: Any, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor] | None:
+    """The largest of the experts' static scales, which saturates nothing that their own would not."""
+    if STATIC_SCALES[0] not in tensors or module.block_size:  # beside blocks, no format takes static scales
+        return None
+    scale13, scale2 = (_once(tensors[name], "largest", tensors[name].amax) for name in STATIC_SCALES)
+    return scale13, scale2
+
+
+def _has_scales_by_half(module: Any, format: Format, width: int, scale_rows: int) -> bool:
+    """Whether gate and up were quantized apart and then stacked, where that differs from one grid over both."""
+    height, _ = format.block
+    if height is None:
+        return module.has_gate and scale_rows == 2
+    if width != module.intermediate_dim and any(width % (size or 1) for size in format.block):
+        raise UnsupportedError(
+            f"this rank's I={width} of {module.intermediate_dim} cuts the scale blocks of {module.block_size}; "
+            "use fewer tensor-parallel ranks, or expert parallelism"
+        )
+    if not module.has_gate or width % height == 0:
+        return False
+    apart, together = 2 * -(-width // height), -(-2 * width // height)
+    if apart == together:
+        raise UnsupportedError(
+            f"I={width} is no multiple of the block {module.block_size}, and the scales' shape doesn't tell whether "
+            "gate and up share a block; read the checkpoint with moe_dispatch.load instead"
+        )
+    return scale_rows == apart
+
+
+def _as_floats(scales: Tensor) -> Tensor:
+    return _once(scales, "fp32", _as_exponents(scales).float) if scales.itemsize == 1 else scales
+
+
+def _as_exponents(scales: Tensor) -> Tensor:
+    def convert() -> Tensor:
+        exponents = scales.to(torch.float8_e8m0fnu)
+        if not torch.equal(exponents.to(scales.dtype), scales):
+            raise UnsupportedError("the scales of fp4 experts must be powers of two, but this model's are not")
+        return exponents
+
+    if scales.dtype == torch.float8_e8m0fnu:
+        return scales
+    return scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else _once(scales, "e8m0", convert)
+
+
+def _once(source: Tensor, tag: str, make: Callable[[], Tensor]) -> Tensor:
+    return make() if torch.compiler.is_compiling() else derived(source, tag, make)

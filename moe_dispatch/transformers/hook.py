@@ -1,0 +1,79 @@
+"""What transformers calls in place of an experts module's forward."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import layer
+from ..activations import Activation
+from ..derived import fingerprint
+from ..gradients import needs_grad
+from ..weights import ExpertWeights
+from .reading import check_plain, read_weights, tensors_of
+
+NAME = "moe_dispatch"
+CONVERTED = "quantized"  # the child in which `quantize_experts` leaves a module's weights
+
+
+class Kept(NamedTuple):
+    names: tuple[str, ...]
+    state: Hashable  # of the module's tensors of those names
+    weights: ExpertWeights  # borrows their memory, so it is valid only in that state
+
+
+_kept: "weakref.WeakKeyDictionary[torch.nn.Module, Kept]" = weakref.WeakKeyDictionary()
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    # Holding `tensors` keeps the borrowed memory alive, even if they are computed on each access.
+    weights, _tensors = weights_of(module)
+    experts, k, dtype = weights.w2.shape[0], top_k_index.shape[-1], hidden_states.dtype
+    # With expert parallelism a rank may hold fewer than k experts. The ids past them are skipped.
+    expert_map = torch.arange(k, device=hidden_states.device).clamp(max=experts) if k > experts else None
+    if dtype != weights.dtype and not weights.format:  # as under autocast
+        hidden_states = hidden_states.to(weights.dtype)
+
+    if module.__dict__.get("has_post_expert_norm"):  # getattr is slow where it is missing
+        unweighted = (torch.ones_like(top_k_weights), top_k_index)
+        rows = layer.run(hidden_states, weights, unweighted, expert_map=expert_map, combine=False)
+        normed = module._apply_post_expert_norm(rows.flatten(0, -2), top_k_index.flatten().clamp(0, experts - 1))
+        held = ((top_k_index >= 0) & (top_k_index < experts))[..., None]
+        out: Tensor = (normed.view_as(rows).float() * top_k_weights[..., None]).where(held, 0).sum(-2)
+    else:
+        out = layer.run(hidden_states, weights, (top_k_weights, top_k_index), expert_map=expert_map)
+    return out if out.dtype == dtype else out.to(dtype)
+
+
+def weights_of(module: Any) -> tuple[ExpertWeights, list[Tensor]]:
+    """The module's weights as they are now, and the tensors that must outlive their use.
+
+    Reading and preparing them costs more than a decoding step's kernels, so the result is kept.
+    """
+    if CONVERTED in module._modules:
+        return module._modules[CONVERTED].weights, []
+    if torch.compiler.is_compiling():
+        return read_weights(module, tensors_of(module)), []
+    if kept := _kept.get(module):
+        tensors = [getattr(module, name) for name in kept.names]
+        if fingerprint(tensors) == kept.state and not needs_grad(*tensors):
+            return kept.weights, tensors
+
+    named = tensors_of(module)
+    check_plain(named)
+    tensors = list(named.values())
+    if needs_grad(*tensors) or any(tensor.is_meta for tensor in tensors):
+        return read_weights(module, named), tensors
+    weights = read_weights(module, {name: _borrowed(tensor) for name, tensor in named.items()})
+    if isinstance(weights.activation, Activation):  # a method would keep the module alive
+        _kept[module] = Kept(tuple(named), fingerprint(tensors), weights)
+    return weights, tensors
+
+
+def _borrowed(tensor: Tensor) -> Tensor:
+    """The same memory, but not owned. A view would go on holding it after `.to()` or offloading has let it go."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
