@@ -147,7 +147,8 @@ def batch_sizes_around_thresholds(case, most=1100):
 
     def choice(tokens):
         problem = moe_dispatch.explain(case.weights, tokens=tokens, k=2, quant=case.quant, device="sm90").problem
-        return plan.is_tiny(problem) or (plan.tiling(problem), sizes.sort_block(2 * tokens))
+        tiling = plan.tiling(problem)
+        return plan.is_tiny(problem) or (tiling.up, tiling.down, sizes.sort_block(2 * tokens))
 
     choices = {tokens: choice(tokens) for tokens in range(1, most)}
     return sorted({t + side for t in range(1, most - 1) if choices[t] != choices[t + 1] for side in (0, 1)})
@@ -156,7 +157,7 @@ def batch_sizes_around_thresholds(case, most=1100):
 def test_both_sides_of_every_threshold(backend, quant):
     case = case_for(backend, 1100, hidden=128, experts=8, quant=quant)
     batches = batch_sizes_around_thresholds(case)
-    assert len(batches) >= 6
+    assert 6 <= len(batches) <= 40
     for tokens in batches:
         check(case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens], ids=case.ids[:tokens]), backend)
 
