@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Annotated
 
@@ -10,8 +10,6 @@ import torch
 import typer
 from rich.table import Table
 
-from .. import registry
-from ..capabilities import objections
 from ..weights import ExpertWeights
 from . import timing
 from .layers import Batch, Layer
@@ -111,7 +109,7 @@ def _measure(
     for name in calls:
         lineup.attempt(name, step, calls[name][0])  # it may compile
         peaks[name] = lineup.attempt(name, step, timing.peak_bytes, calls[name][0], device)
-        if _can_be_captured(lineup, name) and (timer := lineup.attempt(name, step, timing.graph_timer, calls[name])):
+        if lineup.can_be_captured(name) and (timer := lineup.attempt(name, step, timing.graph_timer, calls[name])):
             graphs[name] = timer
     replayed = take_turns(graphs)
 
@@ -137,13 +135,6 @@ def _measure(
             bound=bound,
             share_of_limit=floor_us / us,
         )
-
-
-def _can_be_captured(lineup: Lineup, name: str) -> bool:
-    problem = lineup.layer.explain(1, lineup.device, name).problem
-    captured = replace(problem, features=problem.features | {"graph_capture"})
-    declared = registry.installed().backends[name].capabilities
-    return lineup.device.type == "cuda" and not any(objections(declared, captured))
 
 
 def _shown(results: Sequence[Result], device: torch.device) -> list[str | Table]:

@@ -1,12 +1,13 @@
 """The backends that a command runs a layer on, and what became of those that gave no result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
 
 from .. import registry
+from ..capabilities import objections
 from ..devices import target_of
 from .explain import device_fields
 from .layers import Layer
@@ -48,9 +49,15 @@ class Lineup:
             if is_out_of_memory(error):
                 raise
             self.crashed[name] = f"{step}: {type(error).__name__}: {error}"
-            self.running = [other for other in self.running if other != name] if self._device_works() else []
+            self.running = [other for other in self.running if other != name] if self.device_works() else []
             return None
         return result
+
+    def can_be_captured(self, name: str) -> bool:
+        problem = self.layer.explain(1, self.device, name).problem
+        captured = replace(problem, features=problem.features | {"graph_capture"})
+        declared = registry.installed().backends[name].capabilities
+        return self.device.type == "cuda" and not any(objections(declared, captured))
 
     def heading(self) -> list[str]:
         return [f"layer: {self.layer}", f"device: {target_of(self.device)}"]
@@ -75,7 +82,7 @@ class Lineup:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _device_works(self) -> bool:
+    def device_works(self) -> bool:
         """After an illegal access, every CUDA call of the process fails."""
         try:
             self._wait()
