@@ -6,7 +6,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-os.environ.pop("MOE_DISPATCH_CONFIG_DIR", None)
+os.environ.pop("MOE_DISPATCH_SHIPPED_TABLES", None)
+os.environ["MOE_DISPATCH_CONFIG_DIR"] = os.path.join(os.path.dirname(__file__), "support")  # it holds no tables
 
 from moe_dispatch import registry
 from moe_dispatch.schemes import SCHEMES
