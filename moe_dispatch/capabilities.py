@@ -4,6 +4,7 @@ import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from .devices import Target
 from .errors import InvalidInputError, check_count, dtype_name, summary
 from .formats import Format
-from .problem import CONDITIONS, FEATURES, Call, Problem, RoutingRule
+from .problem import CONDITIONS, FEATURES, Call, Problem, RoutingRule, Tuning
 from .quantized import QuantizedTensor
 from .weights import ExpertWeights
 
@@ -162,6 +163,10 @@ class Backend(ABC):
 
     def notes(self, problem: Problem) -> list[str]:
         """Lines for `explain`."""
+        return []
+
+    def tune(self, weights: ExpertWeights, tuning: Tuning) -> list[Path]:
+        """Searches its own choices for this layer, and saves them where `run` finds them. Returns those files."""
         return []
 
     def route(self, logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,9 @@
 """The records that the core hands to a backend."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,6 +115,20 @@ class Call:
                 topk_ids=self.topk_ids[part],
                 out=self.out[part],
             )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tuning:
+    """What `moe-dispatch tune` offers a backend's search.
+
+    `fastest(part, call, candidates)` takes a name for what is being chosen, one of `calls`, and a function that runs a
+    call for each choice, the present choice first. It leaves out those that raise or differ from the reference, times
+    the others on calls like this one, and returns the best one's key. Reports show `str(key)`.
+    """
+
+    folder: Path  # for the results; it is the first of `config_folders`
+    calls: Sequence[Call]  # one for each batch size, shortest first
+    fastest: Callable[[str, Call, Mapping[Any, Callable[[Call], object]]], Any]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -99,6 +99,11 @@ def reconsider() -> None:
     _decide.cache_clear()
 
 
+def reread_tables() -> None:
+    winners.forget()
+    reconsider()
+
+
 def obstacles(backend: Backend, target: Target) -> list[str]:
     """What stands between a backend and this device, whatever the layer."""
     missing = list(device_objections(backend.capabilities, target)) or [_not_at_hand(backend, target, True)]

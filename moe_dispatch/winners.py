@@ -58,6 +58,14 @@ def turning_points(problem: Problem) -> list[int]:
     return [1]
 
 
+def file_name(target: Target) -> str:
+    return f"{(target.card or '').replace(' ', '_')}.json"
+
+
+def forget() -> None:
+    _tables.cache_clear()
+
+
 def _rows(problem: Problem, entry: Entry) -> float:
     """The average for each expert. A listed layer counts the shared ones too."""
     if entry.shape is None or not problem.shared:
@@ -77,10 +85,10 @@ def _entries_for(problem: Problem, user_folder: str) -> Iterator[tuple[Path, Ent
 
 @functools.cache
 def _tables(target: Target, user_folder: str) -> tuple[list[Table], list[Table]]:
-    """This card's, and those of other cards of its architecture."""
+    """This card's, the one with its full name first, and those of other cards of its architecture."""
     own, others = [], []
     for root in configs.config_folders(user_folder) if target.card else ():
-        for path in sorted(root.glob("winners/[!.]*.json")):
+        for path in sorted(root.glob("winners/[!.]*.json"), key=lambda path: (path.name != file_name(target), path)):
             if names_card(path.stem, target.card or ""):
                 own.append(read(path))
                 continue

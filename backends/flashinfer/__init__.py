@@ -1,13 +1,14 @@
 """The declaration of `flashinfer_fp4`. It has never run on its hardware: only against stand-ins for the kernels."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_dispatch import ExpertWeights, Format, QuantizedTensor, hookimpl
-from moe_dispatch.backend import Backend, Call, Capabilities, Problem, Target
+from moe_dispatch.backend import Backend, Call, Capabilities, Problem, Target, Tuning
 
 from . import native
 
@@ -75,8 +76,15 @@ class FlashinferFp4(Backend):
     def build(self, prepared: Any, problem: Problem) -> None:
         prepared.warm_up(problem)
 
+    def tune(self, weights: ExpertWeights, tuning: Tuning) -> list[Path]:
+        from .tactics import tune
+
+        return tune(self.prepare(weights).run, tuning)
+
     def notes(self, problem: Problem) -> list[str]:
-        return ["tactic: flashinfer's default, unless a call under flashinfer.autotune() has tuned this layer"]
+        return [
+            "tactic: flashinfer's default, unless `moe-dispatch tune` or flashinfer.autotune() has tuned this layer"
+        ]
 
 
 @hookimpl

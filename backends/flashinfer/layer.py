@@ -10,9 +10,9 @@ from flashinfer.tllm_enums import RoutingMethodType, SfLayout
 from torch import Tensor
 
 from moe_dispatch import Activation, ExpertWeights, QuantizedTensor, UnsupportedError
-from moe_dispatch.backend import Call, Problem
+from moe_dispatch.backend import Call, Problem, config_dir
 
-from . import layout, operands
+from . import layout, operands, tactics
 from .native import MOST_EXPERTS
 from .slots import distinct_slots
 
@@ -58,6 +58,7 @@ class Layer:
     def run(self, call: Call) -> None:
         values_per_token = call.problem.slots_per_token * max(self.width, 2 * self.intermediate)
         try:
+            tactics.load(call.problem.target, config_dir())
             for chunk in call.chunks(max(1, min(MOST_TOKENS, MOST_VALUES // values_per_token))):
                 self._launch(chunk)
         except torch.OutOfMemoryError:

@@ -1,12 +1,13 @@
 """The `triton` backend's declaration. Triton itself is imported at the first launch."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe_dispatch import ExpertWeights, Format, hookimpl
-from moe_dispatch.backend import Backend, Call, Capabilities, Problem, RoutingRule
+from moe_dispatch.backend import Backend, Call, Capabilities, Problem, RoutingRule, Tuning
 
 from ..common.sizes import ACTIVATION_GROUP
 from . import plan
@@ -62,6 +63,11 @@ class TritonBackend(Backend):
 
     def notes(self, problem: Problem) -> list[str]:
         return plan.describe(problem)
+
+    def tune(self, weights: ExpertWeights, tuning: Tuning) -> list[Path]:
+        from .tuner import tune
+
+        return tune(weights, tuning)
 
     def route(self, logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
         from .routing import route

@@ -18,7 +18,7 @@ from ..common.sizes import ACTIVATION_GROUP, blocks
 from . import hardware, plan, tiles
 from .kernels import grouped, matmul, vector
 from .kernels.operands import Matrices
-from .plan import Striping, Tiling
+from .plan import Cut, Striping
 from .projection import Weights, descriptor
 from .tiles import Step, Tile
 
@@ -34,29 +34,33 @@ class Layer:
         assert isinstance(weights.activation, Activation)
         self.form = _form_of(weights.activation)
         self.layouts = (self.gate and self.gate.layout, self.up.layout, self.down.layout)
+        self.transposed = (self.up.layout.is_transposed, self.down.layout.is_transposed)
         self._matrices: dict[str, tuple[Matrices | None, Matrices, Matrices]] = {}
 
-    def run(self, call: Call) -> None:
-        for chunk, cut, launches in self._chunks(call):
+    def run(self, call: Call, cut: Cut | None = None) -> None:
+        """cut: in place of the planned one."""
+        for chunk, its_cut, launches in self._chunks(call, cut):
             tensors = pointers(chunk.hidden, chunk.topk_weights, chunk.topk_ids, chunk.expert_map, chunk.out)
-            start_all(launches, chunk.problem.target, (self.layouts, chunk.problem, cut, tensors))
+            start_all(launches, chunk.problem.target, (self.layouts, chunk.problem, its_cut, tensors))
 
     def build(self, problem: Problem) -> None:
         table = plan.find_table(problem)
         compile_all(self.launches, problem, (*table.up, *table.down) if table else ())
 
-    def launches(self, call: Call) -> Iterator[Launch]:
-        for _, _, launches in self._chunks(call):
+    def launches(self, call: Call, cut: Cut | None = None) -> Iterator[Launch]:
+        for _, _, launches in self._chunks(call, cut):
             yield from launches
 
-    def _chunks(self, call: Call) -> Iterator[tuple[Call, Striping | Tiling, Iterable[Launch]]]:
-        if plan.is_tiny(call.problem):
-            striping = plan.striping(call.problem, self.up.layout.is_transposed, self.down.layout.is_transposed)
-            yield call, striping, self.vector_launches(call, striping)
-        else:
-            for chunk in call.chunks(plan.chunk_tokens(call.problem)):
-                tiling = plan.tiling(chunk.problem)
-                yield chunk, tiling, self.grouped_launches(chunk, tiling.up, tiling.down)
+    def cut(self, problem: Problem) -> Cut:
+        return plan.striping(problem, self.transposed) if plan.is_tiny(problem) else plan.tiling(problem)
+
+    def _chunks(self, call: Call, given: Cut | None) -> Iterator[tuple[Call, Cut, Iterable[Launch]]]:
+        if isinstance(cut := given or self.cut(call.problem), Striping):
+            yield call, cut, self.vector_launches(call, cut)
+            return
+        for chunk in call.chunks(plan.chunk_tokens(call.problem)):
+            tiling = cut if given or chunk is call else plan.tiling(chunk.problem)
+            yield chunk, tiling, self.grouped_launches(chunk, tiling.up, tiling.down)
 
     def vector_launches(self, call: Call, striping: Striping) -> tuple[Launch, Launch]:
         problem, slots, (gate, up, down) = call.problem, steps.slots_of(call), self._operands(call.problem)

@@ -8,9 +8,10 @@ from moe_dispatch.backend import Problem, config_dir
 from ..common.sizes import tokens_that_fit
 from . import strips, tables, tiles
 from .strips import Strip
-from .tiles import Tile
+from .tiles import STEPS, Tile
 
 MOST_VECTOR_SLOTS = 16
+FORMULA = "the formula"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,9 @@ class Striping:
     up: Strip
     down: Strip
     source: str
+
+
+Cut = Tiling | Striping
 
 
 def is_tiny(problem: Problem) -> bool:
@@ -53,25 +57,44 @@ def tiling(problem: Problem) -> Tiling:
 
 @functools.lru_cache(maxsize=4096)
 def _tiling(problem: Problem, user_folder: str) -> Tiling:
-    if table := tables.find(tables.file_name(problem), user_folder):
-        up, down = tables.nearest(table.up, problem.tokens), tables.nearest(table.down, problem.tokens)
-    else:
-        up, down = tiles.by_formula(problem, "up"), tiles.by_formula(problem, "down")
-    source = str(table.path) if table else "the formula"
+    up, down = listed_tiles(problem, table := tables.find(tables.file_name(problem), user_folder))
+    source = str(table.path) if table else FORMULA
     return Tiling(tiles.legalize(up, problem, "up"), tiles.legalize(down, problem, "down"), source)
 
 
+def listed_tiles(problem: Problem, table: tables.Table | None) -> tuple[Tile, Tile]:
+    """Up's and down's, before they are made legal."""
+    if table:
+        return tables.nearest(table.up, problem.tokens), tables.nearest(table.down, problem.tokens)
+    return tiles.by_formula(problem, "up"), tiles.by_formula(problem, "down")
+
+
+def striping(problem: Problem, transposed: tuple[bool, bool]) -> Striping:
+    return _striping(problem, transposed, config_dir())
+
+
 @functools.lru_cache(maxsize=1024)
-def striping(problem: Problem, up_is_transposed: bool, down_is_transposed: bool) -> Striping:
-    up, down = (
-        strips.by_formula(problem, "up", up_is_transposed),
-        strips.by_formula(problem, "down", down_is_transposed),
-    )
-    return Striping(up, down, "the formula")
+def _striping(problem: Problem, transposed: tuple[bool, bool], user_folder: str) -> Striping:
+    table = tables.find(tables.file_name(problem), user_folder)
+    if table and table.strips and not any(transposed):
+        up, down = tables.nearest(table.strips, problem.tokens)
+        return Striping(strips.legalize(up, problem, "up"), strips.legalize(down, problem, "down"), str(table.path))
+    up, down = (strips.by_formula(problem, *of_step) for of_step in zip(STEPS, transposed, strict=True))
+    return Striping(up, down, FORMULA)
+
+
+def reread_tables() -> None:
+    for cached in (tables.find, _tiling, _striping):
+        cached.cache_clear()
 
 
 def describe(problem: Problem) -> list[str]:
-    if is_tiny(problem):
-        return ["kernels: matrix-vector, with no sort"]
-    chosen = tiling(problem)
-    return [f"tiles: from {chosen.source}", f"  up: {chosen.up}", f"  down: {chosen.down}"]
+    if not is_tiny(problem):
+        return _described("tiles", tiling(problem))
+    # The problem does not say whether strided weights are transposed.
+    of_strips = [] if "strided_weights" in problem.features else _described("strips", striping(problem, (False, False)))
+    return ["kernels: matrix-vector, with no sort", *of_strips]
+
+
+def _described(kind: str, cut: Cut) -> list[str]:
+    return [f"{kind}: from {cut.source}", f"  up: {cut.up}", f"  down: {cut.down}"]

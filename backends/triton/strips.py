@@ -1,25 +1,42 @@
-"""How the vector kernels cut a matrix. They only stream weights, so a formula serves every shape."""
+"""How the vector kernels cut a matrix: a formula for it, and what makes any strip legal."""
 
 from dataclasses import dataclass, replace
 
 from moe_dispatch.backend import Problem
 
 from ..common.sizes import padded
-from .tiles import Step, is_packed, matrix_shape, scale_run
+from .tiles import Step, is_packed, matrix_shape, power_between, scale_run, weights_per_tile
+
+MOST_VALUES_PER_THREAD = 256
+MOST_PIPELINED_BYTES = 96 << 10  # fits every card
 
 
 @dataclass(frozen=True)
 class Strip:
     n: int
     k: int
-    run: int
     warps: int
     stages: int
+    run: int = 1  # it follows from the format
+
+    def __str__(self) -> str:
+        return f"{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
 
 
 def by_formula(problem: Problem, step: Step, transposed: bool) -> Strip:
     strip = _widest(problem, step, transposed)
     return replace(strip, run=scale_run(problem, strip.run))
+
+
+def legalize(strip: Strip, problem: Problem, step: Step) -> Strip:
+    """The nearest strip that compiles and fits, for weights that are not transposed."""
+    run, halves = by_formula(problem, step, transposed=False).run, weights_per_tile(problem, step)
+    k = power_between(strip.k, 64, min(4096, max(64, padded(matrix_shape(problem, step)[1]))))
+    warps = power_between(strip.warps, 1, 8)
+    n = power_between(strip.n, 1, min(64, max(1, MOST_VALUES_PER_THREAD * 32 * warps // (k * halves))))
+    weight_bytes = 1 + 5 / run if problem.format else problem.dtype.itemsize  # with a scale and a zero point
+    stages = min(strip.stages, 8, int(MOST_PIPELINED_BYTES // (k * (4 + n * halves * weight_bytes))))
+    return Strip(n=n, k=k, warps=warps, stages=max(1, stages), run=run)
 
 
 def _widest(problem: Problem, step: Step, transposed: bool) -> Strip:

@@ -5,16 +5,18 @@ import importlib.metadata
 import json
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from moe_dispatch import InvalidInputError
-from moe_dispatch.backend import Problem, config_folders, read_config
+from moe_dispatch.backend import Problem, config_folders, read_config, update_config
 
-from .tiles import Tile, is_packed
+from .strips import Strip
+from .tiles import STEPS, Tile, is_packed
 
 FORMAT_VERSION = 1
 SIZE_KEYS = {
@@ -26,9 +28,11 @@ SIZE_KEYS = {
     "num_stages": "stages",
 }
 OPTIONAL_KEYS = {"SWAP_AB": "swap", "USE_TMA": "tma", "TILES_PER_PROGRAM": "span"}
+STRIP_KEYS = {key: field for key, field in SIZE_KEYS.items() if field not in ("m", "group_m")}
 
 logger = logging.getLogger("moe_dispatch")
 Version = tuple[int, ...]
+Listed = TypeVar("Listed")
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,11 @@ class Table:
     path: Path
     up: dict[int, Tile]  # by token count
     down: dict[int, Tile]
+    strips: dict[int, tuple[Strip, Strip]]  # up's and down's
 
 
-def nearest(tiles: dict[int, Tile], tokens: int) -> Tile:
-    return tiles[min(tiles, key=lambda listed: (abs(listed - tokens), listed))]
+def nearest(by_tokens: Mapping[int, Listed], tokens: int) -> Listed:
+    return by_tokens[min(by_tokens, key=lambda listed: (abs(listed - tokens), listed))]
 
 
 def file_name(problem: Problem) -> str:
@@ -83,9 +88,45 @@ def read(path: Path) -> Table:
         tokens: _tile(entry["down"], f'{path}: "{tokens}": "down"') if "down" in entry else up[tokens]
         for tokens, entry in entries.items()
     }
-    if (second := path.with_stem(f"{path.stem}_down")).is_file():
+    if (second := _down_table(path)).is_file():
         down = {tokens: _tile(entry, f'{second}: "{tokens}"') for tokens, entry in _read_entries(second).items()}
-    return Table(path, up, down)
+    strips = {
+        n: _strips(entry["strips"], f'{path}: "{n}": "strips"') for n, entry in entries.items() if "strips" in entry
+    }
+    return Table(path, up, down, strips)
+
+
+def entry(up: Tile, down: Tile, strips: tuple[Strip, Strip] | None = None) -> dict[str, Any]:
+    def of_tile(tile: Tile) -> dict[str, Any]:
+        optional = {key: field for key, field in OPTIONAL_KEYS.items() if getattr(tile, field) != getattr(Tile, field)}
+        return _values(tile, SIZE_KEYS | optional)
+
+    of_strips = {step: _values(strip, STRIP_KEYS) for step, strip in zip(STEPS, strips or (), strict=False)}
+    return of_tile(up) | {"down": of_tile(down)} | ({"strips": of_strips} if strips else {})
+
+
+def write(folder: Path, name: str, start: Mapping[int, Any], tokens: int, new: dict[str, Any]) -> Path:
+    """Puts an entry into this Triton version's table. One that does not exist yet begins with `start`."""
+
+    def merged(table: dict[str, Any]) -> dict[str, Any]:
+        table = table or {str(count): listed for count, listed in start.items()}
+        kept = {key: value for key, value in table.get(str(tokens), {}).items() if key not in OPTIONAL_KEYS}
+        table[str(tokens)] = kept | new
+        return dict(sorted(table.items(), key=lambda item: (len(item[0]), item[0])))
+
+    path = folder / f"triton_{'_'.join(map(str, triton_version()))}" / name
+    update_config(path, FORMAT_VERSION, merged)
+    if _down_table(path).is_file():  # it overrides the entry
+        update_config(_down_table(path), FORMAT_VERSION, lambda table: table | {str(tokens): new["down"]})
+    return path
+
+
+def _down_table(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}_down")
+
+
+def _values(record: Tile | Strip, keys: Mapping[str, str]) -> dict[str, Any]:
+    return {key: getattr(record, field) for key, field in keys.items()}
 
 
 @functools.cache
@@ -128,17 +169,28 @@ def _read_entries(path: Path) -> dict[int, Any]:
 
 
 def _tile(entry: Any, where: str) -> Tile:
+    return Tile(**_fields(entry, where, SIZE_KEYS, OPTIONAL_KEYS))
+
+
+def _strips(entry: Any, where: str) -> tuple[Strip, Strip]:
+    if not isinstance(entry, dict):
+        raise InvalidInputError(f"{where} must be an object with up, down")
+    up, down = (Strip(**_fields(entry.get(step), f'{where}: "{step}"', STRIP_KEYS, {})) for step in STEPS)
+    return up, down
+
+
+def _fields(entry: Any, where: str, required: dict[str, str], optional: dict[str, str]) -> dict[str, Any]:
     """Other keys, such as those for AMD cards, are ignored."""
     if not isinstance(entry, dict):
-        raise InvalidInputError(f"{where} must be an object with {', '.join(SIZE_KEYS)}")
+        raise InvalidInputError(f"{where} must be an object with {', '.join(required)}")
     fields: dict[str, Any] = {}
-    for key, field in (SIZE_KEYS | OPTIONAL_KEYS).items():
+    for key, field in (required | optional).items():
         if key in entry:
             value, is_flag = entry[key], field in ("swap", "tma")
             if not (isinstance(value, bool) if is_flag else type(value) is int and value > 0):
                 wanted = "true or false" if is_flag else "a positive integer"
                 raise InvalidInputError(f'{where}: "{key}" must be {wanted}, got {json.dumps(value)}')
             fields[field] = value
-        elif key in SIZE_KEYS:
+        elif key in required:
             raise InvalidInputError(f'{where}: "{key}" is missing')
-    return Tile(**fields)
+    return fields

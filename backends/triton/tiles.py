@@ -12,6 +12,7 @@ from ..common.sizes import ACTIVATION_GROUP, padded
 from . import hardware
 
 Step = Literal["up", "down"]
+STEPS: tuple[Step, Step] = ("up", "down")
 LEAST_K = 32
 MOST_SUMS_PER_THREAD = 128  # fp32 accumulators; more spill out of 255 registers
 
@@ -60,11 +61,11 @@ def legalize(tile: Tile, problem: Problem, step: Step) -> Tile:
     if (run := scale_run(problem, ACTIVATION_GROUP)) >= LEAST_K and problem.format and not is_packed(problem):
         most_k = min(most_k, run)  # a step along K then has one scale, which multiplies its sums
     tile = Tile(
-        m=_power_between(tile.m, 16, 256),
-        n=_power_between(tile.n // halves, 16, min(256, max(16, padded(outputs)))) * halves,
-        k=_power_between(tile.k, LEAST_K, most_k),
+        m=power_between(tile.m, 16, 256),
+        n=power_between(tile.n // halves, 16, min(256, max(16, padded(outputs)))) * halves,
+        k=power_between(tile.k, LEAST_K, most_k),
         group_m=min(tile.group_m, 64),
-        warps=_power_between(tile.warps, 2, 8),
+        warps=power_between(tile.warps, 2, 8),
         stages=min(tile.stages, 8),
         swap=tile.swap,
         tma=tile.tma and hardware.has_tma(problem.target),
@@ -138,5 +139,5 @@ def _halved(tile: Tile, halves: int) -> Tile:
     return replace(tile, n=tile.n // 2) if tile.n >= tile.m and tile.n > 16 * halves else replace(tile, m=tile.m // 2)
 
 
-def _power_between(size: int, least: int, most: int) -> int:
+def power_between(size: int, least: int, most: int) -> int:
     return 1 << (max(least, min(size, most)).bit_length() - 1)

@@ -5,10 +5,10 @@ import sys
 import typer
 
 from ..errors import MoEDispatchError
-from . import bench, build, demo, explain, info, parity, presets
+from . import bench, build, demo, explain, info, parity, presets, tune
 from .memory import is_out_of_memory
 
-COMMANDS = (demo.demo, info.info, presets.presets, explain.explain, parity.parity, bench.bench, build.build)
+COMMANDS = (demo.demo, info.info, presets.presets, explain.explain, parity.parity, bench.bench, tune.tune, build.build)
 
 app = typer.Typer(
     help="Runs a Mixture-of-Experts layer on the fastest backend that fits.",

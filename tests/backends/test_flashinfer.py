@@ -11,10 +11,11 @@ import torch
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights, InvalidInputError, UnsupportedError, devices, dispatch
 from moe_dispatch import derived as keeping
-from moe_dispatch.backend import Target
+from moe_dispatch.backend import Target, Tuning
 from moe_dispatch.testing.cases import make_case, same_bits, uneven
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import assert_within
+from moe_dispatch_backends.common.launch import sample_call
 from moe_dispatch_backends.flashinfer import FlashinferFp4, layout, native
 from moe_dispatch_backends.reference import TorchBackend
 from tests.support.backends import DEVICE
@@ -24,7 +25,7 @@ if DEVICE.type != "cpu":
     pytest.skip("the stand-ins take the GPU's place", allow_module_level=True)
 flashinfer = pytest.importorskip("flashinfer", reason="./dev installs it")
 
-from moe_dispatch_backends.flashinfer import layer  # noqa: E402
+from moe_dispatch_backends.flashinfer import layer, tactics  # noqa: E402
 from tests.support.flashinfer_kernels import DEFAULT_TACTIC, TACTICS, Kernels  # noqa: E402
 
 pytestmark = pytest.mark.xdist_group("flashinfer")
@@ -299,6 +300,24 @@ def test_later_calls_get_the_tuned_tactic(kernels, monkeypatch, tmp_path, quant,
     with pytest.raises(UnsupportedError):
         large.run()
     assert kernels.launches[-1].config_index == DEFAULT_TACTIC
+
+
+def test_tune_saves_the_tactics_and_a_new_process_finds_them(kernels, monkeypatch, tmp_path):
+    monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path))
+    case, checked = packed_case("mxfp4"), []
+    problem = case.explain(NAME).problem
+    call = replace(sample_call(problem), hidden=case.hidden, topk_weights=case.scores, topk_ids=case.ids)
+    call = replace(call, out=torch.empty_like(case.hidden))
+    tuning = Tuning(folder=tmp_path, calls=[call], fastest=lambda part, call, candidates: checked.append(call))
+    with monkeypatch.context() as quick:
+        quick.setattr("tests.support.flashinfer_kernels.compute", lambda given, format: given.output)
+        (path,) = FlashinferFp4().tune(case.weights, tuning)
+    assert path.is_relative_to(tmp_path) and checked == [call]
+
+    flashinfer.autotuner.AutoTuner.get().clear_cache()
+    tactics.load.cache_clear(), kernels.timed.clear()
+    check(case)
+    assert list(kernels.launches[-1].config_index) == TACTICS[0] and not kernels.timed
 
 
 @each_format

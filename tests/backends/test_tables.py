@@ -20,6 +20,9 @@ def entry(m=64, **changes):
     return sizes | {"num_warps": 4, "num_stages": 3} | changes
 
 
+HUGE = dict.fromkeys(tables.STRIP_KEYS, 10**6)
+
+
 def problem(tokens=100, device="H100", quant=None):
     return explain(MIXTRAL, tokens=tokens, k=2, device=device, quant=quant, backend="torch").problem
 
@@ -33,8 +36,7 @@ def write(tmp_path, monkeypatch):
     def write_table(name, content):
         (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-        tables.find.cache_clear()
-        plan._tiling.cache_clear()
+        plan.reread_tables()
         return path
 
     return write_table
@@ -96,6 +98,8 @@ MALFORMED = {
     '"1": "BLOCK_SIZE_N" is missing': {"1": {"BLOCK_SIZE_M": 16}},
     '"1": "num_warps" must be a positive integer, got "4"': {"1": entry(num_warps="4")},
     '"1": "BLOCK_SIZE_M" must be a positive integer, got 0': {"1": entry(0)},
+    '"1": "strips" must be an object': {"1": entry(strips=[])},
+    '"1": "strips": "down" must be an object': {"1": entry(strips={"up": entry()})},
     '"1": "USE_TMA" must be true or false, got 1': {"1": entry(USE_TMA=1)},
     '"1": "down": "num_stages" must be a positive integer, got true': {"1": entry(down=entry(num_stages=True))},
 }
@@ -112,6 +116,34 @@ def test_a_missing_folder_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path / "typo"))
     with pytest.raises(InvalidInputError, match=r"MOE_DISPATCH_CONFIG_DIR must name a folder.*typo"):
         plan.tiling(problem())
+
+
+def test_the_default_folder_is_searched_unless_another_is_named(write, tmp_path, monkeypatch):
+    path = write(f"home/moe_dispatch/{NAME}", {"1": entry()})
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "home"))
+    assert plan.tiling(problem()).source != str(path)
+    monkeypatch.delenv("MOE_DISPATCH_CONFIG_DIR")
+    assert plan.tiling(problem()).source == str(path)
+    plan.reread_tables()
+
+
+def test_the_shipped_tables_can_be_switched_off(write, monkeypatch):
+    monkeypatch.setenv("MOE_DISPATCH_SHIPPED_TABLES", "0")
+    assert plan.tiling(problem()).source == "the formula"
+    assert "highest priority" in explain(MIXTRAL, tokens=1, k=2, device="H100", quant="fp8").reason
+    assert str(write(NAME, {"1": entry()})) == plan.tiling(problem()).source
+    monkeypatch.setenv("MOE_DISPATCH_SHIPPED_TABLES", "off")
+    plan.reread_tables()
+    with pytest.raises(InvalidInputError, match="MOE_DISPATCH_SHIPPED_TABLES must be 0 or 1, got 'off'"):
+        plan.tiling(problem())
+
+
+def test_strips_are_corrected_and_do_not_serve_transposed_weights(write):
+    path = write(NAME, {"1": entry(strips={"up": entry(BLOCK_SIZE_N=5, BLOCK_SIZE_K=300), "down": HUGE})})
+    striping = plan.striping(problem(1), (False, False))
+    assert (striping.source, str(striping.up)) == (str(path), "4x256, 4 warps, 3 stages")
+    assert str(striping.down) == "16x4096, 8 warps, 1 stages"
+    assert plan.striping(problem(1), (False, True)).source == "the formula"
 
 
 def test_a_k_tile_wider_than_the_scale_block_is_narrowed():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from moe_dispatch.testing.cases import make_case
 from moe_dispatch.testing.suite.checks import check, each_quant
 from moe_dispatch_backends.triton import hardware, plan, tables, tiles
+from moe_dispatch_backends.triton.strips import Strip
 from moe_dispatch_backends.triton.tiles import Tile
 from tests.support import backends
 from tests.support.tiles import FOREIGN, shipped
@@ -63,3 +64,17 @@ def test_a_corrected_tile_fits_and_needs_no_more_correction(tile, architecture, 
     assert tiles.shared_memory(legal, problem, step) <= hardware.SHARED_MEMORY[architecture]
     assert min(legal.m, legal.n // tiles.weights_per_tile(problem, step)) >= 16
     assert tiles.legalize(legal, problem, step) == legal
+
+
+@pytest.mark.parametrize("quant", [None, "fp8", "w4a16"])
+@pytest.mark.parametrize("size", [16, 10**6])
+def test_strips_from_a_table(size, quant, tmp_path, monkeypatch):
+    case = make_case(1, hidden=160, intermediate=64, quant=quant)
+    problem = case.explain("triton").problem
+    if backends.DEVICE.type == "cpu":
+        problem = backends.UNDER_TEST["triton"].moved(problem)
+    tile, strip = FOREIGN["all ones"], Strip(size, size, size, size)
+    (tmp_path / tables.file_name(problem)).write_text(json.dumps({"1": tables.entry(tile, tile, (strip, strip))}))
+    monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path))
+    assert f"strips: from {tmp_path}" in str(case.explain("triton"))
+    check(case, "triton")

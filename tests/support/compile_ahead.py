@@ -10,7 +10,6 @@ from unittest.mock import Mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain
 from moe_dispatch.backend import RoutingRule, Target
@@ -19,15 +18,9 @@ from moe_dispatch_backends.common.kernels.rows import Rows
 from moe_dispatch_backends.common.launch import Launch, sample_call
 from moe_dispatch_backends.cutlass import layer_class
 from moe_dispatch_backends.triton import routing, tiles
+from moe_dispatch_backends.triton.compilers import AbsentGPU
 from moe_dispatch_backends.triton.layer import Layer
 from tests.support.tiles import FOREIGN
-
-
-class AbsentGPU:
-    def __init__(self, capability):
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = lambda: 0
-        self.get_current_stream = lambda device: 0
 
 
 def empty(*shape, dtype=torch.bfloat16):

@@ -75,8 +75,8 @@ def _launch(self, *arguments, **keywords):
         return _stock_launch(self, *arguments, **keywords)
 
 
-def _taller_strip(*problem):
-    strip = _stock_strip(*problem)
+def _taller_strip(*problem, **options):
+    strip = _stock_strip(*problem, **options)
     return replace(strip, n=max(strip.n, 64))  # the interpreter's time goes by programs, not by their size
 
 

@@ -1,0 +1,73 @@
+"""Processes that fill Triton's cache on disk. Much of its compiler is Python, so threads would wait for each other."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from moe_dispatch import ExpertWeights
+from moe_dispatch.backend import Problem
+
+from ..common.launch import sample_call
+from .layer import Layer
+from .plan import Cut
+
+MOST_PROCESSES = 16  # each holds its own torch
+
+
+@contextlib.contextmanager
+def compilers(weights: ExpertWeights) -> Iterator[Callable[[Problem, Cut], "Future[str | None]"]]:
+    """Gives a function that has a call's kernels compiled. Its future holds what went wrong, if anything."""
+    outline, count = weights.to("meta"), min(MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    outline.router = None
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
+    try:
+        yield lambda problem, cut: pool.submit(_compile, outline, problem, cut)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """It handles Ctrl-C for all, and if it is killed nothing is left behind."""
+
+    def wait(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
+@dataclass
+class AbsentGPU:
+    """All that compiling asks of a driver. The real one would take memory on the GPU for each process."""
+
+    capability: int | None
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def _compile(outline: ExpertWeights, problem: Problem, cut: Cut) -> str | None:
+    triton.runtime.driver.set_active(AbsentGPU(problem.target.capability))
+    call = replace(sample_call(problem), weight_on_input="weight_on_input" in problem.features)
+    try:
+        for launch in Layer(outline).launches(call, cut):
+            launch.start(problem.target, only_compile=True)
+    except Exception as error:  # as text, since not all of Triton's errors can be pickled
+        return f"{type(error).__name__}: {error}"
+    return None
