@@ -17,6 +17,20 @@ from .problem import CONDITIONS, FEATURES, Call, Problem, RoutingRule, Tuning
 from .quantized import QuantizedTensor
 from .weights import ExpertWeights
 
+# The fields of Capabilities that are lists: the type of their items, and an example.
+_LISTS: dict[str, tuple[Any, str]] = {
+    "architectures": (str, '"sm90"'),
+    "dtypes": (torch.dtype, "torch.bfloat16"),
+    "formats": (Format | None, 'Format("e4m3", (128, 128))'),
+    "activations": (str, '"silu"'),
+    "features": (str, '"bias"'),
+    "requires": (str, '"triton"'),
+    "untested": (str, '"sm100"'),
+    "scorings": (str, '"softmax"'),
+    "needs": (str, '"aligned_rows"'),
+    "on_trial": (str, '"sm100"'),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
@@ -42,22 +56,13 @@ class Capabilities:
 
     def __post_init__(self) -> None:
         """A wrong declaration fails as its plugin loads, not in everyone's calls."""
-        for name in (
-            "architectures",
-            "dtypes",
-            "formats",
-            "activations",
-            "features",
-            "requires",
-            "untested",
-            "scorings",
-            "needs",
-            "on_trial",
-        ):
+        for name, (kind, example) in _LISTS.items():
             listed = getattr(self, name)
             is_list = isinstance(listed, Collection) and not isinstance(listed, str)
             if not is_list and not (listed is None and name in ("architectures", "formats")):
                 raise InvalidInputError(f"{name} must be a list, got {summary(listed)}")
+            if wrong := [item for item in listed or () if not isinstance(item, kind)]:
+                raise InvalidInputError(f"{name} must list values such as {example}, got {summary(wrong[0])}")
         for name, known in (("features", FEATURES), ("needs", CONDITIONS)):
             if unknown := set(getattr(self, name)) - set(known):
                 raise InvalidInputError(f"{name} must be among {', '.join(known)}, got {unknown.pop()!r}")
@@ -67,7 +72,7 @@ class Capabilities:
             raise InvalidInputError(
                 f"narrower must map architectures or formats to Capabilities, got {summary(self.narrower)}"
             )
-        if not all(isinstance(name, str) and name.isidentifier() for name in self.requires):
+        if not all(name.isidentifier() for name in self.requires):
             raise InvalidInputError(f"requires must name top-level modules, got {self.requires}")
         check_count("size_multiple", self.size_multiple, 1)
         check_count("most_routed_experts", self.most_routed_experts, 0)
