@@ -19,7 +19,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    named, installed = config.getoption("--backend"), registry.installed()
+    named = config.getoption("--backend")
+    config.pluginmanager.register(Tally(backends_to_test(named), were_named=named is not None))
+
+
+def backends_to_test(named):
+    installed = registry.installed()
     try:
         names = installed.backends if named is None else dict.fromkeys(parse_request(named).names)
     except InvalidInputError as error:
@@ -31,7 +36,7 @@ def pytest_configure(config):
     if not named and installed.failures:  # or the very plugin that was meant might be passed over
         failures = "; ".join(f"the plugin {name} failed to load: {why}" for name, why in installed.failures.items())
         raise pytest.UsageError(f"{failures}. Pass --backend to test the others")
-    config.pluginmanager.register(Tally([name for name, why in against.items() if not why], named is not None))
+    return [name for name, why in against.items() if not why]
 
 
 class Tally:

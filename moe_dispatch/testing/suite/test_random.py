@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
-from hypothesis.errors import Unsatisfiable
 
 from moe_dispatch import Activation
 from moe_dispatch.schemes import SCHEMES
@@ -61,8 +60,11 @@ def cases(draw, backend):
 
 @pytest.mark.parametrize("batch", range(4))  # so that they can run in parallel
 def test_random_layers(backend, batch):
-    if not (quants_of(declared_by(backend)) and activations_of(declared_by(backend))):
-        pytest.skip("takes none of the formats or activations that random layers have")
+    declared = declared_by(backend)
+    plain = (case_for(backend, quant=q, activation=a) for q in quants_of(declared) for a in activations_of(declared))
+    if not any(case.explain(backend).backend for case in plain):
+        assert not must_accept(backend)
+        pytest.skip("takes no layer of the kinds that are drawn")
 
     @seed(batch)
     @settings(max_examples=6)
@@ -71,7 +73,4 @@ def test_random_layers(backend, batch):
         assume(case.explain(backend).backend or must_accept(backend))
         check(case, backend)
 
-    try:
-        matches_the_reference()
-    except Unsatisfiable:
-        pytest.skip("declines every random layer")
+    matches_the_reference()
