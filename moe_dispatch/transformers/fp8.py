@@ -33,7 +33,8 @@ def matrices(
         )
 
     format, width = Format("e4m3", module.block_size or (None, None)), w2.shape[2]
-    scales13, down = _as_floats(scales13), QuantizedTensor(w2, _as_floats(scales2), format, dtype=dtype)
+    scales13 = _as_grid(_as_floats(scales13), w13, format)
+    down = QuantizedTensor(w2, _as_grid(_as_floats(scales2), w2, format), format, dtype=dtype)
     if not _has_scales_by_half(module, format, width, scales13.shape[1]):
         return QuantizedTensor(w13, scales13, format, dtype=dtype), down
     gate, up = (
@@ -70,6 +71,13 @@ def _has_scales_by_half(module: Any, format: Format, width: int, scale_rows: int
             "gate and up share a block; read the checkpoint with moe_dispatch.load instead"
         )
     return scale_rows == apart
+
+
+def _as_grid(scales: Tensor, data: Tensor, format: Format) -> Tensor:
+    """A checkpoint may leave out axes of size 1, as those that transformers 5.17 saves do."""
+    _, across = format._grid_of(*data.shape[1:])
+    is_flat = scales.dim() < 3 and scales.numel() % (len(data) * across) == 0
+    return scales.reshape(len(data), -1, across) if is_flat else scales
 
 
 def _as_floats(scales: Tensor) -> Tensor:

@@ -81,6 +81,15 @@ def test_packed_experts_run_as_stored(format, options, monkeypatch):
     assert [call.problem.format for call in calls] == [format] * 2
 
 
+@pytest.mark.parametrize("format", [BLOCKS, WHOLE], ids=str)
+def test_scales_may_lack_their_axes_of_size_1(format):
+    (_, module, _), arguments = fp8_model(format), batch()
+    wanted = module(*arguments)
+    for scales in (module.gate_up_proj_scale_inv, module.down_proj_scale_inv):
+        scales.data = scales.flatten(1).squeeze()  # gate's and up's, each squeezed and then joined
+    assert module.down_proj_scale_inv.dim() < 3 and same_bits(module(*arguments), wanted)
+
+
 def test_fp4_experts_mean_what_transformers_expands_them_to():
     (_, module, _), (hidden, ids, scores) = fp8_model(MXFP4), batch()
     plain = experts_of(tiny_model("mixtral", hidden_size=H, intermediate_size=128))[0]
