@@ -12,6 +12,7 @@ from ..activations import Activation
 from ..derived import fingerprint
 from ..gradients import needs_grad
 from ..weights import ExpertWeights
+from .activation import activation_of
 from .reading import check_plain, read_weights, tensors_of
 
 NAME = "moe_dispatch"
@@ -19,8 +20,7 @@ CONVERTED = "quantized"  # the child in which `quantize_experts` leaves a module
 
 
 class Kept(NamedTuple):
-    names: tuple[str, ...]
-    state: Hashable  # of the module's tensors of those names
+    state: Hashable  # of the module's parameters
     weights: ExpertWeights  # borrows their memory, so it is valid only in that state
 
 
@@ -28,8 +28,7 @@ _kept: "weakref.WeakKeyDictionary[torch.nn.Module, Kept]" = weakref.WeakKeyDicti
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    # Holding `tensors` keeps the borrowed memory alive, even if they are computed on each access.
-    weights, _tensors = weights_of(module)
+    weights = weights_of(module)
     experts, k, dtype = weights.w2.shape[0], top_k_index.shape[-1], hidden_states.dtype
     # With expert parallelism a rank may hold fewer than k experts. The ids past them are skipped.
     expert_map = torch.arange(k, device=hidden_states.device).clamp(max=experts) if k > experts else None
@@ -47,29 +46,31 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     return out if out.dtype == dtype else out.to(dtype)
 
 
-def weights_of(module: Any) -> tuple[ExpertWeights, list[Tensor]]:
-    """The module's weights as they are now, and the tensors that must outlive their use.
-
-    Reading and preparing them costs more than a decoding step's kernels, so the result is kept.
-    """
+def weights_of(module: Any) -> ExpertWeights:
+    """The module's weights as they are now. They are kept, since decoding waits for the host to build them."""
     if CONVERTED in module._modules:
-        return module._modules[CONVERTED].weights, []
+        converted: ExpertWeights = module._modules[CONVERTED].weights
+        return converted
     if torch.compiler.is_compiling():
-        return read_weights(module, tensors_of(module)), []
-    if kept := _kept.get(module):
-        tensors = [getattr(module, name) for name in kept.names]
-        if fingerprint(tensors) == kept.state and not needs_grad(*tensors):
-            return kept.weights, tensors
+        return read_weights(module, tensors_of(module))
+    parameters = [tensor for tensor in module._parameters.values() if tensor is not None]
+    kept = _kept.get(module)
+    if kept and fingerprint(parameters) == kept.state and not needs_grad(*parameters):
+        return kept.weights
 
-    named = tensors_of(module)
-    check_plain(named)
-    tensors = list(named.values())
-    if needs_grad(*tensors) or any(tensor.is_meta for tensor in tensors):
-        return read_weights(module, named), tensors
-    weights = read_weights(module, {name: _borrowed(tensor) for name, tensor in named.items()})
-    if isinstance(weights.activation, Activation):  # a method would keep the module alive
-        _kept[module] = Kept(tuple(named), fingerprint(tensors), weights)
-    return weights, tensors
+    tensors = tensors_of(module)
+    check_plain(tensors)
+    if needs_grad(*tensors.values()) or not _can_keep(module, tensors):
+        return read_weights(module, tensors)
+    weights = read_weights(module, {name: _borrowed(tensor) for name, tensor in tensors.items()})
+    _kept[module] = Kept(fingerprint(parameters), weights)
+    return weights
+
+
+def _can_keep(module: Any, tensors: dict[str, Tensor]) -> bool:
+    """Not tensors that are computed on each access, nor a method, which would keep the module alive."""
+    are_stored = all(module._parameters.get(name) is tensor and not tensor.is_meta for name, tensor in tensors.items())
+    return are_stored and isinstance(activation_of(module), Activation)
 
 
 def _borrowed(tensor: Tensor) -> Tensor:
