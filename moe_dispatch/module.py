@@ -1,7 +1,7 @@
 """A layer's router and experts as a `torch.nn.Module`."""
 
-from collections.abc import Callable, Mapping
-from operator import is_not
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -28,6 +28,7 @@ class MoELayer(nn.Module):
         weights = _rebuilt(arguments.as_weights(weights), lambda _, tensor: tensor.detach(), router)
         if isinstance(weights.activation, nn.Module):
             self.activation = weights.activation  # so that it is moved and saved
+        self._held: dict[str, Tensor] = {}
         self._hold(weights)
 
     @classmethod
@@ -38,8 +39,10 @@ class MoELayer(nn.Module):
     @property
     def weights(self) -> ExpertWeights:
         """The buffers as `ExpertWeights`, with the router as their `.router`."""
-        if any(map(is_not, self._buffers.values(), self._held)):  # one was assigned to
-            self._hold(_rebuilt(self._weights, lambda name, _: getattr(self, name)))
+        for name, tensor in self._held.items():
+            if self._buffers[name] is not tensor:  # it was assigned to
+                self._hold(_rebuilt(self._weights, lambda name, _: getattr(self, name)))
+                break
         return self._weights
 
     def forward(self, hidden: Tensor, topk: tuple[Tensor, Tensor] | None = None, **options: Any) -> Tensor:
@@ -58,28 +61,38 @@ class MoELayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         plain = _plain(self.weights)
         tensors = state.tensors_of(plain)
-        return {**super().__getstate__(), "_weights": plain, "_buffers": tensors, "_held": tuple(tensors.values())}
+        return {**super().__getstate__(), "_weights": plain, "_held": tensors, "_buffers": self._buffers | tensors}
 
     def _hold(self, weights: ExpertWeights) -> None:
-        tensors = state.tensors_of(weights)
-        self._weights, self._held = weights, tuple(tensors.values())
-        self._buffers.clear()
-        self._buffers.update(tensors)
+        for name in self._held:
+            del self._buffers[name]
+        self._weights, self._held = weights, state.tensors_of(weights)
+        self._buffers.update(self._held)
+
+    @contextmanager
+    def _set_aside(self) -> Iterator[None]:
+        """Within it, `nn.Module`'s own methods see only what a subclass has added."""
+        ours = {name: self._buffers.pop(name) for name in self._held}
+        try:
+            yield
+        finally:
+            self._buffers.update(ours)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `.to()`, `.cuda()`, `.half()` and their kind come to."""
         self._hold(_applied(self.weights, fn))
-        if recurse:
-            for child in self.children():
-                child._apply(fn)
+        with self._set_aside():
+            super()._apply(fn, recurse)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in state.save(_plain(self.weights)).items()})
+        with self._set_aside():
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
-        state_dict: Mapping[str, Tensor],
+        state_dict: dict[str, Any],
         prefix: str,
         local_metadata: Mapping[str, Any],
         strict: bool,
@@ -87,25 +100,27 @@ class MoELayer(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        left: list[str] = []
+        with self._set_aside():
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing_keys, left, error_msgs)
+        ours = {key.removeprefix(prefix): state_dict[key] for key in left}
+        if ours.keys() & {state.DESCRIPTION, *self._held}:
+            self._load(state.read(ours, _function_of(self.weights)), local_metadata.get("assign_to_params_buffers"))
+        else:
+            missing_keys += [prefix + name for name in (state.DESCRIPTION, *self._held)]
+        unexpected_keys += [prefix + name for name in ours if name not in (state.DESCRIPTION, *self._held)]
+
+    def _load(self, saved: ExpertWeights, assign: bool | None) -> None:
         """All of the layer or none of it."""
-        ours = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
-        ours = {name: tensor for name, tensor in ours.items() if name.partition(".")[0] not in self._modules}
-        if not ours:
-            missing_keys += [prefix + name for name in (state.DESCRIPTION, *self._buffers)]
-            return
         current = self.weights
-        saved = state.read(ours, _function_of(current))
         _check_router(saved)
         if _outline(saved) != _outline(current):
             raise InvalidInputError(f"state is of {_outline(saved)}, but this layer is of {_outline(current)}")
-        known = {state.DESCRIPTION, *state.tensors_of(saved)}
-        unexpected_keys += [prefix + name for name in ours if name not in known]
-
-        if local_metadata.get("assign_to_params_buffers"):
+        if assign:
             self._hold(saved)
         elif _can_overwrite(current, saved):
             for name, tensor in state.tensors_of(saved).items():
-                getattr(self, name).copy_(tensor.detach())
+                self._held[name].copy_(tensor.detach())
         elif current.device.type == "meta":
             raise InvalidInputError("this layer is on the meta device, so pass assign=True to load_state_dict")
         else:

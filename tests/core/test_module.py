@@ -193,6 +193,16 @@ def test_a_callable_activation_stays_with_its_layer(hidden):
     assert same_bits(other(hidden), layer(hidden))
 
 
+def test_what_a_subclass_adds_is_cast_saved_and_loaded(hidden):
+    layer, other = make_layer("fp8"), make_layer()
+    for each in (layer, other):
+        each.gain, each.offset = torch.nn.Parameter(normal(H)), torch.nn.Buffer(normal(H))
+        each.bfloat16()
+    other.load_state_dict(copy.deepcopy(layer).state_dict())
+    assert other.gain.dtype == other.offset.dtype == torch.bfloat16 and same_bits(other(hidden), layer(hidden))
+    assert torch.equal(other.gain, layer.gain) and torch.equal(other.offset, layer.offset)
+
+
 def test_without_a_router_it_takes_topk_and_the_options_of_run():
     case = make_case(weight_on_input=True)
     layer = MoELayer((case.weights.w13, case.weights.w2))
