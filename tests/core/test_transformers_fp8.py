@@ -130,7 +130,8 @@ def test_what_could_be_misread_is_refused():
             module(*batch())
 
 
-def test_converting_keeps_what_is_packed_already_and_warns_of_rounding_twice(caplog):
+def test_converting_keeps_what_is_packed_already_and_warns_of_rounding_twice(caplog, monkeypatch):
+    monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")  # on a GPU, preparing would run nvcc
     (model, module, weights), (hidden, ids, scores) = fp8_model(), batch()
     before, address = module(hidden, ids, scores), module.down_proj.data_ptr()
     quantize_experts(model, "fp8")
