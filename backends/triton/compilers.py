@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -42,7 +41,7 @@ def _follow_parent() -> None:
         parent.join()
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.setsid()  # or Ctrl-C would reach ptxas, and Triton would print its whole input
     threading.Thread(target=wait, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
