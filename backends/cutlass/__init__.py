@@ -1,4 +1,4 @@
-"""The declarations of `cutlass_fp8` and `cutlass_w4a8`. Triton and the native code are loaded when weights are."""
+"""The declarations of the CUTLASS backends. The native code is loaded when weights are."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from moe_dispatch import ExpertWeights, Format, hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities, Problem, Target, target_of
 
+from . import schedule
 from .builder import Library
 
 ON_HOPPER = Capabilities(
@@ -29,17 +30,10 @@ ON_HOPPER = Capabilities(
         "static_scales",
     ),
     needs=("aligned_rows", "unmixed_blocks"),
-    requires=("triton",),
+    most_experts=4096,  # the sort counts in shared memory
 )
 FP8_BLOCKS = (Format("e4m3", (128, 128)),)
-
-
-def layer_class(architecture: str) -> Any:
-    """Hopper's kernel reads activation scales transposed within each expert's rows; Blackwell's, as they are."""
-    from .blackwell import BlackwellLayer
-    from .hopper import HopperLayer
-
-    return {"sm90": HopperLayer, "sm100": BlackwellLayer}[architecture]
+INT4_GROUPS = tuple(Format("int4", (1, group)) for group in (32, 64, 128))
 
 
 class CutlassBackend(Backend):
@@ -59,14 +53,24 @@ class CutlassBackend(Backend):
         return self.libraries[target.architecture].missing_tools()
 
     def prepare(self, weights: ExpertWeights) -> Any:
-        architecture = target_of(weights.device).architecture
-        return layer_class(architecture)(weights, self.libraries[architecture].load())
+        library = self.libraries[target_of(weights.device).architecture]
+        if library.architecture == "sm100":
+            from .blackwell import BlackwellLayer
+
+            return BlackwellLayer(weights, library.load())
+        from .hopper import HopperLayer
+
+        return HopperLayer(weights, library.load(), library.name)
 
     def run(self, prepared: Any, call: Call) -> None:
         prepared.run(call)
 
     def build(self, prepared: Any, problem: Problem) -> None:
         prepared.build(problem)
+
+    def notes(self, problem: Problem) -> list[str]:
+        library = self.libraries[problem.target.architecture]
+        return [f"kernels: {schedule.of(problem, library.name)}"] if library.architecture == "sm90" else []
 
 
 class CutlassFp8(CutlassBackend):
@@ -78,6 +82,7 @@ class CutlassFp8(CutlassBackend):
         on_trial=("sm100",),
         formats=FP8_BLOCKS,
         size_multiple=16,
+        requires=("triton",),
         narrower={
             "sm100": replace(
                 ON_HOPPER,
@@ -107,9 +112,31 @@ class CutlassW4a8(CutlassBackend):
     )
 
 
+class CutlassW4a16(CutlassBackend):
+    name = "cutlass_w4a16"
+    priority = 65  # below cutlass_w4a8, whose weights it takes too
+    capabilities = replace(
+        ON_HOPPER,
+        formats=(*INT4_GROUPS, Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0")),
+        dtypes=(torch.bfloat16,),
+        size_multiple=64,
+        narrower=dict.fromkeys(INT4_GROUPS, replace(ON_HOPPER, formats=INT4_GROUPS, needs=("bf16_scales",))),
+    )
+
+    def activation_format(self, problem: Problem) -> None:
+        return None
+
+
+class CutlassW16a16(CutlassBackend):
+    name = "cutlass_w16a16"
+    capabilities = replace(ON_HOPPER, size_multiple=8)
+
+
 @hookimpl
 def moe_dispatch_backends() -> list[Backend]:
     return [
         CutlassFp8(Library("fp8", "sm90", seconds=40), Library("fp8", "sm100", seconds=150)),
         CutlassW4a8(Library("w4a8", "sm90", seconds=45)),
+        CutlassW4a16(Library("w4a16", "sm90", seconds=45)),
+        CutlassW16a16(Library("w16a16", "sm90", seconds=30)),
     ]

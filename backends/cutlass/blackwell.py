@@ -3,19 +3,20 @@
 import ctypes
 from collections.abc import Iterator
 from ctypes import c_int, c_int64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_dispatch import Activation, ExpertWeights, QuantizedTensor
-from moe_dispatch.backend import Call, Problem
+from moe_dispatch.backend import Call, Problem, Target
 
 from ..common import steps
 from ..common.kernels.rows import Rows
 from ..common.kernels.sort import Sorted
-from ..common.launch import Launch
-from .layer import Layer, NativeLaunch, address, as_fp32
+from ..common.launch import Launch, compile_all
+from ..common.sizes import tokens_that_fit
+from .native import address, as_fp32, launch, processors
 
 # For CUTLASS's tensor maps, and each expert's sizes, pointers and layouts. The launcher checks that it is enough.
 WORKSPACE_BYTES, WORKSPACE_BYTES_PER_EXPERT = 1 << 20, 256
@@ -32,7 +33,17 @@ class Gemm(ctypes.Structure):
     )
 
 
-class BlackwellLayer(Layer):
+class NativeLaunch(NamedTuple):
+    function: Any
+    gemm: Gemm
+    tensors: tuple[Tensor, ...]  # what `gemm` points to, kept alive until it is launched
+
+    def start(self, target: Target) -> None:
+        device = self.tensors[0].device
+        launch(self.function, ctypes.byref(self.gemm), processors(device), device=device)
+
+
+class BlackwellLayer:
     def __init__(self, weights: ExpertWeights, library: ctypes.CDLL) -> None:
         w13, w2 = weights.w13, weights.w2
         assert isinstance(w13, QuantizedTensor) and isinstance(w2, QuantizedTensor)
@@ -40,10 +51,19 @@ class BlackwellLayer(Layer):
         self.library, self.form = library, steps.form_of(weights.activation)
         self.w13, self.w2 = (w13.data, as_fp32(w13.scales)), (w2.data, as_fp32(w2.scales))
 
-    def slot_bytes(self, problem: Problem) -> int:
-        return 4 * problem.hidden + 10 * problem.intermediate
+    def run(self, call: Call) -> None:
+        for step in self._launches(call):
+            step.start(call.problem.target)
 
-    def chunk_launches(self, call: Call) -> Iterator[Launch | NativeLaunch]:
+    def build(self, problem: Problem) -> None:
+        compile_all(self._launches, problem)
+
+    def _launches(self, call: Call) -> Iterator[Launch | NativeLaunch]:
+        hidden, intermediate = call.problem.hidden, call.problem.intermediate
+        for chunk in call.chunks(tokens_that_fit(call.problem, 4 * hidden + 10 * intermediate, 2 * hidden)):
+            yield from self._chunk_launches(chunk)
+
+    def _chunk_launches(self, call: Call) -> Iterator[Launch | NativeLaunch]:
         problem, slots = call.problem, steps.slots_of(call)
         order = steps.new_order(slots, inverse=True)
         count = len(order.slot_of_row)

@@ -121,7 +121,7 @@ def _load(path: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"{path} does not load; delete it to build it again: {error}") from error
-    library.check.restype = library.gate_up.restype = library.down.restype = ctypes.c_char_p
+    library.check.restype = ctypes.c_char_p
     if failure := library.check():
         raise BuildError(f"{path} can't run here; build it with an nvcc that the driver supports: {failure.decode()}")
     return library

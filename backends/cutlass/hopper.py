@@ -1,8 +1,8 @@
-"""The launches of a call on sm90, for fp8 and for int4 weights."""
+"""A call on sm90: what the native library is told of it, and how it is cut up."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Iterator
 from ctypes import c_float, c_int, c_int64, c_void_p
 from typing import Any
 
@@ -12,28 +12,34 @@ from torch import Tensor
 from moe_dispatch import Activation, ExpertWeights, QuantizedTensor
 from moe_dispatch.backend import Call, Problem, Projection
 
-from ..common import steps
-from ..common.kernels.rows import Rows
-from ..common.kernels.sort import Sorted
-from ..common.launch import Launch
-from ..common.sizes import ACTIVATION_GROUP, blocks
-from .layer import Layer, NativeLaunch, address, as_fp32, conformed
+from ..common.sizes import ACTIVATION_GROUP, blocks, tokens_that_fit
+from . import schedule
+from .native import address, as_fp32, conformed, launch, processors
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+NUMBERS = {
+    dtype: number
+    for number, dtype in enumerate(
+        (
+            *(torch.bfloat16, torch.float16, torch.float32),
+            *(torch.int32, torch.int64),
+            *(torch.float8_e4m3fn, torch.float8_e8m0fnu),
+        )
+    )
+}
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-# These three mirror csrc/sm90/arguments.cuh.
+# These mirror csrc/sm90/arguments.cuh.
 class Matrices(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         *_fields(c_int64, "expert_bytes row_bytes"),
         ("scales", c_void_p),
-        *_fields(c_int64, "scale_expert_bytes scale_output_bytes scale_step_bytes"),
-        ("bias", c_void_p),
+        *_fields(c_int64, "scale_expert_bytes scale_output_bytes scale_input_bytes"),
+        *_fields(c_void_p, "global_scales bias"),
         *_fields(c_int, "scale_type scale_shift"),
     )
 
@@ -42,96 +48,132 @@ class ActivationForm(ctypes.Structure):
     _fields_ = _fields(c_float, "linear cubic limit_before limit_after up_limit up_offset gate_cap up_cap")
 
 
-class Gemm(ctypes.Structure):
+class NativeLayer(ctypes.Structure):
     _fields_ = (
-        ("halves", Matrices * 2),
-        *_fields(c_void_p, "inputs input_scales bounds slot_of_row tiles_taken out out_scales"),
-        *_fields(c_int, "experts outputs width slots_per_token out_type"),
+        ("matrices", Matrices * 3),
         ("activation", ActivationForm),
+        *_fields(c_int, "routed_experts shared_experts hidden intermediate processors"),
     )
 
 
-class HopperLayer(Layer):
+class Schedule(ctypes.Structure):
+    _fields_ = _fields(c_int, "matrix_vector tile_rows fused slabs flags")
+
+
+class NativeCall(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "hidden ids weights expert_map static_hidden_scale static_activated_scale out scratch"),
+        *_fields(c_int, "type id_type weight_type map_type tokens k mapped_ids weight_on_input combine"),
+        ("scaling_factor", c_float),
+        ("schedule", Schedule),
+    )
+
+
+class HopperLayer:
     """The weights are read where they lie. Only scales and biases may be copied."""
 
-    def __init__(self, weights: ExpertWeights, library: ctypes.CDLL) -> None:
+    def __init__(self, weights: ExpertWeights, library: ctypes.CDLL, kind: str) -> None:
         gate, up, down = weights.projections()
-        assert gate and weights.format and isinstance(weights.activation, Activation)
-        self.library, self.tensors = library, list[Tensor | None]()
-        self.gate_up, self.down = (self._matrices(gate), self._matrices(up)), (self._matrices(down),) * 2
-        self.static_scales = (up.input_scale, down.input_scale)
-        self.whole_row = weights.format.element == "int4"
-        self.form = _form(weights.activation)
+        assert gate and isinstance(weights.activation, Activation)
+        self.library, self.kind, self.tensors = library, kind, list[Tensor | None]()
+        library.scratch_bytes.restype = c_int64
+        held, hidden, intermediate = weights.w2.shape
+        matrices = tuple(self._matrices(projection) for projection in (gate, up, down))
+        sizes = (held - weights.shared, weights.shared, hidden, intermediate, processors(weights.device))
+        self.layer = NativeLayer(matrices, _form(weights.activation), *sizes)
+        self.static_scales = [scale if scale is None else as_fp32(scale) for scale in (up.input_scale, down.input_scale)]
 
-    def slot_bytes(self, problem: Problem) -> int:
-        scales = 4 * (blocks(problem.hidden, ACTIVATION_GROUP) + blocks(problem.intermediate, ACTIVATION_GROUP))
-        return 2 * problem.hidden + problem.intermediate * (5 if self.whole_row else 1) + scales + 8
+    def build(self, problem: Problem) -> None:
+        """The library serves every batch size."""
 
-    def chunk_launches(self, call: Call) -> Iterator[Launch | NativeLaunch]:
-        problem, slots = call.problem, steps.slots_of(call)
-        order = steps.new_order(slots, inverse=True, counters=True)
-        count, static = len(order.slot_of_row), "static_scales" in problem.features
-        first_scale, second_scale = self.static_scales if static else (None, None)
+    def run(self, call: Call) -> None:
+        for chunk in call.chunks(_most_tokens(call.problem, self.kind)):
+            self._run(chunk)
 
-        tokens = steps.new_quantized(call.hidden, *call.hidden.shape, whole_row=self.whole_row)
-        yield steps.sort_and_quantize(slots, order, call.hidden, tokens, whole_row=self.whole_row, static=first_scale)
-        inputs = Rows(tokens.data, tokens.scales.new_empty((count, tokens.scales.shape[1])))
-        yield steps.transpose_scales(tokens.scales, inputs.scales, order, slots)
-
-        activated = steps.new_quantized(call.hidden, count, problem.intermediate, whole_row=self.whole_row)
-        if self.whole_row:  # no tile sees a whole row, so quantizing takes a pass of its own
-            exact = call.hidden.new_empty(activated.data.shape, dtype=torch.float32)
-            yield self._gemm(False, problem, order, inputs, Rows(exact, None))
-            yield steps.quantize_rows(exact, activated, order, whole_row=True, static=second_scale)
-            del exact
-        else:
-            yield self._gemm(False, problem, order, inputs, activated)
-        del tokens, inputs
-
-        rows = call.hidden.new_empty((count, problem.hidden))
-        yield self._gemm(True, problem, order, activated, Rows(rows, None))
-        yield steps.finalize(rows, call.out, slots, order.row_of_slot, call.combine)
-
-    def _gemm(self, is_down: bool, problem: Problem, order: Sorted, inputs: Rows, out: Rows) -> NativeLaunch:
-        assert order.counters is not None
-        tensors = (*inputs, order.bounds, order.slot_of_row, order.counters[int(is_down)], *out)
-        sizes = (problem.experts + problem.shared, out.data.shape[1], inputs.data.shape[1], problem.slots_per_token)
-        function, halves = (self.library.down, self.down) if is_down else (self.library.gate_up, self.gate_up)
-        gemm = Gemm(halves, *map(address, tensors), *sizes, FLOATS.index(problem.dtype), self.form)
-        return NativeLaunch(function, gemm, tensors)
+    def _run(self, call: Call) -> None:
+        problem, expert_map = call.problem, call.expert_map
+        # The kernels move 16 bytes at a time.
+        hidden = call.hidden.clone() if call.hidden.data_ptr() % 16 else call.hidden
+        out = torch.empty_like(call.out) if call.out.data_ptr() % 16 else call.out
+        ids, weights = call.topk_ids, call.topk_weights
+        weights = weights if weights.dtype in (torch.float32, torch.bfloat16, torch.float16) else weights.float()
+        static = self.static_scales if "static_scales" in problem.features else (None, None)
+        native = NativeCall(
+            *map(address, (hidden, ids, weights, expert_map, *static, out, None)),
+            NUMBERS[problem.dtype],
+            NUMBERS[ids.dtype],
+            NUMBERS[weights.dtype],
+            0 if expert_map is None else NUMBERS[expert_map.dtype],
+            problem.tokens,
+            problem.k,
+            0 if expert_map is None else len(expert_map),
+            call.weight_on_input,
+            call.combine,
+            call.routed_scaling_factor,
+            tuple(schedule.of(problem, self.kind)),
+        )
+        arguments = (ctypes.byref(self.layer), ctypes.byref(native))
+        scratch = hidden.new_empty(self.library.scratch_bytes(*arguments), dtype=torch.uint8)
+        native.scratch = scratch.data_ptr()
+        launch(self.library.run, *arguments, device=hidden.device)
+        if out is not call.out:
+            call.out.copy_(out)
 
     def _matrices(self, projection: Projection) -> Matrices:
         weight = projection.weight
-        assert isinstance(weight, QuantizedTensor)
-        scales = _group_scales(weight.scales) if weight.format.element == "int4" else _block_scales(weight.scales)
+        data = weight if isinstance(weight, Tensor) else weight.data
         bias = None if projection.bias is None else as_fp32(projection.bias)
-        self.tensors += (weight.data, scales, bias)
-        _, group = weight.format.block_of(*weight.shape[1:])
-        expert_bytes, output_bytes, step_bytes = (stride * scales.itemsize for stride in scales.stride())
-        return Matrices(
-            data=address(weight.data),
-            expert_bytes=weight.data.stride(0),
-            row_bytes=weight.data.stride(1),
-            scales=address(scales),
-            scale_expert_bytes=expert_bytes,
-            scale_output_bytes=output_bytes,
-            scale_step_bytes=step_bytes,
-            bias=address(bias),
-            scale_type=FLOATS.index(scales.dtype),
-            scale_shift=(blocks(group, ACTIVATION_GROUP) - 1).bit_length(),
-        )
+        self.tensors += (data, bias)
+        matrices = Matrices(address(data), *_byte_strides(data)[:2], bias=address(bias))
+        if isinstance(weight, QuantizedTensor):
+            scales = SCALE_LAYOUTS[self.kind](weight.scales)
+            global_scales = None if weight.global_scales is None else as_fp32(weight.global_scales)
+            self.tensors += (scales, global_scales)
+            matrices.scales, matrices.global_scales = address(scales), address(global_scales)
+            matrices.scale_expert_bytes, matrices.scale_output_bytes, matrices.scale_input_bytes = _byte_strides(scales)
+            _, group = weight.format.block_of(*weight.shape[1:])
+            matrices.scale_type = NUMBERS[scales.dtype]
+            matrices.scale_shift = (max(group, 32) - 1).bit_length()  # nvfp4's are read in pairs
+        return matrices
 
 
-def _block_scales(scales: Tensor) -> Tensor:
+@functools.lru_cache(maxsize=1024)
+def _most_tokens(problem: Problem, kind: str) -> int:
+    """A row of any kind takes at most 2 bytes a value, and 5 where fp32 is kept until its scale is known."""
+    hidden, intermediate = (blocks(n, ACTIVATION_GROUP) * ACTIVATION_GROUP for n in (problem.hidden, problem.intermediate))
+    return tokens_that_fit(problem, 2 * hidden + (5 if kind == "w4a8" else 2) * intermediate + 20, 2 * hidden)
+
+
+def _byte_strides(tensor: Tensor) -> list[int]:
+    return [stride * tensor.itemsize for stride in tensor.stride()]
+
+
+def _as_they_are(scales: Tensor) -> Tensor:
     return scales if scales.dtype == torch.float32 else as_fp32(scales)
 
 
-def _group_scales(scales: Tensor) -> Tensor:
+def _by_group(scales: Tensor) -> Tensor:
     """Laid out as [experts, groups, outputs], so that a step's scales lie side by side."""
     by_group = scales.mT
-    expert, group, output = by_group.stride()
-    conforms = output == 1 and (by_group.data_ptr() | (expert | group) * scales.itemsize) % 16 == 0
-    return conformed(by_group, conforms, "by group", lambda source: source.new_empty(source.shape).copy_(source)).mT
+    expert, group, output = _byte_strides(by_group)
+    conforms = output == scales.itemsize and (by_group.data_ptr() | expert | group) % 16 == 0
+    return conformed(by_group, conforms, "by group", _compact).mT
+
+
+def _by_row(scales: Tensor) -> Tensor:
+    """With each row's side by side. They are copied as whole words, and a step's may straddle only two."""
+    expert, row, group = _byte_strides(scales)
+    together = 2 if scales.dtype == torch.float8_e4m3fn else scales.itemsize
+    step_bytes = 4 if scales.shape[2] * scales.itemsize % 4 == 0 and together == 2 else together
+    conforms = group == scales.itemsize and expert % 4 == 0 and (scales.data_ptr() | row) % step_bytes == 0
+    return conformed(scales, conforms, "by row", _compact)
+
+
+def _compact(source: Tensor) -> Tensor:
+    return source.new_empty(source.shape).copy_(source)
+
+
+SCALE_LAYOUTS = {"fp8": _as_they_are, "w4a8": _by_group, "w4a16": _by_row}
 
 
 def _form(activation: Activation) -> ActivationForm:

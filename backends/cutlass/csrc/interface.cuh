@@ -1,9 +1,10 @@
-// Every library has three C functions: check, gate_up and down. Each returns null, or what went wrong.
+// A library's C functions return null, or what went wrong. Every library has `check`.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#define MOE_EXPORT extern "C" __attribute__((visibility("default"))) const char*
+#define MOE_VISIBLE extern "C" __attribute__((visibility("default")))
+#define MOE_EXPORT MOE_VISIBLE const char*
 
 namespace moe {
 

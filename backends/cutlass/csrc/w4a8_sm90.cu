@@ -1,7 +1,8 @@
 // int4 weights with a scale for each row and group, times e4m3 rows with one scale each.
 // The integers become e4m3 exactly, in registers, and the group scales multiply fp32 sums.
 
-#include "sm90/grouped_gemm.cuh"
+#include "sm90/layer.cuh"
+#include "sm90/nibbles.cuh"
 
 namespace moe {
 
@@ -15,92 +16,135 @@ CUTE_DEVICE uint32_t look_up(uint64_t bytes, uint32_t nibbles) {
 // A literal 2 would become a shift, on the ALU that decoding already fills. This way the FMA unit multiplies.
 __constant__ uint32_t two = 2;
 
-// Four nibbles, each a value plus 8, as four e4m3. No byte of either table has its top bit set, so each gives
+// Eight nibbles, each a value plus 8, as eight e4m3. No byte of either table has its top bit set, so each gives
 // zero for the other's nibbles. The negative codes are all even, and are kept halved to clear that bit.
-CUTE_DEVICE uint32_t decode(uint32_t nibbles) {
+CUTE_DEVICE void decode(uint32_t nibbles, uint32_t& first, uint32_t& second) {
   constexpr uint64_t kMinus8ToMinus1 = 0xB8'C0'C4'C8'CA'CC'CE'D0, kZeroTo7 = 0x4E'4C'4A'48'44'40'38'00;
-  return two * look_up(kMinus8ToMinus1 / 2, nibbles) + look_up(kZeroTo7, nibbles ^ 0x8888);
+  const uint32_t flipped = nibbles ^ 0x88888888;
+  first = two * look_up(kMinus8ToMinus1 / 2, nibbles) + look_up(kZeroTo7, flipped);
+  second = two * look_up(kMinus8ToMinus1 / 2, nibbles >> 16) + look_up(kZeroTo7, flipped >> 16);
 }
 
 struct Int4Groups {
-  static constexpr int kStepBytes = kStep / 2, kStages = 5;
-  static constexpr bool kScalesEachStep = false;
+  using Inputs = RowScaledInputs;
+  using Staging = NoStaging;
+  static constexpr int kStep = kGroup, kStepBytes = kNibbleStepBytes, kMostStages = 8, kLoaderRegisters = 40;
 
   struct alignas(16) Scales {
-    uint32_t words[kHalf];  // of which 16-bit scales fill half
-
-    // It has no branch, which narrow tiles would have to wait for.
-    CUTE_DEVICE float at(int output, Float type) const {
-      const uint32_t word = words[type == Float::fp32 ? output : output / 2];
-      const uint32_t bits = look_up(word, type == Float::fp32 ? 0x3210 : output % 2 ? 0x3244 : 0x1044);
-      return type == Float::fp16 ? __high2float(reinterpret_cast<const __half2&>(bits)) : __uint_as_float(bits);
-    }
+    uint32_t weights[2][kHalf];  // of which 16-bit scales fill half
+    float inputs[kRows];         // at the last step
   };
 
-  using ScalePiece = uint4;
+  // The weights' scales lie as [experts, groups, outputs]. The last two warps copy a half's each.
+  class ScaleLoader {
+   public:
+    CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile) : of_row_(tile.source(work, threadIdx.x)) {}
 
-  static CUTE_DEVICE const uint8_t* find_scales(const Matrices& of, int expert, int first_output, int outputs_left) {
-    const int byte = threadIdx.x % 32 * sizeof(ScalePiece);
-    if (byte >= min(outputs_left, kHalf) * of.scale_output_bytes) return nullptr;
-    return of.scales + expert * of.scale_expert_bytes + first_output * of.scale_output_bytes + byte;
-  }
+    CUTE_DEVICE void copy(const Work& work, const Tile& tile, int step, Scales& scales) const {
+      const Gemm& gemm = work.gemms[tile.is_down];
+      if (step == gemm.steps - 1) copy_async<float>(gemm.input_scales + of_row_, &scales.inputs[threadIdx.x]);
+      if (threadIdx.x < 64) return;
+      const int half = threadIdx.x / 32 % 2, first = tile.first_output(half), byte = threadIdx.x % 32 * 16;
+      const Matrices& of = work.layer.matrices[tile.matrix(half)];
+      const int size = of.scale_output_bytes;
+      if (byte >= min(gemm.outputs - first, kHalf) * size) return;
+      copy_async<uint4>(of.scales + tile.expert * of.scale_expert_bytes +
+                            (step * kStep >> of.scale_shift) * of.scale_input_bytes + (first * size + byte),
+                        &scales.weights[half][byte / 4]);
+    }
+
+   private:
+    int of_row_;
+  };
 
   // Always swapped: only wgmma's left operand can come from registers.
-  template <Projection kProjection, class Work>
-  static CUTE_DEVICE void with_shape(int rows, Work work) {
-    if (rows > 96) {
-      work(Sums<kProjection, true, 128>{});
-    } else if (rows > 64) {
-      work(Sums<kProjection, true, 96>{});
-    } else if (rows > 32) {
-      work(Sums<kProjection, true, 64>{});
-    } else if (rows > 16) {
-      work(Sums<kProjection, true, 32>{});
-    } else {
-      work(Sums<kProjection, true, 16>{});
-    }
+  template <class Function>
+  static CUTE_DEVICE void with_sums(int rows, Function work) {
+    with_swapped_sums<16, 32, 64, 96, 128>(rows, work);
   }
 
-  template <class Operands, class Notes, class Sums>
-  static CUTE_DEVICE void multiply(const Gemm& arguments, const Operands& operands, const Notes& notes, Sums& sums) {
-    using namespace cute;
-    using Block = Shape<_64, Int<Sums::kWidth>, Int<kStep>>;
-    auto mma = make_tiled_mma(GMMA::rs_op_selector<E4m3, E4m3, float, Block>());
-    Tensor right = mma.get_slice(0).partition_fragment_B(operand<Sums::kWidth>(operands.inputs));
-    Tensor left = make_tensor<E4m3>(partition_shape_A(mma, select<0, 2>(Block{})));
-    Tensor products = partition_fragment_C(mma, take<0, 2>(Block{}));
+  class Multiplier {
+   public:
+    CUTE_DEVICE Multiplier(const Work& work, const Tile& tile, int warpgroup)
+        : rows_(tile.is_down ? WeightRows::of_down(warpgroup) : of_gate_up(warpgroup)),
+          type_(Number(uniform(int(work.layer.matrices[tile.matrix(0)].scale_type)))) {}
 
-    CUTE_UNROLL
-    for (int block = 0; block < 2; ++block) {
-      const int half = sums.half(block), row = sums.output(block, 0);
-      decode_block(operands.weights[half], row, recast<uint32_t>(left)(_, 0, _));
-      start_products(mma, left, right, products);
-      const Float type = arguments.halves[block].scale_type;
-      const float scales[] = {notes.weight_scales[half].at(row, type), notes.weight_scales[half].at(row + 8, type)};
-      await_products(products);
+    // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
+    template <class Sums>
+    CUTE_DEVICE void add(const Ring<Int4Groups>& ring, int, Sums& sums) const {
+      const Operand<> right(ring.inputs());
+      float products[Sums::kValues];
+      uint32_t words[2][4], left[4][4];
       CUTE_UNROLL
-      for (int i = 0; i < Sums::kValues; ++i) sums.values[block][i] += scales[i / 2 % 2] * products(i);
-    }
-  }
-
- private:
-  // A thread's part of wgmma's left operand: of each 32 inputs, two runs of four, 16 apart, in `row` and 8 below it.
-  template <class Words>
-  static CUTE_DEVICE void decode_block(const uint8_t* weights, int row, Words words) {
-    CUTE_UNROLL
-    for (int k = 0; k < kStep / 32; ++k) {
-      const uint8_t* chunk = weights + row * kStepBytes + (k ^ (row / 2 % 4)) * 16;  // TMA's 64-byte swizzle
-      CUTE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        words(i, k) =
-            decode(reinterpret_cast<const uint16_t*>(chunk + i % 2 * 8 * kStepBytes + i / 2 * 8)[threadIdx.x % 4]);
+      for (int block = 0; block < 2; ++block) {
+        for (int which : {0, 1}) rows_.load(ring.weights(), block, which, words[which]);
+        pin(products);
+        CUTE_UNROLL
+        for (int k = 0; k < 4; ++k) {  // the tensor cores multiply each word's weights while the next is decoded
+          for (int which : {0, 1}) decode(words[which][k], left[k][which], left[k][2 + which]);
+          pin(left[k]);
+          cute::warpgroup_arrive();
+          Wgmma<E4m3, Sums::kWidth>::start(left[k], right[k], products, k > 0);
+        }
+        cute::warpgroup_commit_batch();
+        const float scales[] = {scale_of(ring.scales(), rows_(block, 0)), scale_of(ring.scales(), rows_(block, 1))};
+        await(products);
+        CUTE_UNROLL
+        for (int i = 0; i < Sums::kValues; ++i) sums.values[block][i] += scales[i / 2 % 2] * products[i];
       }
     }
-    CUTE_UNROLL
-    for (int i = 0; i < cute::size(words); ++i) cute::warpgroup_fence_operand(words(i));
-  }
+
+    template <class Sums>
+    CUTE_DEVICE void finish(const Scales& scales, Sums& sums) const {
+      CUTE_UNROLL
+      for (int i = 0; i < Sums::kValues; ++i) {
+        const float scale = scales.inputs[sums.row(i)];
+        sums.values[0][i] *= scale, sums.values[1][i] *= scale;
+      }
+    }
+
+    template <class Sums>
+    CUTE_DEVICE int weight_row(const Sums&, int block, int i) const {
+      return rows_(block, i / 2 % 2);
+    }
+
+    // As fp32, since a row's scale spans several tiles. Eight lanes fill a sector.
+    template <class Sums>
+    CUTE_DEVICE void store_activated(const Gemm& gemm, const Tile& tile, Sums& sums, Staging&) const {
+      const int output = tile.column * kHalf + rows_.first;
+      if (output >= gemm.outputs) return;
+      float* out = static_cast<float*>(gemm.out) + int64_t(tile.first_row) * gemm.out_width + output;
+      for_each_row(tile, sums, [&](int row, int i) {
+        for (int which : {0, 1}) out[row * gemm.out_width + 8 * which] = sums.values[0][i + 2 * which];
+      });
+    }
+
+    template <class Sums>
+    CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging&) const {
+      if (work.type == Number::bf16) return store_fours<Number::bf16>(work.gemms[1], tile, sums);
+      store_fours<Number::fp16>(work.gemms[1], tile, sums);
+    }
+
+   private:
+    static CUTE_DEVICE WeightRows of_gate_up(int warpgroup) {
+      const int quad = threadIdx.x % kWarpgroup / 4;
+      return {64 * warpgroup + quad / 8 * 16 + quad % 8, kHalf, 8};
+    }
+
+    // It has no branch, which narrow tiles would have to wait for.
+    CUTE_DEVICE float scale_of(const Scales& scales, unsigned row) const {
+      const uint32_t word = scales.weights[row / kHalf][row % kHalf >> (type_ != Number::fp32)];
+      const uint32_t bits = look_up(word, type_ == Number::fp32 ? 0x3210 : row % 2 ? 0x3244 : 0x1044);
+      return type_ == Number::fp16 ? __high2float(as<__half2>(bits)) : as<float>(bits);
+    }
+
+    WeightRows rows_;
+    Number type_;
+  };
 };
 
-}  // namespace moe
+void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
+  run_as<GroupedCall<Int4Groups>>(layer, call, arena, launch);
+}
 
-MOE_EXPORT_GEMMS(moe::Int4Groups)
+}  // namespace moe

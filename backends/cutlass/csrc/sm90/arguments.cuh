@@ -1,21 +1,22 @@
-// What one launch is given. hopper.py mirrors these structs.
+// What a library is given. hopper.py mirrors these structs.
 #pragma once
 
 #include <cstdint>
 
 namespace moe {
 
-enum class Float : int { bf16, fp16, fp32 };
+enum class Number : int { bf16, fp16, fp32, int32, int64, e4m3, e8m0 };
 
 // One projection of every expert, [experts, outputs, inputs].
 struct Matrices {
   const uint8_t* data;
   int64_t expert_bytes, row_bytes;
-  const uint8_t* scales;  // [experts, blocks of outputs, blocks of inputs]; for int4, outputs lie side by side
-  int64_t scale_expert_bytes, scale_output_bytes, scale_step_bytes;
-  const float* bias;  // [experts, outputs], or null
-  Float scale_type;
-  int scale_shift;  // along the inputs, a scale lasts 2^scale_shift steps
+  const uint8_t* scales;  // [experts, blocks of outputs, blocks of inputs], at these strides
+  int64_t scale_expert_bytes, scale_output_bytes, scale_input_bytes;
+  const float* global_scales;  // [experts], or null
+  const float* bias;           // [experts, outputs], or null
+  Number scale_type;
+  int scale_shift;  // along the inputs, a scale lasts 2^scale_shift values
 };
 
 // min(cap(g) * sigmoid(g * (linear + cubic * g^2)), limit_after) * (cap(clamp(up)) + up_offset),
@@ -24,18 +25,31 @@ struct Activation {
   float linear, cubic, limit_before, limit_after, up_limit, up_offset, gate_cap, up_cap;
 };
 
-struct Gemm {
-  Matrices halves[2];         // gate and up; or the down projection, twice
-  const uint8_t* inputs;      // e4m3: a row per token for the first GEMM, and the sorted rows for the second
-  const float* input_scales;  // of the sorted rows, transposed within each expert
-  const int* bounds;          // expert e has the sorted rows from bounds[e] to bounds[e + 1]
-  const int* slot_of_row;
-  int* tiles_taken;                              // zero at launch
-  void* out;                                     // a row for each sorted row
-  float* out_scales;                             // laid out as input_scales, where `out` is e4m3
-  int experts, outputs, width, slots_per_token;  // an input row has `width` values
-  Float out_type;                                // of the second GEMM
+struct Layer {
+  Matrices matrices[3];  // gate, up and down
   Activation activation;
+  int routed_experts, shared_experts, hidden, intermediate;
+  int processors;  // of the device that holds it
+};
+
+// How a call is cut up. None of it changes a result's bits, except `matrix_vector`.
+struct Schedule {
+  int matrix_vector;  // every slot reads its own weights, and nothing is sorted
+  int tile_rows;      // the most; shorter tiles leave room for more steps in flight
+  int fused;          // both projections share a launch
+  int slabs;          // the down projection and the sum over slots take turns, on this many ranges of columns
+  int flags;
+};
+
+// A slot is one use of an expert by a token. Each token has its k routed slots, then one per shared expert.
+struct Call {
+  const void *hidden, *ids, *weights, *expert_map;
+  const float *static_hidden_scale, *static_activated_scale;  // or null
+  void *out, *scratch;
+  Number type, id_type, weight_type, map_type;
+  int tokens, k, mapped_ids, weight_on_input, combine;
+  float scaling_factor;
+  Schedule schedule;
 };
 
 }  // namespace moe

@@ -1,0 +1,85 @@
+// 4-bit weights times their scale, as bf16, in registers. A decoder is made from the scale of 32 weights, and turns
+// each of their four words into four pairs: pair p is nibbles p and p + 4.
+//
+// Masked into a bf16's low bits, a nibble reads as a tiny number, subnormals included. One multiplication both lifts and
+// scales it, and rounds once. It leaves the weights kGain times too small, so that scales up to 2^23 don't overflow.
+#pragma once
+
+#include "basics.cuh"
+
+namespace moe {
+
+using Pair = __nv_bfloat162;
+
+CUTE_DEVICE Pair both(float value) { return __float2bfloat162_rn(value); }
+
+struct Int4Decoder {
+  using Stored = uint16_t;  // a bf16
+  static constexpr float kGain = 0x1p29f;
+
+  // Bits 0 to 3 count in steps of 2^-133, and bits 4 to 7 in steps of 2^-129. A nibble is its value plus 8.
+  CUTE_DEVICE explicit Int4Decoder(Stored stored) {
+    const Pair scale = as<Pair>(__byte_perm(stored, 0, 0x1010));
+    low_ = scale * both(0x1p104f), high_ = scale * both(0x1p100f), offset_ = scale * both(-8 / kGain);
+  }
+
+  CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int pair) const {
+    const uint32_t nibbles = (words[word] >> pair / 2 * 8) & (pair % 2 ? 0x00F000F0 : 0x000F000F);
+    return as<uint32_t>(__hfma2(as<Pair>(nibbles), pair % 2 ? high_ : low_, offset_));
+  }
+
+ private:
+  Pair low_, high_, offset_;
+};
+
+// An e2m1's sign goes to bit 15, and its other bits to 6 to 8, where they read 2^126 times too small.
+CUTE_DEVICE Pair spread_e2m1(uint32_t word, int pair) {
+  const uint32_t bytes = word >> pair / 2 * 8;
+  return as<Pair>((pair % 2 ? (bytes & 0x00F000F0) * 0x104 : (bytes & 0x000F000F) * 0x1040) & 0x81C081C0);
+}
+
+struct Nvfp4Decoder {
+  using Stored = uint16_t;  // two e4m3, for 16 weights each
+  static constexpr float kGain = 0x1p26f;
+
+  CUTE_DEVICE explicit Nvfp4Decoder(Stored stored) {
+    const float2 scales = __half22float2(__nv_cvt_fp8x2_to_halfraw2(stored, __NV_E4M3));
+    scales_ = __float22bfloat162_rn(scales) * both(0x1p100f);
+  }
+
+  CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int pair) const {
+    const Pair scale = word < 2 ? __low2bfloat162(scales_) : __high2bfloat162(scales_);
+    return as<uint32_t>(spread_e2m1(words[word], pair) * scale);
+  }
+
+ private:
+  Pair scales_;
+};
+
+struct Mxfp4Decoder {
+  using Stored = uint8_t;  // an e8m0, which is a bf16's exponent
+  static constexpr float kGain = 0x1p26f;
+
+  CUTE_DEVICE explicit Mxfp4Decoder(Stored stored) { scale_ = as<Pair>(stored * 0x00800080u) * both(0x1p100f); }
+
+  CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int pair) const {
+    return as<uint32_t>(spread_e2m1(words[word], pair) * scale_);
+  }
+
+ private:
+  Pair scale_;
+};
+
+// Where the scale of these 32 inputs lies in its row.
+template <class Decoder>
+CUTE_DEVICE int scale_byte(const Matrices& matrices, int input) {
+  return (input >> matrices.scale_shift) * sizeof(typename Decoder::Stored);
+}
+
+// What multiplies an expert's sums.
+template <class Decoder>
+CUTE_DEVICE float gain_of(const Matrices& matrices, int expert) {
+  return Decoder::kGain * (matrices.global_scales ? matrices.global_scales[expert] : 1.f);
+}
+
+}  // namespace moe

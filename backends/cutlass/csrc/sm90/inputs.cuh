@@ -1,0 +1,153 @@
+// The forms that rows are multiplied in. Each says how many blocks convert a batch to it, and what one of them does.
+// A converted row is filled up with zeros to whole groups.
+#pragma once
+
+#include "basics.cuh"
+
+namespace moe {
+
+constexpr int kInputThreads = 256;
+
+struct Conversion {
+  const void* from;
+  Number type;
+  int rows, width;
+  uint8_t* to;
+  float* scales;              // [rows, scales of a row]
+  const float* static_scale;  // or null
+
+  CUTE_HOST_DEVICE int groups() const { return blocks(width, kGroup); }
+
+  CUTE_DEVICE float4 four(int row, int column) const {
+    const int64_t index = (int64_t(row) * width + column) / 4;
+    if (column >= width) return {};
+    if (type == Number::fp32) return static_cast<const float4*>(from)[index];
+    const uint2 pairs = static_cast<const uint2*>(from)[index];
+    const float2 first = unpack(type, pairs.x), second = unpack(type, pairs.y);
+    return {first.x, first.y, second.x, second.y};
+  }
+};
+
+enum class Scaling { none, by_group, by_row };
+
+// 16-bit floats, read where they are.
+struct PlainInputs {
+  static constexpr int kValueBytes = 2;
+  static constexpr Scaling kScaling = Scaling::none;
+  static constexpr bool kConverted = false;
+
+  static int parts(const Conversion&) { return 0; }
+  static CUTE_DEVICE void convert(const Conversion&, int) {}
+};
+
+// 16-bit floats in the order that masks take 4-bit weights out of their words, so that the weights can stay as stored.
+// Lane c of four reads the c'th 32 weights of a group, and takes pair p of its word w from nibbles p and p + 4.
+struct ReorderedInputs {
+  static constexpr int kValueBytes = 2, kLanes = kGroup / 8, kTurns = 4;
+  static constexpr Scaling kScaling = Scaling::none;
+  static constexpr bool kConverted = true;
+
+  // Of the group's pair 16 w + 4 p + c.
+  static CUTE_DEVICE int source(int pair, int element) {
+    return pair % 4 * 32 + pair / 16 * 8 + pair / 4 % 4 + 4 * element;
+  }
+
+  static int parts(const Conversion& job) { return blocks(job.rows * job.groups(), kTurns * kInputThreads / kLanes); }
+
+  static CUTE_DEVICE void convert(const Conversion& job, int part) {
+    const int lane = threadIdx.x % kLanes, first = (part * kInputThreads + threadIdx.x) / kLanes * kTurns;
+    struct alignas(16) Eight {
+      uint16_t values[4][2];
+    } eights[kTurns] = {};
+    CUTE_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int row = (first + turn) / job.groups(), start = (first + turn) % job.groups() * kGroup;
+      const uint16_t* group = static_cast<const uint16_t*>(job.from) + int64_t(row) * job.width + start;
+      CUTE_UNROLL
+      for (int c = 0; c < 4; ++c) {
+        if (row >= job.rows || start + 32 * c >= job.width) continue;
+        for (int element : {0, 1}) eights[turn].values[c][element] = group[source(4 * lane, element) + 32 * c];
+      }
+    }
+    CUTE_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (first + turn >= job.rows * job.groups()) break;
+      reinterpret_cast<Eight*>(job.to)[int64_t(first + turn) * kLanes + lane] = eights[turn];
+    }
+  }
+};
+
+// e4m3 with a scale for each group.
+struct GroupScaledInputs {
+  static constexpr int kValueBytes = 1, kLanes = 8;
+  static constexpr Scaling kScaling = Scaling::by_group;
+  static constexpr bool kConverted = true;
+
+  static int parts(const Conversion& job) { return blocks(job.rows * job.groups(), kInputThreads / kLanes); }
+
+  static CUTE_DEVICE void convert(const Conversion& job, int part) {
+    const int lane = threadIdx.x % kLanes, group = (part * kInputThreads + threadIdx.x) / kLanes;
+    const int row = group / job.groups(), column = group % job.groups() * kGroup + 16 * lane;
+    uint4 halves[2] = {};
+    if (row < job.rows && column < job.width) {
+      const uint4* from = static_cast<const uint4*>(job.from) + (int64_t(row) * job.width + column) / 8;
+      halves[0] = from[0], halves[1] = from[1];
+    }
+    float4 fours[4];
+    float largest = 0.f;
+    CUTE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint4 half = halves[i / 2];
+      const float2 first = unpack(job.type, i % 2 ? half.z : half.x), second = unpack(job.type, i % 2 ? half.w : half.y);
+      fours[i] = {first.x, first.y, second.x, second.y};
+      largest = fmaxf(largest, largest_of(fours[i]));
+    }
+    const auto quantize = Quantizer::fitting<kLanes>(largest);
+    if (row >= job.rows) return;
+    if (lane == 0) job.scales[group] = quantize.scale;
+    reinterpret_cast<uint4*>(job.to)[int64_t(group) * kLanes + lane] = {quantize(fours[0]), quantize(fours[1]),
+                                                                        quantize(fours[2]), quantize(fours[3])};
+  }
+};
+
+// e4m3 with one scale for a row, in the order that 4-bit weights are decoded: lane c of four reads the c'th 32
+// weights of a group, and gives wgmma four of them for every 16 inputs.
+struct RowScaledInputs {
+  static constexpr int kValueBytes = 1;
+  static constexpr Scaling kScaling = Scaling::by_row;
+  static constexpr bool kConverted = true;
+
+  static int parts(const Conversion& job) { return job.rows; }
+
+  static CUTE_DEVICE void convert(const Conversion& job, int row) {
+    const int words = job.groups() * kGroup / 4, lane = threadIdx.x % 32;
+    const Quantizer quantize = job.static_scale ? Quantizer::at(*job.static_scale) : fitting(job, row);
+    if (threadIdx.x == 0) job.scales[row] = quantize.scale;
+    uint32_t* to = reinterpret_cast<uint32_t*>(job.to) + int64_t(row) * words + lane % 8 * 4 + lane / 8;
+#pragma unroll 4
+    for (int word = threadIdx.x; word < words; word += kInputThreads) to[word - lane] = quantize(job.four(row, 4 * word));
+  }
+
+ private:
+  static CUTE_DEVICE Quantizer fitting(const Conversion& job, int row) {
+    constexpr int kWarps = kInputThreads / 32;
+    __shared__ float of_warps[kWarps];
+    float largest = 0.f;
+#pragma unroll 4
+    for (int column = 4 * threadIdx.x; column < job.width; column += 4 * kInputThreads) {
+      largest = fmaxf(largest, largest_of(job.four(row, column)));
+    }
+    of_warps[threadIdx.x / 32] = as<float>(__reduce_max_sync(kWholeWarp, as<unsigned>(largest)));
+    __syncthreads();
+    return Quantizer::fitting<kWarps>(of_warps[threadIdx.x % kWarps]);
+  }
+};
+
+// Converts the rows before *live_rows.
+template <class Inputs>
+__global__ void __launch_bounds__(kInputThreads) convert_rows(const Conversion job, const int* live_rows) {
+  cudaGridDependencySynchronize();
+  if (blockIdx.x < *live_rows) Inputs::convert(job, blockIdx.x);
+}
+
+}  // namespace moe

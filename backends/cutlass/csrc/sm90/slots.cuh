@@ -1,0 +1,42 @@
+// What a call says of each slot.
+#pragma once
+
+#include "basics.cuh"
+
+namespace moe {
+
+CUTE_HOST_DEVICE int slots_per_token(const Layer& layer, const Call& call) { return call.k + layer.shared_experts; }
+
+CUTE_HOST_DEVICE int expert_count(const Layer& layer) { return layer.routed_experts + layer.shared_experts; }
+
+CUTE_DEVICE int64_t integer_at(const void* array, Number type, int64_t index) {
+  return type == Number::int64 ? static_cast<const int64_t*>(array)[index] : static_cast<const int*>(array)[index];
+}
+
+// The expert's place here, or -1 for a slot that is skipped.
+CUTE_DEVICE int local_expert(const Layer& layer, const Call& call, int64_t id) {
+  if (call.expert_map) id = 0 <= id && id < call.mapped_ids ? integer_at(call.expert_map, call.map_type, id) : -1;
+  return 0 <= id && id < layer.routed_experts ? id : -1;
+}
+
+struct Slot {
+  int expert;
+  float input_weight = 1.f, output_weight = 1.f;
+
+  CUTE_DEVICE Slot(const Layer& layer, const Call& call, int token, int column) {
+    if (column >= call.k) {
+      expert = layer.routed_experts + column - call.k;
+      return;
+    }
+    const int index = token * call.k + column;
+    const int64_t id = integer_at(call.ids, call.id_type, index);
+    const float weight = call.weight_type == Number::fp32
+                             ? static_cast<const float*>(call.weights)[index]
+                             : unpack(call.weight_type, static_cast<const uint16_t*>(call.weights)[index]).x;
+    expert = local_expert(layer, call, id);
+    input_weight = call.weight_on_input ? weight : 1.f;
+    output_weight = call.scaling_factor * (call.weight_on_input ? 1.f : weight);
+  }
+};
+
+}  // namespace moe
