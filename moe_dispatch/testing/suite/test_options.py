@@ -1,5 +1,7 @@
 """Every option of `run` and `ExpertWeights`, on every backend."""
 
+import math
+
 import pytest
 import torch
 
@@ -85,6 +87,7 @@ def test_activations_are_no_coarser_than_the_format_allows(backend, tokens, quan
         assert allowed is not None, f"it quantizes activations to {used}, where they must stay unquantized"
         assert ELEMENTS[used.element].per_item <= ELEMENTS[allowed.element].per_item, f"{used} has too few bits"
         assert used.block[0] == 1, f"{used} shares a scale between tokens"
+        assert (used.block[1] or math.inf) <= (allowed.block[1] or math.inf), f"{used} has too few scales"
 
 
 @tiny_and_sorted
