@@ -86,7 +86,8 @@ def test_what_the_cache_is_keyed_by(tools, changed, tmp_path, monkeypatch):
     monkeypatch.setattr(builder, "SOURCES", sources)
     first = library().build()
     if changed in ("source", "header"):
-        (sources / ("fp8_sm90.cu" if changed == "source" else "sm90/store.cuh")).write_text("// changed")
+        file = sources / ("fp8_sm90.cu" if changed == "source" else "sm90/arguments.cuh")
+        file.write_text(f"{file.read_text()}// changed")
     elif changed == "flags":
         monkeypatch.setattr(builder, "FLAGS", (*builder.FLAGS, "-lineinfo"))
     elif changed == "compiler":
@@ -165,9 +166,17 @@ def test_a_killed_build_leaves_nothing_that_loads(tools, cache, tmp_path):
 
 @pytest.mark.skipif(isinstance(toolchain.find("sm100"), str), reason="needs nvcc and the nvidia-cutlass package")
 @pytest.mark.parametrize(
-    ("architecture", "names"), [("sm100", ["fp8"]), ("sm90", ["fp8", "w4a8"])], ids=["sm100", "sm90"]
+    ("architecture", "names", "exports"),
+    [
+        ("sm100", ["fp8"], ["check", "gate_up", "down"]),
+        ("sm90", ["fp8", "w4a8", "w4a16", "w16a16"], ["check", "scratch_bytes", "run"]),
+    ],
+    ids=["sm100", "sm90"],
 )
-def test_the_command_compiles_the_real_sources_without_a_gpu(architecture, names, cache):
+def test_the_command_compiles_the_real_sources_without_a_gpu(architecture, names, exports, cache):
+    assert {file.name for file in builder.SOURCES.glob(f"*_{architecture}.cu")} == {
+        f"{name}_{architecture}.cu" for name in names
+    }
     command = [sys.executable, "-m", "moe_dispatch", "build", "--arch", architecture]
     command += ["--backend", "cutlass_fp8"] * (architecture == "sm100")  # flashinfer's build needs a network
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
@@ -176,4 +185,4 @@ def test_the_command_compiles_the_real_sources_without_a_gpu(architecture, names
         built = Library(name, architecture, seconds=0)
         assert built.is_built() and f"building {built} with nvcc" in done.stderr and f"cutlass_{name}" in done.stdout
         native = ctypes.CDLL(str(built.build()))
-        assert native.check and native.gate_up and native.down
+        assert [export for export in exports if hasattr(native, export)] == exports

@@ -109,7 +109,7 @@ MALFORMED = {
 def test_a_malformed_table_names_the_file_and_the_key(write, message):
     path = write(NAME, MALFORMED[message])
     with pytest.raises(InvalidInputError, match=f"{re.escape(str(path))}.*{re.escape(message)}"):
-        explain(MIXTRAL, tokens=100, k=2, device="H100")
+        explain(MIXTRAL, tokens=100, k=2, device="H100", backend="triton")
 
 
 def test_a_missing_folder_is_an_error(tmp_path, monkeypatch):

@@ -236,7 +236,7 @@ def test_a_checkpoint_is_explained_without_copying_its_weights(as_json, checkpoi
     devices = []
     spy = lambda *given, **more: devices.append(more["device"].type) or moe_dispatch.load(*given, **more)  # noqa: E731
     monkeypatch.setattr(cli.stored, "load", spy)
-    code, report = as_json("explain", checkpoint, "--layer", 1, "--device", "H100", "--tokens", 4096)
+    code, report = as_json("explain", checkpoint, "--layer", 1, "--device", "sm90", "--tokens", 4096)
     assert (code, report["backend"], set(devices)) == (0, "cutlass_fp8", {"meta"})
     assert sizes_of(report["layer"]) == (4, 2, 128, 256, "fp8")
 

@@ -124,6 +124,26 @@ def test_fp8_by_device(device, backend, quantized):
     assert decision.activation_format == (Format("e4m3", (1, 128)) if quantized else None)
 
 
+@pytest.mark.parametrize(
+    ("quant", "dtype", "backend", "quantized"),
+    [
+        (None, torch.bfloat16, "cutlass_w16a16", False),
+        (None, torch.float16, "cutlass_w16a16", False),
+        (None, torch.float32, "triton", False),
+        ("w4a8", torch.bfloat16, "cutlass_w4a8", True),
+        ("w4a16", torch.bfloat16, "cutlass_w4a16", False),
+        ("w4a16", torch.float16, "triton", False),
+        ("nvfp4", torch.bfloat16, "cutlass_w4a16", False),
+        ("mxfp4", torch.bfloat16, "cutlass_w4a16", False),
+        ("int8", torch.bfloat16, "triton", True),
+    ],
+    ids=str,
+)
+def test_priorities_on_sm90(quant, dtype, backend, quantized):
+    decision = explain(WEIGHTS.dequantize(dtype), tokens=128, k=8, quant=quant, device="sm90")
+    assert (decision.backend, decision.activation_format is not None) == (backend, quantized)
+
+
 def stored(element, block, hidden=256, intermediate=128, change=lambda data: data, **options):
     format = Format(element, block)
     floats = make_case(hidden=hidden, intermediate=intermediate).weights
@@ -153,6 +173,30 @@ def shifted(data):
 def test_what_the_cutlass_kernels_would_misread_is_declined(weights, quant, device, reason):
     decision = explain(weights(), tokens=64, k=2, quant=quant, device=device)
     assert reason in decision.rejected["cutlass_fp8" if quant == "fp8" else "cutlass_w4a8"]
+
+
+def int4_with(**changes):
+    """Each change makes a part of w2 from its scales."""
+    weights = stored("int4", (1, 64))
+    parts = {name: change(weights.w2.scales) for name, change in changes.items()}
+    return ExpertWeights(weights.w13, replace(weights.w2, **parts))
+
+
+@pytest.mark.parametrize(
+    ("weights", "backend", "reason"),
+    [
+        (lambda: int4_with(scales=torch.Tensor.half), "cutlass_w4a16", CONDITIONS["bf16_scales"]),
+        (lambda: int4_with(zero_points=torch.Tensor.char), "cutlass_w4a16", FEATURES["zero_points"]),
+        (lambda: stored("int4", (1, 256)), "cutlass_w4a16", "does not support weights of int4 in 1x256 blocks"),
+        (lambda: stored("int4", (1, 32), hidden=160), "cutlass_w4a16", "multiples of 64, not 160 and 128"),
+        (lambda: stored("int4", (1, 32), change=shifted), "cutlass_w4a16", CONDITIONS["aligned_rows"]),
+        (lambda: (W13[..., :2044], WEIGHTS.w2[:, :2044]), "cutlass_w16a16", "multiples of 8, not 2044 and 768"),
+        (lambda: (W13, WEIGHTS.w2.mT.contiguous().mT), "cutlass_w16a16", CONDITIONS["aligned_rows"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_the_kernels_for_16_bit_rows_would_misread_is_declined(weights, backend, reason):
+    assert reason in explain(weights(), tokens=64, k=2, device="sm90").rejected[backend]
 
 
 def fp4_layer(experts=128, hidden=2048, scaled=True, bias=False, **options):
@@ -200,6 +244,8 @@ def test_explanations_read_well():
         "activations: e4m3 in 1x128 blocks",
         "not flashinfer_fp4: does not support weights of e4m3 in 128x128 blocks",
         "not cutlass_w4a8: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
+        "not cutlass_w16a16: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
+        "not cutlass_w4a16: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
         "not triton: has a lower priority than cutlass_fp8",
         "not torch: has a lower priority than cutlass_fp8",
         "note: cutlass_fp8 is compiled, not run on hardware, for sm100",
@@ -216,8 +262,8 @@ def test_a_decision_is_the_callers_own():
 
 
 def test_a_card_has_tables_and_an_architecture_has_none():
-    assert "E=128,N=768,device_name=NVIDIA_H100" in str(explain(WEIGHTS, tokens=128, k=8, device="h100"))
-    assert "from the formula" in str(explain(WEIGHTS, tokens=128, k=8, device="sm90"))
+    card, architecture = (explain(WEIGHTS, tokens=128, k=8, device=d, backend="triton") for d in ("h100", "sm90"))
+    assert "E=128,N=768,device_name=NVIDIA_H100" in str(card) and "from the formula" in str(architecture)
 
 
 def test_torch_on_an_accelerator_warns_once(caplog):

@@ -1,14 +1,16 @@
 """Winner tables: which entry applies, and what a wrong file is told."""
 
 import json
+import math
 from dataclasses import asdict
 from importlib.resources import files
 
 import pytest
 import torch
 
-from moe_dispatch import ExpertWeights, Format, InvalidInputError, explain, registry, winners
+from moe_dispatch import ExpertWeights, InvalidInputError, explain, registry, winners
 from moe_dispatch.devices import target_of
+from moe_dispatch.quantized import quantize
 from moe_dispatch.testing.cases import make_case
 from moe_dispatch.testing.suite.checks import check
 from tests.support.backends import DEVICE, UNDER_TEST
@@ -123,12 +125,18 @@ def test_a_wrong_table_names_the_file_and_the_key(write, change, words):
     assert str(path) in str(raised.value)
 
 
-def test_the_shipped_table_uses_both_fp8_backends():
+def test_the_shipped_table_names_backends_that_take_its_layers():
     table = winners.read(files("moe_dispatch_configs") / "winners" / f"{H100.replace(' ', '_')}.json")
-    assert {name for entry in table.entries for name in entry.turns.values()} <= set(registry.installed().backends)
-    assert (Format(**FP8), None) in {(entry.format, entry.shape) for entry in table.entries}
-    for sizes in ((8, 32, 7168, 2048), (6, 100, 1280, 640)):
-        assert [decision(tokens, *sizes).backend for tokens in (1, 8192)] == ["triton", "cutlass_fp8"]
+    assert table.entries
+    for entry in table.entries:
+        experts, hidden, intermediate = entry.shape or (100, 1280, 640)  # a layer that it does not list
+        w13 = torch.empty(experts, 2 * intermediate, hidden, dtype=torch.bfloat16, device="meta")
+        matrices = (w13, w13.new_empty(experts, hidden, intermediate))
+        weights = ExpertWeights(*(quantize(m, entry.format) if entry.format else m for m in matrices))
+        quant = "w4a8" if entry.format and entry.format.element == "int4" else None  # which any backend may serve
+        for rows, name in entry.turns.items():
+            found = explain(weights, tokens=max(math.ceil(rows * experts - 1e-6), 1), k=1, quant=quant, device=H100)
+            assert (found.backend, str(table.path) in found.reason) == (name, True), found
 
 
 @pytest.mark.gpu

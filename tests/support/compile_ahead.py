@@ -16,7 +16,7 @@ from moe_dispatch.backend import RoutingRule, Target
 from moe_dispatch_backends.common import steps
 from moe_dispatch_backends.common.kernels.rows import Rows
 from moe_dispatch_backends.common.launch import Launch, sample_call
-from moe_dispatch_backends.cutlass import layer_class
+from moe_dispatch_backends.cutlass.blackwell import BlackwellLayer
 from moe_dispatch_backends.triton import routing, tiles
 from moe_dispatch_backends.triton.compilers import AbsentGPU
 from moe_dispatch_backends.triton.layer import Layer
@@ -73,20 +73,14 @@ def launches(architecture):
     outputs = (empty(4, 8, dtype=torch.float32), empty(4, 8, dtype=torch.int32))
     yield routing.route_launch(empty(4, 1024), empty(1024), *outputs, rule)
 
-    if architecture in ("sm90", "sm100"):
-        yield from around_cutlass(plain, architecture)
+    if architecture == "sm100":
+        yield from around_cutlass(plain.quantize("fp8"))
     yield from of_ops(with_e4m3=architecture != "sm80")
 
 
-def around_cutlass(floats, architecture):
-    layers = [floats.quantize("fp8")]
-    if architecture == "sm90":
-        static = ExpertWeights(floats.w13, floats.w2, input_scales=(empty(), empty(1, dtype=torch.float32)))
-        layers += [floats.quantize("w4a8"), static.quantize("w4a8")]
-    for weights in layers:
-        call = sample_call(explain(weights, tokens=16, k=8, device=architecture).problem)
-        every = layer_class(architecture)(weights, Mock()).launches(replace(call, weight_on_input=True))
-        yield from (launch for launch in every if isinstance(launch, Launch))
+def around_cutlass(weights):
+    call = sample_call(explain(weights, tokens=16, k=8, device="sm100").problem)
+    return (launch for launch in BlackwellLayer(weights, Mock())._launches(call) if isinstance(launch, Launch))
 
 
 def of_ops(with_e4m3):
