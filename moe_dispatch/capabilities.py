@@ -92,7 +92,8 @@ def objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
 
 
 def _layer_objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
-    if declared.formats is not None and problem.format not in declared.formats:
+    takes_format = declared.formats is None or problem.format in declared.formats
+    if not takes_format:
         yield f"does not support weights of {problem.format or 'plain floats'}"
     if problem.dtype not in declared.dtypes:
         yield f"takes {', '.join(map(dtype_name, declared.dtypes))}, not {dtype_name(problem.dtype)}"
@@ -109,7 +110,8 @@ def _layer_objections(declared: Capabilities, problem: Problem) -> Iterator[str]
     ):
         if most is not None and count > most:
             yield f"takes at most {most} {things}, not {count}"
-    yield from (f"needs {CONDITIONS[name]}" for name in declared.needs if name not in problem.conditions)
+    if takes_format:  # for any other, meeting a need would not help, and its advice may not even work
+        yield from (f"needs {CONDITIONS[name]}" for name in declared.needs if name not in problem.conditions)
 
 
 def device_objections(declared: Capabilities, target: Target) -> Iterator[str]:
