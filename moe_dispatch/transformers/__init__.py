@@ -1,7 +1,11 @@
 """Importing this module makes `experts_implementation="moe_dispatch"` work in transformers."""
 
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+try:
+    from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+except ImportError as error:
+    error.add_note("moe_dispatch.transformers needs transformers 5.17 or later: pip install 'transformers>=5.17'")
+    raise
 
 from .conversion import quantize_experts
 from .hook import NAME, experts_forward

@@ -19,3 +19,10 @@ print(sorted(added), [name for name in ("cli", "testing", "transformers") if f"m
 def test_importing_loads_two_small_packages_and_no_more_of_torch_and_leaves_cuda_alone():
     result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert result.stdout == "['moe_dispatch', 'pluggy', 'safetensors'] []\n", result.stderr
+
+
+def test_without_transformers_its_module_says_what_to_install():
+    program = "import sys; sys.modules['transformers'] = None; import moe_dispatch.transformers"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    *_, error, note = result.stderr.splitlines()
+    assert error.startswith("ModuleNotFoundError") and note.endswith("pip install 'transformers>=5.17'")
