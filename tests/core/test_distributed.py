@@ -1,10 +1,13 @@
-"""docs/examples/expert_parallel.py on gloo, over the loopback interface."""
+"""docs/examples/expert_parallel.py on gloo, and on NCCL where there is a GPU, over the loopback interface."""
 
 import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+import torch
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "expert_parallel.py"
 CHECKS = 15  # three batches, in five ways
@@ -32,19 +35,20 @@ ExpertWeights.shard = shard
 """
 
 
-def launch(*arguments):
+def launch(*arguments, on_gpus=False):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     variables = meeting | {f"PET_{name}": value for name, value in meeting.items()}  # torchrun's own options
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    variables |= {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
     command = ["timeout", "300", sys.executable, *arguments, EXAMPLE]  # its SIGTERM lets torchrun stop the ranks
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
-def assert_matches(result, ranks):
+def assert_matches(result, ranks, way="gloo on cpu"):
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"gloo on cpu, world size {ranks}\n" in result.stdout and result.stdout.count("matches") == CHECKS
+    assert f"{way}, world size {ranks}\n" in result.stdout and result.stdout.count("matches") == CHECKS
 
 
 def test_two_ranks_under_torchrun():
@@ -53,6 +57,13 @@ def test_two_ranks_under_torchrun():
 
 def test_four_ranks():
     assert_matches(launch("-c", FORKED, "4"), 4)
+
+
+@pytest.mark.gpu
+def test_nccl_with_a_rank_on_each_gpu():
+    ranks = torch.cuda.device_count()
+    result = launch("-m", "torch.distributed.run", "--nproc-per-node", str(ranks), on_gpus=True)
+    assert_matches(result, ranks, "nccl on cuda")
 
 
 def test_a_wrong_sum_fails():
