@@ -1,61 +1,221 @@
-"""Every shape of tile in the sm90 CUTLASS kernels, with scales that differ by row, block and group."""
+"""Every path through the sm90 CUTLASS kernels, with scales that differ by row, block and group."""
 
 import pytest
 import torch
 
-from moe_dispatch import ExpertWeights
-from moe_dispatch.testing.cases import make_case, same_bits
-from moe_dispatch.testing.suite.checks import check_accepted
-from tests.support.backends import DEVICE, UNDER_TEST
+from moe_dispatch import Activation, Format
+from moe_dispatch.testing.cases import DEVICE, same_bits
+from moe_dispatch.testing.oracle import expected
+from moe_dispatch.testing.suite.checks import assert_within, declared_by
+from moe_dispatch.testing.suite.test_hard_cases import FilledAllocations
+from moe_dispatch_backends.cutlass import schedule
+from tests.support.backends import UNDER_TEST
+from tests.support.hopper_cases import (
+    KINDS,
+    SCALE_LAYOUTS,
+    each_decoder,
+    each_kind_of_scale,
+    every_kind,
+    kinds,
+    layer,
+    with_scale_dtypes,
+    with_scale_layout,
+)
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif("cutlass_w4a8" not in UNDER_TEST, reason="needs an sm90 card, and CUTLASS or a filled cache"),
-    pytest.mark.parametrize("quant", ["fp8", "w4a8"]),
 ]
 
 # Both sides of each change of shape, alone and after full tiles; 2,200 rows are more than a band.
-ROWS = (1, 16, 17, 32, 0, 33, 64, 65, 96, 97, 128, 129, 145, 161, 200, 256, 257, 2200)
+ROWS = (1, 16, 17, 32, 0, 33, 64, 65, 96, 97, 128, 129, 145, 161, 200, 256, 257, 300, 2200)
+MANY_EXPERTS = 80  # so that 32 slots are a tiny batch
+EVERY_OPTION = {
+    "activation": Activation(alpha=1.702, limit=0.7, up_offset=1.0),
+    "bias": True,
+    "interleaved": True,
+    "shared": 1,
+    "weight_on_input": True,
+    "routed_scaling_factor": 2.5,
+}
 
 
-def with_rows(rows, **options):
+def run(case, kind, **options):
+    """On memory that is all NaN: what an earlier call left there could hide a missing store."""
+    with FilledAllocations(0xFF):
+        return case.run(kind.backend, **options)
+
+
+def first_tokens(case, tokens):
+    return case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens], ids=case.ids[:tokens])
+
+
+def check_all(kind, whole, parts):
+    """Compares cases that each compute the first rows of `whole`, whose reference is computed once for them all."""
+    references = {}
+    for part in parts:
+        decision = part.explain(kind.backend)
+        assert decision.backend == kind.backend, decision
+        if decision.activation_format not in references:
+            references[decision.activation_format] = expected(whole, decision, DEVICE)
+        try:
+            assert_within(run(part, kind), *(x[: len(part.ids)] for x in references[decision.activation_format]))
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{decision.problem}\n{' '.join(decision.notes)}") from None
+
+
+def check(kind, case, *shorter):
+    """Compares the case, and batches of its first tokens."""
+    check_all(kind, case, [case, *(first_tokens(case, tokens) for tokens in shorter)])
+
+
+def schedule_of(kind, case):
+    return schedule.of(case.explain(kind.backend).problem, kind.library)
+
+
+def with_rows(kind, rows, hidden, intermediate, **options):
     ids = torch.arange(len(rows)).repeat_interleave(torch.tensor(rows))[torch.randperm(sum(rows)), None]
-    case = make_case(len(ids), experts=len(rows), k=1, **options).routed(ids.int())
+    case = layer(kind, len(ids), *fitted(kind, hidden, intermediate), experts=len(rows), k=1, **options)
     case.hidden *= 0.5 ** (torch.arange(len(ids), device=DEVICE) % 5)[:, None]
-    return case
+    return case.routed(ids.int(), torch.rand_like(case.scores) + 0.25)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("hidden", "intermediate"), [(768, 384), (416, 160), (96, 800)])
-def test_every_tile(quant, hidden, intermediate, dtype):
-    check_accepted(
-        with_rows(ROWS, hidden=hidden, intermediate=intermediate, dtype=dtype, quant=quant), f"cutlass_{quant}"
-    )
+def fitted(kind, *sizes):
+    """The next sizes that the backend takes."""
+    return [size + -size % declared_by(kind.backend).size_multiple for size in sizes]
 
 
-def test_every_tile_with_biases_and_weights_on_the_input(quant):
-    case = with_rows(ROWS, hidden=416, intermediate=160, quant=quant, bias=True, weight_on_input=True)
-    check_accepted(case.but(scores=torch.rand_like(case.scores)), f"cutlass_{quant}")
+def at_every_tile_height(kind, case):
+    """The same call as each schedule cuts it up. Experts held elsewhere lower the average that it goes by."""
+    experts, found = case.explain(kind.backend).problem.experts, {}
+    for doublings in range(10):
+        places = torch.arange(experts << doublings, device=DEVICE)
+        diluted = case.but(options=case.options | {"expert_map": places.where(places < experts, -1)})
+        found.setdefault(schedule_of(kind, diluted), diluted)
+    assert len({cut.tile_rows for cut in found}) > 1
+    return list(found.values())
 
 
-def test_the_shape_of_its_tile_does_not_change_a_row(quant):
-    case = with_rows([128], hidden=384, intermediate=256, quant=quant)
-    whole = check_accepted(case, f"cutlass_{quant}")
-    for rows in (1, 17, 33, 65):
-        part = case.but(hidden=case.hidden[:rows], scores=case.scores[:rows], ids=case.ids[:rows])
-        assert same_bits(part.run(f"cutlass_{quant}"), whole[:rows])
+@every_kind
+@pytest.mark.parametrize(("hidden", "intermediate"), [(768, 384), (392, 136), (72, 776)])
+def test_every_tile(kind, hidden, intermediate):
+    case = with_rows(kind, ROWS, hidden, intermediate)
+    check_all(kind, case, at_every_tile_height(kind, case))
 
 
-def test_many_more_tiles_than_sms_give_equal_bits_every_time(quant):
-    case = make_case(1500, hidden=1024, intermediate=512, experts=70, k=4, quant=quant)
-    first = check_accepted(case, f"cutlass_{quant}")
-    assert all(same_bits(case.run(f"cutlass_{quant}"), first) for _ in range(50))
+@each_decoder
+def test_every_tile_with_every_option(kind):
+    case = with_rows(kind, ROWS, 392, 136, **EVERY_OPTION)
+    check_all(kind, case, at_every_tile_height(kind, case))
 
 
-def test_preparing_copies_no_weights(quant):
-    floats = make_case(hidden=2048, intermediate=1024, experts=8).weights
-    weights = ExpertWeights(floats.w13, floats.w2).quantize(quant)
+@kinds("bf16", "fp8", "w4a8", "mxfp4")
+def test_every_count_of_rows(kind):
+    case = with_rows(kind, range(1, 301), 192, 192)
+    check_all(kind, case, at_every_tile_height(kind, case))
+
+
+@each_decoder
+def test_the_shape_of_its_tile_does_not_change_a_row(kind):
+    case = with_rows(kind, [128], 384, 256)
+    check(kind, case)
+    whole = run(case, kind)
+    parts = [*at_every_tile_height(kind, case), *(first_tokens(case, rows) for rows in (2, 17, 33, 65, 97))]
+    for part in parts:
+        if not (cut := schedule_of(kind, part)).matrix_vector:
+            assert same_bits(run(part, kind), whole[: len(part.ids)]), (len(part.ids), cut)
+
+
+@every_kind
+@pytest.mark.parametrize("k", [1, 8, 40])
+def test_tiny_batches(kind, k):
+    """Of 1 to 32 slots, the first that has more, and one token of many slots."""
+    tokens = 32 // k + 1
+    check(kind, layer(kind, tokens, *fitted(kind, 392, 136), experts=MANY_EXPERTS, k=k), *range(1, tokens))
+
+
+@each_decoder
+@pytest.mark.parametrize("combine", [True, False])
+def test_tiny_batches_with_every_option(kind, combine):
+    places = (torch.randperm(MANY_EXPERTS + 20, device=DEVICE) - 20).clamp(min=-1)
+    options = EVERY_OPTION | {"expert_map": places, "combine": combine}
+    case = layer(kind, 9, *fitted(kind, 392, 136), experts=MANY_EXPERTS, k=3, **options)
+    case.ids[1], case.ids[2, 1], case.ids[3, 0] = -1, case.ids[2, 0], len(places)
+    check(kind, case.but(ids=case.ids.long()), *range(1, 9))
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("hidden", "intermediate"), [(8, 8), (2880, 192), (192, 2880), (2880, 2880), (7168, 256), (256, 7168)]
+)
+def test_sizes(kind, hidden, intermediate):
+    case = layer(kind, 150, *fitted(kind, hidden, intermediate), experts=2, bias=True)
+    case.ids[30:, 1] = -1
+    check(kind, case, 1, 9)
+
+
+@pytest.mark.parametrize("group", [256, 1024, None])
+def test_long_groups(group):
+    kind = KINDS["w4a8"]._replace(format=Format("int4", (1, group)))
+    check(kind, layer(kind, 40, 1312, 1056), 1)
+
+
+@each_kind_of_scale
+@pytest.mark.parametrize("layout", SCALE_LAYOUTS)
+def test_scales_at_other_strides(kind, layout):
+    """Rows of 448 and 320 inputs end inside a word of scales, unless those are int4's of 32 or nvfp4's."""
+    check(kind, with_scale_layout(layer(kind, 40, 448, 320, experts=3), layout), 1)
+
+
+@kinds("fp8", "w4a8")
+@pytest.mark.parametrize(
+    "dtypes",
+    [(torch.float16, torch.float16, torch.float32), (torch.float32, torch.bfloat16, torch.float16)],
+    ids=["gate like up", "gate unlike up"],
+)
+def test_scales_of_other_types(kind, dtypes):
+    check(kind, with_scale_dtypes(layer(kind, 40, 448, 320, experts=3), dtypes), 1)
+
+
+@pytest.fixture
+def split_into_slabs(monkeypatch):
+    def split():
+        monkeypatch.setattr(schedule, "WHOLE_BYTES", 0)
+        schedule.of.cache_clear()
+
+    yield split
+    schedule.of.cache_clear()
+
+
+@each_decoder
+@pytest.mark.parametrize(("hidden", "combine"), [(192, True), (264, False), (768, True), (2880, True)])
+def test_slabs(kind, hidden, combine, split_into_slabs):
+    case = layer(kind, 300, *fitted(kind, hidden, 136), shared=1, bias=True, combine=combine)
+    case.ids[::7, 0] = -1
+    assert schedule_of(kind, case).slabs == 1
+    whole = run(case, kind)
+    split_into_slabs()
+    assert schedule_of(kind, case).slabs > 1
+    check(kind, case)
+    assert same_bits(run(case, kind, out=case.hidden if combine else None), whole)
+
+
+@each_decoder
+@pytest.mark.parametrize("tokens", [1, 8, 1500])
+def test_equal_calls_give_equal_bits(kind, tokens):
+    """The long batch has many more tiles than there are SMs."""
+    case = layer(kind, tokens, 1024, 512, experts=MANY_EXPERTS, k=4)
+    check(kind, case)
+    first = run(case, kind)
+    assert all(same_bits(run(case, kind), first) for _ in range(10))
+    in_a_row = [case.run(kind.backend) for _ in range(40)]  # so that one call's launches overlap the next one's
+    assert all(same_bits(out, first) for out in in_a_row)
+
+
+@each_decoder
+def test_preparing_copies_no_weights(kind):
+    weights = layer(kind, 1, 2048, 1024, experts=8).weights
     before = torch.cuda.memory_allocated()
-    prepared = weights.prepare(f"cutlass_{quant}")
-    assert prepared.w2.data.data_ptr() == weights.w2.data.data_ptr()
+    prepared = weights.prepare(kind.backend)
+    assert [tensor.data_ptr() for tensor in prepared._tensors()] == [tensor.data_ptr() for tensor in weights._tensors()]
     assert torch.cuda.memory_allocated() - before <= 0.05 * weights.nbytes

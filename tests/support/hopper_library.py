@@ -99,7 +99,8 @@ def weights_of(kind, dtype, matrices, expert, outputs, inputs):
     check_scales(kind, matrices, first, outputs)
     scales = at(first, scale_type, *format._grid_of(outputs, inputs), byte_strides=strides)
     whole = at(matrices.global_scales + 4 * expert, torch.float32, 1) if matrices.global_scales else 1
-    return format._decode(at(start, storage, outputs, items, byte_strides=(matrices.row_bytes, 1)), scales) * whole
+    values = format._decode(at(start, storage, outputs, items, byte_strides=(matrices.row_bytes, 1)), scales)
+    return (values.to(dtype).float() if kind == "w4a16" else values) * whole
 
 
 def check_scales(kind, matrices, first, outputs):
