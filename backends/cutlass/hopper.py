@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from ctypes import c_float, c_int, c_int64, c_void_p
+from ctypes import c_float, c_int, c_int64, c_uint32, c_void_p
 from typing import Any
 
 import torch
@@ -35,12 +35,11 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 # These mirror csrc/sm90/arguments.cuh.
 class Matrices(ctypes.Structure):
     _fields_ = (
-        ("data", c_void_p),
-        *_fields(c_int64, "expert_bytes row_bytes"),
-        ("scales", c_void_p),
-        *_fields(c_int64, "scale_expert_bytes scale_output_bytes scale_input_bytes"),
-        *_fields(c_void_p, "global_scales bias"),
+        *_fields(c_void_p, "data scales"),
+        *_fields(c_int64, "expert_bytes scale_expert_bytes"),
+        *_fields(c_uint32, "row_bytes scale_output_bytes scale_input_bytes"),
         *_fields(c_int, "scale_type scale_shift"),
+        *_fields(c_void_p, "global_scales bias"),
     )
 
 
@@ -124,7 +123,8 @@ class HopperLayer:
         data = weight if isinstance(weight, Tensor) else weight.data
         bias = None if projection.bias is None else as_fp32(projection.bias)
         self.tensors += (data, bias)
-        matrices = Matrices(address(data), *_byte_strides(data)[:2], bias=address(bias))
+        matrices = Matrices(data=address(data), bias=address(bias))
+        matrices.expert_bytes, matrices.row_bytes, _ = _byte_strides(data)
         if isinstance(weight, QuantizedTensor):
             scales = SCALE_LAYOUTS[self.kind](weight.scales)
             global_scales = None if weight.global_scales is None else as_fp32(weight.global_scales)
@@ -133,7 +133,9 @@ class HopperLayer:
             matrices.scale_expert_bytes, matrices.scale_output_bytes, matrices.scale_input_bytes = _byte_strides(scales)
             _, group = weight.format.block_of(*weight.shape[1:])
             matrices.scale_type = NUMBERS[scales.dtype]
-            matrices.scale_shift = (max(group, 32) - 1).bit_length()  # nvfp4's are read in pairs
+            together = 2 if group == 16 else 1  # nvfp4's are read in pairs
+            matrices.scale_shift = (together * group - 1).bit_length()
+            matrices.scale_input_bytes *= together
         return matrices
 
 

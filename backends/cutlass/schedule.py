@@ -22,8 +22,8 @@ class Schedule(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def of(problem: Problem, kind: str) -> Schedule:
     slots, rows = problem.tokens * problem.slots_per_token, problem.rows_per_expert
-    if kind == "w4a16" and (problem.tokens == 1 or slots <= min(MOST_VECTOR_SLOTS, problem.experts // 2)):
-        return Schedule(True, 7, False, 8, 1)
+    if kind != "w4a8" and 0 < slots <= min(MOST_VECTOR_SLOTS, max(problem.slots_per_token, problem.experts // 2)):
+        return Schedule(True, 0, False, 0, 0)
     return Schedule(
         matrix_vector=False,
         tile_rows=32 if rows <= 10 else 64 if rows <= 24 else 128,

@@ -1,6 +1,6 @@
 // e4m3 weights with a scale for each 128x128 block, times e4m3 rows with a scale for each 128 columns.
 
-#include "sm90/layer.cuh"
+#include "sm90/matrix_vector.cuh"
 #include "sm90/staged_stores.cuh"
 
 namespace moe {
@@ -8,7 +8,7 @@ namespace moe {
 struct Fp8Blocks {
   using Inputs = GroupScaledInputs;
   using Staging = moe::Staging;
-  static constexpr int kStep = kGroup, kStepBytes = kStep, kMostStages = 4, kLoaderRegisters = 40;
+  static constexpr int kStep = kGroup, kStepBytes = kStep, kMostRows = kRows, kMostStages = 4, kLoaderRegisters = 40;
 
   struct Scales {
     float inputs[kRows], weights[2];
@@ -17,31 +17,34 @@ struct Fp8Blocks {
   // Each thread copies a row's scale, and the last two also the halves'.
   class ScaleLoader {
    public:
-    CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile)
-        : of_row_(tile.source(work, threadIdx.x) * work.gemms[tile.is_down].scale_row_stride) {}
-
-    CUTE_DEVICE void copy(const Work& work, const Tile& tile, int step, Scales& scales) const {
+    CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile) {
       const Gemm& gemm = work.gemms[tile.is_down];
-      if (threadIdx.x < tile.rows) {
-        copy_async<float>(gemm.input_scales + (of_row_ + step * gemm.scale_step_stride), &scales.inputs[threadIdx.x]);
-      }
-      const int half = threadIdx.x % 2;
-      if (threadIdx.x < kWarpgroup - 2 || tile.first_output(half) >= gemm.outputs) return;
+      const int half = threadIdx.x % 2, block = min(tile.first_output(half), gemm.outputs - 1) / kHalf;
       const Matrices& of = work.layer.matrices[tile.matrix(half)];
-      copy_async<float>(of.scales + tile.expert * of.scale_expert_bytes +
-                            tile.first_output(half) / kHalf * of.scale_output_bytes + step * of.scale_input_bytes,
-                        &scales.weights[half]);
+      of_row_ = gemm.input_scales + tile.source(work, threadIdx.x) * gemm.scale_row_stride;
+      of_half_ = advanced(of.scales + tile.expert * of.scale_expert_bytes, block, of.scale_output_bytes);
+      row_stride_ = gemm.scale_step_stride, half_bytes_ = of.scale_input_bytes, has_row_ = threadIdx.x < tile.rows;
+      keep(of_half_, row_stride_, half_bytes_);
+    }
+
+    CUTE_DEVICE void copy_next(Scales& scales, int, int) {
+      if (has_row_) copy_async<float>(of_row_, &scales.inputs[threadIdx.x]);
+      if (threadIdx.x >= kWarpgroup - 2) copy_async<float>(of_half_, &scales.weights[threadIdx.x % 2]);
+      of_row_ += row_stride_, of_half_ += half_bytes_;
     }
 
    private:
-    int of_row_;
+    const float* of_row_;
+    const uint8_t* of_half_;
+    unsigned row_stride_, half_bytes_;
+    bool has_row_;
   };
 
   // Swapped, a thread needs the scales of a quarter of the rows; unswapped, of two. So full tiles are not swapped.
   template <class Function>
   static CUTE_DEVICE void with_sums(int rows, Function work) {
     if (rows > 64) return work(Sums<false, kHalf>{});
-    with_swapped_sums<16, 32, 64>(rows, work);
+    with_swapped_sums<64>(rows, work);
   }
 
   struct Multiplier {
@@ -96,7 +99,8 @@ struct Fp8Blocks {
 };
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  run_as<GroupedCall<Fp8Blocks>>(layer, call, arena, launch);
+  if (call.type == Number::bf16) return run_scheduled<E4m3Decoder<Number::bf16>, Fp8Blocks>(layer, call, arena, launch);
+  run_scheduled<E4m3Decoder<Number::fp16>, Fp8Blocks>(layer, call, arena, launch);
 }
 
 }  // namespace moe

@@ -1,6 +1,6 @@
 // bf16 or fp16 weights, times rows of the same type.
 
-#include "sm90/layer.cuh"
+#include "sm90/matrix_vector.cuh"
 #include "sm90/staged_stores.cuh"
 
 namespace moe {
@@ -9,20 +9,20 @@ template <class Element, Number kType>
 struct PlainWeights {
   using Inputs = PlainInputs;
   using Staging = moe::Staging;
-  static constexpr int kStep = kPanelWidth / 2, kStepBytes = kPanelWidth, kMostStages = 5, kLoaderRegisters = 56;
+  static constexpr int kStep = kPanelWidth / 2, kStepBytes = kPanelWidth, kMostRows = kRows, kMostStages = 5, kLoaderRegisters = 56;
 
   struct Scales {};
 
   struct ScaleLoader {
     CUTE_DEVICE ScaleLoader(const Work&, const Tile&) {}
-    CUTE_DEVICE void copy(const Work&, const Tile&, int, Scales&) const {}
+    CUTE_DEVICE void copy_next(Scales&, int, int) {}
   };
 
   // Unswapped, one instruction takes both halves, which reads the least shared memory.
   template <class Function>
   static CUTE_DEVICE void with_sums(int rows, Function work) {
     if (rows > 96) return work(Sums<false, kHalf>{});
-    with_swapped_sums<16, 32, 64, 96>(rows, work);
+    with_swapped_sums<96>(rows, work);
   }
 
   struct Multiplier {
@@ -68,9 +68,12 @@ struct PlainWeights {
   };
 };
 
+template <class Element, Number kType>
+constexpr auto run_plain = run_scheduled<PlainDecoder<kType>, PlainWeights<Element, kType>>;
+
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.type == Number::bf16) return run_as<GroupedCall<PlainWeights<Bf16, Number::bf16>>>(layer, call, arena, launch);
-  run_as<GroupedCall<PlainWeights<Fp16, Number::fp16>>>(layer, call, arena, launch);
+  if (call.type == Number::bf16) return run_plain<Bf16, Number::bf16>(layer, call, arena, launch);
+  run_plain<Fp16, Number::fp16>(layer, call, arena, launch);
 }
 
 }  // namespace moe

@@ -25,10 +25,12 @@ CUTE_DEVICE void decode(uint32_t nibbles, uint32_t& first, uint32_t& second) {
   second = two * look_up(kMinus8ToMinus1 / 2, nibbles >> 16) + look_up(kZeroTo7, flipped >> 16);
 }
 
+template <int most_rows>
 struct Int4Groups {
   using Inputs = RowScaledInputs;
   using Staging = NoStaging;
-  static constexpr int kStep = kGroup, kStepBytes = kNibbleStepBytes, kMostStages = 8, kLoaderRegisters = 40;
+  static constexpr int kStep = kGroup, kStepBytes = kNibbleStepBytes, kMostRows = most_rows, kMostStages = 8;
+  static constexpr int kLoaderRegisters = kMostRows == kShortRows ? 48 : 40;
 
   struct alignas(16) Scales {
     uint32_t weights[2][kHalf];  // of which 16-bit scales fill half
@@ -38,36 +40,45 @@ struct Int4Groups {
   // The weights' scales lie as [experts, groups, outputs]. The last two warps copy a half's each.
   class ScaleLoader {
    public:
-    CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile) : of_row_(tile.source(work, threadIdx.x)) {}
-
-    CUTE_DEVICE void copy(const Work& work, const Tile& tile, int step, Scales& scales) const {
+    CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile) {
       const Gemm& gemm = work.gemms[tile.is_down];
-      if (step == gemm.steps - 1) copy_async<float>(gemm.input_scales + of_row_, &scales.inputs[threadIdx.x]);
-      if (threadIdx.x < 64) return;
       const int half = threadIdx.x / 32 % 2, first = tile.first_output(half), byte = threadIdx.x % 32 * 16;
       const Matrices& of = work.layer.matrices[tile.matrix(half)];
-      const int size = of.scale_output_bytes;
-      if (byte >= min(gemm.outputs - first, kHalf) * size) return;
-      copy_async<uint4>(of.scales + tile.expert * of.scale_expert_bytes +
-                            (step * kStep >> of.scale_shift) * of.scale_input_bytes + (first * size + byte),
-                        &scales.weights[half][byte / 4]);
+      of_row_ = gemm.input_scales + tile.source(work, threadIdx.x);
+      of_weights_ = of.scales + tile.expert * of.scale_expert_bytes + (first * of.scale_output_bytes + byte);
+      group_bytes_ = of.scale_input_bytes, shift_ = of.scale_shift;
+      has_weights_ = threadIdx.x >= 64 && byte < min(gemm.outputs - first, kHalf) * int(of.scale_output_bytes);
+      keep(of_weights_, group_bytes_, shift_);
+    }
+
+    CUTE_DEVICE void copy_next(Scales& scales, int step, int steps) const {
+      if (step == steps - 1) copy_async<float>(of_row_, &scales.inputs[threadIdx.x]);
+      if (!has_weights_) return;
+      copy_async<uint4>(advanced(of_weights_, step * kStep >> shift_, group_bytes_), scales.weights[0] + threadIdx.x % 64 * 4);
     }
 
    private:
-    int of_row_;
+    const float* of_row_;
+    const uint8_t* of_weights_;
+    int group_bytes_, shift_;
+    bool has_weights_;
   };
 
   // Always swapped: only wgmma's left operand can come from registers.
   template <class Function>
   static CUTE_DEVICE void with_sums(int rows, Function work) {
-    with_swapped_sums<16, 32, 64, 96, 128>(rows, work);
+    with_swapped_sums<kMostRows>(rows, work);
   }
 
   class Multiplier {
    public:
+    // A thread has two neighbouring rows of each half. Every other quad swaps them, and so reads other banks.
     CUTE_DEVICE Multiplier(const Work& work, const Tile& tile, int warpgroup)
-        : rows_(tile.is_down ? WeightRows::of_down(warpgroup) : of_gate_up(warpgroup)),
-          type_(Number(uniform(int(work.layer.matrices[tile.matrix(0)].scale_type)))) {}
+        : first_(64 * warpgroup + threadIdx.x % kWarpgroup / 4 * 2),
+          type_(Number(uniform(int(work.layer.matrices[tile.matrix(0)].scale_type)))) {
+      own_bytes_ = (first_ + is_swapped()) * kStepBytes + threadIdx.x % 4 * 16;
+      keep(own_bytes_);
+    }
 
     // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
     template <class Sums>
@@ -77,7 +88,9 @@ struct Int4Groups {
       uint32_t words[2][4], left[4][4];
       CUTE_UNROLL
       for (int block = 0; block < 2; ++block) {
-        for (int which : {0, 1}) rows_.load(ring.weights(), block, which, words[which]);
+        for (int which : {0, 1}) {
+          load_words(ring.weights() + block * kHalf * kStepBytes + (own_bytes_ ^ which * kStepBytes), words[which]);
+        }
         pin(products);
         CUTE_UNROLL
         for (int k = 0; k < 4; ++k) {  // the tensor cores multiply each word's weights while the next is decoded
@@ -87,10 +100,10 @@ struct Int4Groups {
           Wgmma<E4m3, Sums::kWidth>::start(left[k], right[k], products, k > 0);
         }
         cute::warpgroup_commit_batch();
-        const float scales[] = {scale_of(ring.scales(), rows_(block, 0)), scale_of(ring.scales(), rows_(block, 1))};
+        const float2 scales = in_own_order(scales_of(ring.scales().weights[block]));
         await(products);
         CUTE_UNROLL
-        for (int i = 0; i < Sums::kValues; ++i) sums.values[block][i] += scales[i / 2 % 2] * products[i];
+        for (int i = 0; i < Sums::kValues; ++i) sums.values[block][i] += (i / 2 % 2 ? scales.y : scales.x) * products[i];
       }
     }
 
@@ -105,46 +118,48 @@ struct Int4Groups {
 
     template <class Sums>
     CUTE_DEVICE int weight_row(const Sums&, int block, int i) const {
-      return rows_(block, i / 2 % 2);
+      return block * kHalf + first_ + (i / 2 % 2 ^ is_swapped());
     }
 
-    // As fp32, since a row's scale spans several tiles. Eight lanes fill a sector.
+    // As fp32, since a row's scale spans several tiles.
     template <class Sums>
     CUTE_DEVICE void store_activated(const Gemm& gemm, const Tile& tile, Sums& sums, Staging&) const {
-      const int output = tile.column * kHalf + rows_.first;
-      if (output >= gemm.outputs) return;
+      const int output = tile.column * kHalf + first_;
       float* out = static_cast<float*>(gemm.out) + int64_t(tile.first_row) * gemm.out_width + output;
-      for_each_row(tile, sums, [&](int row, int i) {
-        for (int which : {0, 1}) out[row * gemm.out_width + 8 * which] = sums.values[0][i + 2 * which];
+      for_each_row(sums, output < gemm.outputs ? tile.rows : 0, out, gemm.out_width, [&](float* at, int i) {
+        *reinterpret_cast<float2*>(at) = in_own_order({sums.values[0][i], sums.values[0][i + 2]});
       });
     }
 
     template <class Sums>
     CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging&) const {
-      if (work.type == Number::bf16) return store_fours<Number::bf16>(work.gemms[1], tile, sums);
-      store_fours<Number::fp16>(work.gemms[1], tile, sums);
+      const Gemm& gemm = work.gemms[1];
+      const int outputs_left = gemm.outputs - tile.first_output(0) - first_, in_order = is_swapped() ? 0x1032 : 0x3210;
+      for_each_row(sums, outputs_left > 0 ? tile.rows : 0, down_rows(gemm, tile) + first_, gemm.out_width, [&](uint16_t* at, int i) {
+        for (int block : {0, 1}) {
+          const uint32_t pair = __byte_perm(pack(work.type, sums.values[block][i], sums.values[block][i + 2]), 0, in_order);
+          if (block * kHalf < outputs_left) *reinterpret_cast<uint32_t*>(at + block * kHalf) = pair;
+        }
+      });
     }
 
    private:
-    static CUTE_DEVICE WeightRows of_gate_up(int warpgroup) {
-      const int quad = threadIdx.x % kWarpgroup / 4;
-      return {64 * warpgroup + quad / 8 * 16 + quad % 8, kHalf, 8};
+    static CUTE_DEVICE bool is_swapped() { return threadIdx.x / 4 % 2; }
+    static CUTE_DEVICE float2 in_own_order(float2 two) { return is_swapped() ? float2{two.y, two.x} : two; }
+
+    CUTE_DEVICE float2 scales_of(const uint32_t (&half)[kHalf]) const {
+      const unsigned pair = unsigned(own_bytes_) / (2 * kStepBytes);
+      return type_ == Number::fp32 ? reinterpret_cast<const float2*>(half)[pair] : unpack(type_, half[pair]);
     }
 
-    // It has no branch, which narrow tiles would have to wait for.
-    CUTE_DEVICE float scale_of(const Scales& scales, unsigned row) const {
-      const uint32_t word = scales.weights[row / kHalf][row % kHalf >> (type_ != Number::fp32)];
-      const uint32_t bits = look_up(word, type_ == Number::fp32 ? 0x3210 : row % 2 ? 0x3244 : 0x1044);
-      return type_ == Number::fp16 ? __high2float(as<__half2>(bits)) : as<float>(bits);
-    }
-
-    WeightRows rows_;
+    int first_, own_bytes_;
     Number type_;
   };
 };
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  run_as<GroupedCall<Int4Groups>>(layer, call, arena, launch);
+  if (call.schedule.tile_rows > kShortRows || call.schedule.flags & 64) return run_as<GroupedCall<Int4Groups<kRows>>>(layer, call, arena, launch);
+  run_as<GroupedCall<Int4Groups<kShortRows>>>(layer, call, arena, launch);
 }
 
 }  // namespace moe

@@ -10,13 +10,13 @@ enum class Number : int { bf16, fp16, fp32, int32, int64, e4m3, e8m0 };
 // One projection of every expert, [experts, outputs, inputs].
 struct Matrices {
   const uint8_t* data;
-  int64_t expert_bytes, row_bytes;
-  const uint8_t* scales;  // [experts, blocks of outputs, blocks of inputs], at these strides
-  int64_t scale_expert_bytes, scale_output_bytes, scale_input_bytes;
+  const uint8_t* scales;  // [experts, blocks of outputs, blocks of inputs]
+  int64_t expert_bytes, scale_expert_bytes;
+  uint32_t row_bytes, scale_output_bytes, scale_input_bytes;
+  Number scale_type;
+  int scale_shift;             // along the inputs, a scale lasts 2^scale_shift values
   const float* global_scales;  // [experts], or null
   const float* bias;           // [experts, outputs], or null
-  Number scale_type;
-  int scale_shift;  // along the inputs, a scale lasts 2^scale_shift values
 };
 
 // min(cap(g) * sigmoid(g * (linear + cubic * g^2)), limit_after) * (cap(clamp(up)) + up_offset),

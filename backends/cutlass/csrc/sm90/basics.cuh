@@ -24,6 +24,25 @@ CUTE_HOST_DEVICE constexpr int in_whole_groups(int width) { return blocks(width,
 // Tells the compiler that a warp agrees on it.
 CUTE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// Computes values here and keeps them in registers. The compiler would rather work them out again at each use.
+template <class... Values>
+CUTE_DEVICE void keep(Values&... values) {
+  auto one = [](auto& value) {
+    if constexpr (sizeof value == 8) {
+      asm volatile("mov.b64 %0, %0;" : "+l"(value));
+    } else {
+      asm volatile("mov.b32 %0, %0;" : "+r"(value));
+    }
+  };
+  (one(values), ...);
+}
+
+// start + count * stride, in one instruction.
+CUTE_DEVICE const uint8_t* advanced(const uint8_t* start, unsigned count, unsigned stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(start) : "r"(count), "r"(stride));
+  return start;
+}
+
 CUTE_DEVICE int sum_up_to_lane(int value) {
   CUTE_UNROLL
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -87,14 +106,14 @@ struct Launcher {
   const char* failed = nullptr;
 
   template <class... Parameters, class... Arguments>
-  void operator()(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes, const Arguments&... given) {
+  void operator()(void (*kernel)(Parameters...), dim3 grid, dim3 threads, int shared_bytes, const Arguments&... given) {
     if (shared_bytes > 32 * 1024) {
       note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     }
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), stream, &overlap, 1};
+    const cudaLaunchConfig_t config{grid, threads, size_t(shared_bytes), stream, &overlap, 1};
     if (!failed) note(cudaLaunchKernelEx(&config, kernel, given...));
   }
 

@@ -1,8 +1,5 @@
-// 4-bit weights times their scale, as bf16, in registers. A decoder is made from the scale of 32 weights, and turns
-// each of their four words into four pairs: pair p is nibbles p and p + 4.
-//
-// Masked into a bf16's low bits, a nibble reads as a tiny number, subnormals included. One multiplication both lifts and
-// scales it, and rounds once. It leaves the weights kGain times too small, so that scales up to 2^23 don't overflow.
+// Weights as 16-bit floats, in registers. A decoder is made from the stored scale of four words of weights, and turns
+// each word into kPairsPerWord pairs of kType. Their sums need `scaled`, and kGain.
 #pragma once
 
 #include "basics.cuh"
@@ -13,7 +10,63 @@ using Pair = __nv_bfloat162;
 
 CUTE_DEVICE Pair both(float value) { return __float2bfloat162_rn(value); }
 
-struct Int4Decoder {
+template <Number type>
+struct PlainDecoder {
+  using Stored = float;
+  static constexpr Number kType = type;
+  static constexpr int kPairsPerWord = 1, kRowsPerScale = 1;
+  static constexpr bool kIsScaled = false;
+  static constexpr float kGain = 1.f;
+
+  PlainDecoder() = default;
+  CUTE_DEVICE explicit PlainDecoder(Stored) {}
+  CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int) const { return words[word]; }
+  CUTE_DEVICE float scaled(float sum) const { return sum; }
+
+  // Puts pairs of inputs in the order of the decoded weights.
+  template <int kCount>
+  static CUTE_DEVICE void reorder(uint32_t (&)[kCount]) {}
+};
+
+template <Number kType>
+struct E4m3Decoder : PlainDecoder<kType> {
+  static constexpr int kPairsPerWord = 2, kRowsPerScale = kGroup;
+  static constexpr bool kIsScaled = true;
+
+  CUTE_DEVICE explicit E4m3Decoder(float scale) : scale_(scale) {}
+
+  CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int pair) const {
+    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(words[word] >> 16 * pair, __NV_E4M3);
+    if (kType == Number::fp16) return as<uint32_t>(halves);
+    return __byte_perm(as<uint32_t>(__low2float(halves)), as<uint32_t>(__high2float(halves)), 0x7632);
+  }
+
+  CUTE_DEVICE float scaled(float sum) const { return sum * scale_; }
+
+ private:
+  float scale_;
+};
+
+// 4-bit weights come out times their scale. Pair p of a word is nibbles p and p + 4.
+//
+// Masked into a bf16's low bits, a nibble reads as a tiny number, subnormals included. One multiplication both lifts and
+// scales it, and rounds once. It leaves the weights kGain times too small, so that scales up to 2^23 don't overflow.
+struct NibbleDecoder : PlainDecoder<Number::bf16> {
+  static constexpr int kPairsPerWord = 4;
+  static constexpr bool kIsScaled = true;
+
+  template <int kCount>
+  static CUTE_DEVICE void reorder(uint32_t (&pairs)[kCount]) {
+    CUTE_UNROLL
+    for (int first = 0; first < kCount; first += 4) {
+      const uint32_t stored[] = {pairs[first], pairs[first + 1], pairs[first + 2], pairs[first + 3]};
+      CUTE_UNROLL
+      for (int p = 0; p < 4; ++p) pairs[first + p] = __byte_perm(stored[p / 2], stored[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+    }
+  }
+};
+
+struct Int4Decoder : NibbleDecoder {
   using Stored = uint16_t;  // a bf16
   static constexpr float kGain = 0x1p29f;
 
@@ -38,7 +91,7 @@ CUTE_DEVICE Pair spread_e2m1(uint32_t word, int pair) {
   return as<Pair>((pair % 2 ? (bytes & 0x00F000F0) * 0x104 : (bytes & 0x000F000F) * 0x1040) & 0x81C081C0);
 }
 
-struct Nvfp4Decoder {
+struct Nvfp4Decoder : NibbleDecoder {
   using Stored = uint16_t;  // two e4m3, for 16 weights each
   static constexpr float kGain = 0x1p26f;
 
@@ -56,7 +109,7 @@ struct Nvfp4Decoder {
   Pair scales_;
 };
 
-struct Mxfp4Decoder {
+struct Mxfp4Decoder : NibbleDecoder {
   using Stored = uint8_t;  // an e8m0, which is a bf16's exponent
   static constexpr float kGain = 0x1p26f;
 
@@ -70,10 +123,9 @@ struct Mxfp4Decoder {
   Pair scale_;
 };
 
-// Where the scale of these 32 inputs lies in its row.
-template <class Decoder>
-CUTE_DEVICE int scale_byte(const Matrices& matrices, int input) {
-  return (input >> matrices.scale_shift) * sizeof(typename Decoder::Stored);
+// Where an input's scale lies in its row.
+CUTE_DEVICE unsigned scale_byte(const Matrices& matrices, int input) {
+  return (input >> matrices.scale_shift) * matrices.scale_input_bytes;
 }
 
 // What multiplies an expert's sums.

@@ -2,7 +2,8 @@
 // the format:
 //   Inputs                the form of the rows, from inputs.cuh
 //   kStep, kStepBytes     the inputs of one step, and the bytes of a weight row in it
-//   kMostStages           the steps in flight, if they fit
+//   kMostRows             of a tile
+//   kMostStages           the steps in flight on an SM, if they fit
 //   kLoaderRegisters      the multiplying threads get the rest
 //   Scales, ScaleLoader   a step's scales in shared memory, and what copies them there
 //   Staging               the shared memory of its epilogues
@@ -80,7 +81,8 @@ CUTE_DEVICE void multiply_tiles(const Work& work, Shared<Weights>& shared, int w
 }
 
 template <class Weights>
-__global__ void __launch_bounds__(3 * kWarpgroup, 1) grouped_gemm(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(3 * kWarpgroup, Shared<Weights>::kResidents)
+    grouped_gemm(const __grid_constant__ Work work) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<Weights>*>(memory);
   if (threadIdx.x == 0) {
@@ -91,12 +93,13 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 1) grouped_gemm(const __grid_c
   cudaGridDependencySynchronize();
   if (work.flags & 2) cudaTriggerProgrammaticLaunchCompletion();
 
+  constexpr int kRegisters = Shared<Weights>::kResidents == 1 ? 504 : 240;  // of a thread in each warpgroup, together
   const int warpgroup = uniform(threadIdx.x / kWarpgroup);
   if (warpgroup == 0) {
     cutlass::arch::warpgroup_reg_dealloc<Weights::kLoaderRegisters>();
     load_tiles(work, shared);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(504 - Weights::kLoaderRegisters) / 2>();
+    cutlass::arch::warpgroup_reg_alloc<(kRegisters - Weights::kLoaderRegisters) / 2>();
     multiply_tiles(work, shared, warpgroup - 1);
   }
 }

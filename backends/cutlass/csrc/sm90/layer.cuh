@@ -49,7 +49,7 @@ class GroupedCall {
     work_.layer = layer, work_.type = call.type, work_.tile_rows = call.schedule.tile_rows;
     work_.flags = call.schedule.flags;
     work_.stage_bytes = Shared<Weights>::stage_bytes(work_.tile_rows);
-    work_.stages = min(Weights::kMostStages, int(sizeof(Shared<Weights>::stages)) / work_.stage_bytes);
+    work_.stages = min(Shared<Weights>::kMostStages, int(sizeof(Shared<Weights>::stages)) / work_.stage_bytes);
     work_.order = {arena.take<int>(experts + 1),
                    arena.take<int>(slots),
                    call.weight_on_input ? arena.take<float>(slots) : nullptr,
@@ -126,10 +126,11 @@ class GroupedCall {
 
   // Launches the columns that are still to do.
   void multiply(Launcher& launch) {
-    static_assert(sizeof(Shared<Weights>) <= 227 * 1024);
+    constexpr int kResidents = Shared<Weights>::kResidents, kBytes = sizeof(Shared<Weights>);
+    static_assert(kResidents * (kBytes + 1024) <= 228 * 1024);
     auto& [gate_up, down] = work_.gemms;
     work_.warps_done = gate_up.columns && down.columns ? work_.order.counters : nullptr;
-    launch(grouped_gemm<Weights>, layer_.processors, 3 * kWarpgroup, sizeof(Shared<Weights>), work_);
+    launch(grouped_gemm<Weights>, kResidents * layer_.processors, 3 * kWarpgroup, kBytes, work_);
     gate_up.columns = 0;
     ++work_.tiles_taken;
   }

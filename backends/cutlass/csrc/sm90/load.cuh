@@ -3,56 +3,48 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "copy.cuh"
 #include "pipeline.cuh"
 
 namespace moe {
 
-// Copies the first `bytes` of a T, and fills up with zeros. Small pieces stay in L1 for the steps that follow.
-template <class T, bool kCached = sizeof(T) < 16>
-CUTE_DEVICE void copy_async(const void* from, void* to, int bytes = sizeof(T)) {
-  const uint32_t target = __cvta_generic_to_shared(to);
-  if constexpr (kCached) {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(target), "l"(from), "n"(sizeof(T)),
-                 "r"(bytes));
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(from), "r"(bytes));
-  }
-}
-
 // Eight threads copy a row of a panel, so the warpgroup copies 16 rows at once.
-template <int kPanels>
+template <class Weights>
 class RowLoader {
  public:
   CUTE_DEVICE RowLoader(const Work& work, const Tile& tile) {
+    const Gemm& gemm = work.gemms[tile.is_down];
+    const int first = threadIdx.x / 8, chunk = threadIdx.x % 8;
     CUTE_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      offsets_[turn] = tile.source(work, first() + turn * kAtOnce) * unsigned(work.gemms[tile.is_down].input_bytes);
-    }
+    for (int turn = 0; turn < kTurns; ++turn) sources_[turn] = tile.source(work, first + turn * kAtOnce);
+    from_ = gemm.inputs + 16 * chunk, row_bytes_ = gemm.input_bytes, bytes_left_ = row_bytes_ - 16 * chunk;
+    to_ = first / 8 * kPanels * kPanelBytes + first % 8 * kPanelWidth + swizzled(first, chunk);
+    rows_left_ = tile.rows - first;
+    keep(from_, row_bytes_, to_, rows_left_);
   }
 
   // What lies past an edge becomes zeros.
-  CUTE_DEVICE void copy(const Gemm& gemm, int rows, int step, uint8_t* stage) const {
-    const int chunk = threadIdx.x % 8, byte = step * kPanels * kPanelWidth + 16 * chunk;
-    const int rows_left = kPanels > 1 || byte < gemm.input_bytes ? rows - first() : 0;  // wide steps have whole groups
-    const uint8_t* from = gemm.inputs + byte;
-    uint8_t* to = stage + first() / 8 * kPanels * kPanelBytes + first() % 8 * kPanelWidth + swizzled(first(), chunk);
+  CUTE_DEVICE void copy_next(int rows, uint8_t* stage) {
+    if (!Weights::Inputs::kConverted && bytes_left_ <= 0) rows_left_ = 0;  // converted rows are whole steps
     CUTE_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
       if ((turn == 2 || turn == 4) && turn * kAtOnce >= rows) break;
-      const int size = turn * kAtOnce < rows_left ? 16 : 0;
+      const uint8_t* from = advanced(from_, sources_[turn], row_bytes_);
       CUTE_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        copy_async<uint4>(from + offsets_[turn] + panel * kPanelWidth,
-                          to + turn * kAtOnce * kPanels * kPanelWidth + panel * kPanelBytes, size);
+        copy_async<uint4>(from + panel * kPanelWidth, stage + to_ + turn * kAtOnce * kStepBytes + panel * kPanelBytes,
+                          turn * kAtOnce < rows_left_);
       }
     }
+    from_ += kStepBytes, bytes_left_ -= kStepBytes;
   }
 
  private:
-  static constexpr int kAtOnce = kWarpgroup / 8, kTurns = kRows / kAtOnce;
-  static CUTE_DEVICE int first() { return threadIdx.x / 8; }
+  static constexpr int kPanels = Shared<Weights>::kPanels, kStepBytes = kPanels * kPanelWidth;
+  static constexpr int kAtOnce = kWarpgroup / 8, kTurns = Weights::kMostRows / kAtOnce;
 
-  unsigned offsets_[kTurns];  // a chunk of a batch is under 4 GiB
+  const uint8_t* from_;
+  int sources_[kTurns], row_bytes_, to_, rows_left_, bytes_left_;
 };
 
 // Unlike atomicAdd, which the compiler shares out over a warp, it waits for its result only where that is used.
@@ -61,33 +53,20 @@ CUTE_DEVICE int take_tile(const Work& work) { return atomicInc(reinterpret_cast<
 // Returns, in the first thread, the number of the block's next tile.
 template <class Weights>
 CUTE_DEVICE int load_tile(const Work& work, const Tile& tile, Ring<Weights>& ring) {
-  const Gemm& gemm = work.gemms[tile.is_down];
-  const RowLoader<Shared<Weights>::kPanels> rows(work, tile);
-  const typename Weights::ScaleLoader scales(work, tile);
+  const int steps = work.gemms[tile.is_down].steps;
+  RowLoader<Weights> rows(work, tile);
+  typename Weights::ScaleLoader scales(work, tile);
   using Hint = cute::TMA::CacheHintSm90;
   const Hint hint = tile.is_alone && !(work.flags & 8) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
 
   int next_tile = 0;
   CUTE_NO_UNROLL
-  for (int step = 0; step < gemm.steps; ++step) {
-    // Early enough to hide the atomic's latency; any earlier would keep the tile from a block that is free.
-    if (threadIdx.x == 0 && step == max(gemm.steps - 2, 0)) next_tile = take_tile(work);
+  for (int step = 0; step < steps; ++step) {
     ring.wait_until_empty();
-    if (const int lines = work.flags >> 8; lines && step * Weights::kStepBytes % (lines * 128) == 0) {
-      const int shift = __ffs(lines) - 1, byte = step * Weights::kStepBytes + (threadIdx.x & (lines - 1)) * 128;
-      for (int half = 0; half < 2; ++half) {
-        const Matrices& of = work.layer.matrices[tile.matrix(half)];
-        if (byte >= gemm.steps * Weights::kStepBytes) break;
-        CUTE_NO_UNROLL
-        for (int row = threadIdx.x >> shift; row < kHalf; row += kWarpgroup >> shift) {
-          const uint8_t* at = of.data + tile.expert * of.expert_bytes + (tile.first_output(half) + row) * of.row_bytes + byte;
-          if (!(work.flags & 32)) asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
-          else if ((threadIdx.x & (lines - 1)) == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(min(lines * 128, gemm.steps * Weights::kStepBytes - byte)));
-        }
-      }
-    }
     if (threadIdx.x == 0) {
-      ring.tile() = tile;
+      // Early enough to hide the atomic's latency; any earlier would keep the tile from a block that is free.
+      if (step == max(steps - 2, 0)) next_tile = take_tile(work);
+      if (step == 0 || step == steps - 1) ring.tile() = tile;
       ring.full().arrive_and_expect_tx(Shared<Weights>::kWeightBytes);
       CUTE_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -96,8 +75,8 @@ CUTE_DEVICE int load_tile(const Work& work, const Tile& tile, Ring<Weights>& rin
                                      step * Weights::kStepBytes, tile.first_output(half), tile.expert);
       }
     }
-    rows.copy(gemm, tile.rows, step, ring.inputs());
-    scales.copy(work, tile, step, ring.scales());
+    rows.copy_next(tile.rows, ring.inputs());
+    scales.copy_next(ring.scales(), step, steps);
     ring.pass_filled();
   }
   return next_tile;
@@ -113,7 +92,7 @@ CUTE_DEVICE void load_tiles(const Work& work, Shared<Weights>& shared) {
   for (int turn = 0;; turn ^= 1) {
     if (threadIdx.x == 0) shared.next_tile[turn] = number;
     sync(kLoaders, kWarpgroup);
-    const Tile tile = finder.find(shared.next_tile[turn]);
+    const Tile tile = finder.find(uniform(shared.next_tile[turn]));
     if (tile.rows == 0) break;
     number = load_tile(work, tile, ring);
   }

@@ -17,22 +17,26 @@ struct Shared {
   static constexpr int kWeightBytes = 2 * kHalf * Weights::kStepBytes;
   static constexpr int kPanels = Weights::kStep * Weights::Inputs::kValueBytes / kPanelWidth;
 
+  // Short tiles leave the tensor cores and the decoding units waiting on each other, so two blocks share an SM.
+  static constexpr int kResidents = Weights::kMostRows <= kShortRows ? 2 : 1;
+  static constexpr int kMostStages = Weights::kMostStages / kResidents;
+
   struct alignas(16) Notes {
     typename Weights::Scales scales;
     Tile tile;
   };
 
-  alignas(kPanelBytes) uint8_t stages[192 * 1024];
+  alignas(kPanelBytes) uint8_t stages[192 * 1024 / kResidents];
   typename Weights::Staging staging;
-  Notes notes[Weights::kMostStages];
-  cutlass::arch::ClusterTransactionBarrier full[Weights::kMostStages];
-  cutlass::arch::ClusterBarrier empty[Weights::kMostStages];
+  Notes notes[kMostStages];
+  cutlass::arch::ClusterTransactionBarrier full[kMostStages];
+  cutlass::arch::ClusterBarrier empty[kMostStages];
   int next_tile[2];  // used in turn, so one barrier a tile is enough
 
   static constexpr int stage_bytes(int tile_rows) { return kWeightBytes + tile_rows * kPanels * kPanelWidth; }
 
   CUTE_DEVICE void initialize() {
-    for (int stage = 0; stage < Weights::kMostStages; ++stage) {
+    for (int stage = 0; stage < kMostStages; ++stage) {
       full[stage].init(kWarpgroup + 1);  // each loading thread's cp.async, and the TMA's bytes
       empty[stage].init(kMultiplyingWarps);
     }

@@ -19,21 +19,34 @@ CUTE_DEVICE int local_expert(const Layer& layer, const Call& call, int64_t id) {
   return 0 <= id && id < layer.routed_experts ? id : -1;
 }
 
+// A slot's id and weight as they are stored. Making one only starts the loads.
+struct SlotEntry {
+  int column;
+  uint32_t id_words[2] = {}, weight_bits = 0;
+
+  CUTE_DEVICE SlotEntry(const Call& call, int token, int column) : column(column) {
+    if (column >= call.k) return;
+    const int index = token * call.k + column, is_wide = call.id_type == Number::int64;
+    const uint32_t* words = static_cast<const uint32_t*>(call.ids) + (index << is_wide);
+    id_words[0] = words[0], id_words[1] = words[is_wide];
+    weight_bits = call.weight_type == Number::fp32 ? static_cast<const uint32_t*>(call.weights)[index]
+                                                   : static_cast<const uint16_t*>(call.weights)[index];
+  }
+};
+
 struct Slot {
   int expert;
   float input_weight = 1.f, output_weight = 1.f;
 
-  CUTE_DEVICE Slot(const Layer& layer, const Call& call, int token, int column) {
-    if (column >= call.k) {
-      expert = layer.routed_experts + column - call.k;
+  CUTE_DEVICE Slot(const Layer& layer, const Call& call, const SlotEntry& entry) {
+    if (entry.column >= call.k) {
+      expert = layer.routed_experts + entry.column - call.k;
       return;
     }
-    const int index = token * call.k + column;
-    const int64_t id = integer_at(call.ids, call.id_type, index);
-    const float weight = call.weight_type == Number::fp32
-                             ? static_cast<const float*>(call.weights)[index]
-                             : unpack(call.weight_type, static_cast<const uint16_t*>(call.weights)[index]).x;
-    expert = local_expert(layer, call, id);
+    const auto [low, high] = entry.id_words;
+    const float weight =
+        call.weight_type == Number::fp32 ? as<float>(entry.weight_bits) : unpack(call.weight_type, entry.weight_bits).x;
+    expert = local_expert(layer, call, call.id_type == Number::int64 ? int64_t(uint64_t(high) << 32 | low) : int(low));
     input_weight = call.weight_on_input ? weight : 1.f;
     output_weight = call.scaling_factor * (call.weight_on_input ? 1.f : weight);
   }

@@ -89,7 +89,7 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, 
 
   for (int index = first_token * per_token + thread; index < end_token * per_token; index += kInputThreads) {
     const int token = index / per_token;
-    const Slot slot(layer, call, token, index % per_token);
+    const Slot slot(layer, call, {call, token, index % per_token});
     const int row = slot.expert < 0 ? -1 : atomicAdd(&next_row[slot.expert], 1);
     order.terms[index] = {row, slot.output_weight};
     if (row < 0) continue;

@@ -9,7 +9,7 @@ namespace moe {
 
 // A tile is two halves of kHalf weight rows, times up to kRows sorted rows.
 // The halves are a block of gate and the same one of up, or two neighbouring blocks of down.
-constexpr int kHalf = 128, kRows = 128;
+constexpr int kHalf = 128, kRows = 128, kShortRows = 32;
 constexpr int kMultiplyingWarps = 8;
 
 // One projection.

@@ -104,11 +104,11 @@ struct Sums {
   static CUTE_DEVICE int right(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 };
 
-// Calls `work` with swapped sums of the first of these widths that holds the rows.
-template <int kWidth, int... kWider, class Function>
+// Calls `work` with swapped sums of the first width that holds the rows: 16, 32, 64, 96 or 128.
+template <int kMostRows, int kWidth = 16, class Function>
 CUTE_DEVICE void with_swapped_sums(int rows, Function work) {
-  if constexpr (sizeof...(kWider) > 0) {
-    if (rows > kWidth) return with_swapped_sums<kWider...>(rows, work);
+  if constexpr (kWidth < kMostRows) {
+    if (rows > kWidth) return with_swapped_sums<kMostRows, kWidth == 16 ? 32 : kWidth + 32>(rows, work);
   }
   work(Sums<true, kWidth>{});
 }

@@ -1,0 +1,27 @@
+// A thread's asynchronous copy from global to shared memory.
+#pragma once
+
+#include "basics.cuh"
+
+namespace moe {
+
+// Copies a T, or writes zeros. Small pieces stay in L1 for the steps that follow.
+template <class T>
+CUTE_DEVICE void copy_async(const void* from, void* to, bool wanted = true) {
+  const uint32_t target = __cvta_generic_to_shared(to), bytes = wanted ? sizeof(T) : 0;
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 4, zeros; }" ::
+                     "r"(target), "l"(from), "r"(bytes));
+  } else {
+    static_assert(sizeof(T) == 16);
+    asm volatile("{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::
+                     "r"(target), "l"(from), "r"(bytes));
+  }
+}
+
+// The aligned word that holds a byte. It is on the same page, so it can be read.
+CUTE_DEVICE const uint8_t* word_of(const uint8_t* byte) {
+  return reinterpret_cast<const uint8_t*>(reinterpret_cast<uintptr_t>(byte) & ~uintptr_t(3));
+}
+
+}  // namespace moe
