@@ -154,11 +154,9 @@ def test_scales_that_are_not_rearranged_would_be_caught(stand_in, kind, monkeypa
 
 
 C_TYPES = {
-    "bool": ctypes.c_bool,
-    "int": ctypes.c_int,
+    **{name: getattr(ctypes, f"c_{name}") for name in ("bool", "int", "float")},
+    **{f"{u}int{bits}_t": getattr(ctypes, f"c_{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)},
     "unsigned": ctypes.c_uint,
-    "int64_t": ctypes.c_int64,
-    "float": ctypes.c_float,
     "Number": ctypes.c_int,
 }
 

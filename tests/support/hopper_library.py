@@ -95,7 +95,7 @@ def weights_of(kind, dtype, matrices, expert, outputs, inputs):
             inputs // 2,
         )
     first = matrices.scales + expert * matrices.scale_expert_bytes
-    strides = (matrices.scale_output_bytes, matrices.scale_input_bytes)
+    strides = (matrices.scale_output_bytes, scale_type.itemsize if kind == "w4a16" else matrices.scale_input_bytes)
     check_scales(kind, matrices, first, outputs)
     scales = at(first, scale_type, *format._grid_of(outputs, inputs), byte_strides=strides)
     whole = at(matrices.global_scales + 4 * expert, torch.float32, 1) if matrices.global_scales else 1
@@ -112,8 +112,8 @@ def check_scales(kind, matrices, first, outputs):
         assert matrices.scale_output_bytes == scale_type.itemsize
     else:  # a row's scales of 128 inputs must lie in two aligned words
         assert scale_type in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu)
-        assert matrices.scale_input_bytes == scale_type.itemsize and matrices.scale_expert_bytes % 4 == 0
         read_at_once = 1 if scale_type == torch.float8_e8m0fnu else 2
+        assert matrices.scale_input_bytes <= read_at_once and matrices.scale_expert_bytes % 4 == 0
         step_bytes = (128 >> matrices.scale_shift) * read_at_once
         for offset in {(first + row * matrices.scale_output_bytes) % 4 for row in range(outputs)}:
             assert offset % read_at_once == 0 and offset + step_bytes <= 8
