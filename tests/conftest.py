@@ -33,7 +33,18 @@ def has_its_turn(item):
     return names[zlib.crc32(item.name.replace(quant, "").encode()) % len(names)] == quant
 
 
+def is_foreign_hard_case(item):
+    """One in a format that its backend doesn't declare. It would skip, but only after making its large layer."""
+    if item.path.name != "test_hard_cases.py":
+        return False
+    backend, quant = item.callspec.params["backend"], item.callspec.params["quant"]
+    formats = backends.UNDER_TEST[backend].capabilities.formats
+    return formats is not None and (SCHEMES[quant].weights if quant else None) not in formats
+
+
 def is_wanted(item, every_format):
+    if is_foreign_hard_case(item):
+        return False
     if item.get_closest_marker("spare_format"):  # each built-in backend takes one of the test's other formats
         return every_format and item.function.__module__.startswith("moe_dispatch.")
     return every_format or not item.get_closest_marker("in_turn") or has_its_turn(item)
