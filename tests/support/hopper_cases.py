@@ -71,11 +71,11 @@ def layer(kind, tokens, hidden, intermediate, *, experts=4, k=2, shared=0, bias=
     return Case(uneven(tokens, hidden).to(kind.dtype), weights, *make_topk(tokens, experts, k), kind.quant, options)
 
 
-def moved(scales, start=0, row_gap=0, expert_gap=0, transposed=False):
+def moved(scales, start=0, row_gap=0, row_stride=None, expert_gap=0, transposed=False):
     """The same values at other strides, counted in items. What lies between them is NaN in every type."""
     experts, rows, columns = scales.shape
-    inner = (1, rows) if transposed else (columns + row_gap, 1)
-    expert_stride = rows * (columns + row_gap) + expert_gap
+    row_stride = row_stride or columns + row_gap
+    inner, expert_stride = (1, rows) if transposed else (row_stride, 1), rows * row_stride + expert_gap
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[scales.itemsize]
     room = torch.full((start + experts * expert_stride,), -1, dtype=bits, device=scales.device)
     return room.as_strided(scales.shape, (expert_stride, *inner), start).copy_(scales.view(bits)).view(scales.dtype)
@@ -89,7 +89,7 @@ SCALE_LAYOUTS = {
     "word row gap": [{"row_gap": 4}] * 3,
     "expert gap": [{"expert_gap": 1}, {"expert_gap": 2}, {"expert_gap": 4}],
     "transposed": [{"transposed": True}] * 3,
-    "gate unlike up": [{"row_gap": 4}, {}, {"row_gap": 8}],
+    "gate unlike up": [{"row_stride": 48}, {"row_stride": 32}, {"row_stride": 64}],  # aligned, so read in place
 }
 
 
