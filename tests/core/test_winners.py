@@ -130,9 +130,9 @@ def test_the_shipped_table_names_backends_that_take_its_layers():
     assert table.entries
     for entry in table.entries:
         experts, hidden, intermediate = entry.shape or (100, 1280, 640)  # a layer that it does not list
-        w13 = torch.empty(experts, 2 * intermediate, hidden, dtype=torch.bfloat16, device="meta")
-        matrices = (w13, w13.new_empty(experts, hidden, intermediate))
-        weights = ExpertWeights(*(quantize(m, entry.format) if entry.format else m for m in matrices))
+        floats = torch.empty(experts, intermediate, hidden, dtype=torch.bfloat16, device="meta")
+        half, w2 = (quantize(m, entry.format) if entry.format else m for m in (floats, floats.mT.contiguous()))
+        weights = ExpertWeights((half, half), w2)
         quant = "w4a8" if entry.format and entry.format.element == "int4" else None  # which any backend may serve
         for rows, name in entry.turns.items():
             found = explain(weights, tokens=max(math.ceil(rows * experts - 1e-6), 1), k=1, quant=quant, device=H100)
