@@ -163,12 +163,16 @@ def _by_group(scales: Tensor) -> Tensor:
 
 
 def _by_row(scales: Tensor) -> Tensor:
-    """With each row's side by side. They are copied as whole words, and a step's may straddle only two."""
+    """With each row's side by side, and at a multiple of 16 bytes, as TMA wants them."""
     expert, row, group = _byte_strides(scales)
-    together = 2 if scales.dtype == torch.float8_e4m3fn else scales.itemsize
-    step_bytes = 4 if scales.shape[2] * scales.itemsize % 4 == 0 and together == 2 else together
-    conforms = group == scales.itemsize and expert % 4 == 0 and (scales.data_ptr() | row) % step_bytes == 0
-    return conformed(scales, conforms, "by row", _compact)
+    conforms = group == scales.itemsize and (scales.data_ptr() | expert | row) % 16 == 0
+    return conformed(scales, conforms, "by row", _padded)
+
+
+def _padded(source: Tensor) -> Tensor:
+    *outer, groups = source.shape
+    width = blocks(groups * source.itemsize, 16) * 16 // source.itemsize
+    return source.new_empty(*outer, width)[..., :groups].copy_(source)
 
 
 def _compact(source: Tensor) -> Tensor:

@@ -5,10 +5,9 @@
 
 namespace moe {
 
-struct Fp8Blocks {
+struct Fp8Blocks : SharedWeights {
   using Inputs = GroupScaledInputs;
-  using Staging = moe::Staging;
-  static constexpr int kStep = kGroup, kStepBytes = kStep, kMostRows = kRows, kMostStages = 4, kLoaderRegisters = 40;
+  static constexpr int kStep = kGroup, kMostStages = 4, kLoaderRegisters = 40;
 
   struct Scales {
     float inputs[kRows], weights[2];
@@ -27,7 +26,8 @@ struct Fp8Blocks {
       keep(of_half_, row_stride_, half_bytes_);
     }
 
-    CUTE_DEVICE void copy_next(Scales& scales, int, int) {
+    CUTE_DEVICE void copy_next(const Work&, const Tile&, const Ring<Fp8Blocks>& ring, int) {
+      Scales& scales = ring.scales();
       if (has_row_) copy_async<float>(of_row_, &scales.inputs[threadIdx.x]);
       if (threadIdx.x >= kWarpgroup - 2) copy_async<float>(of_half_, &scales.weights[threadIdx.x % 2]);
       of_row_ += row_stride_, of_half_ += half_bytes_;

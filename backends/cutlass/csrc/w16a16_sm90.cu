@@ -6,16 +6,15 @@
 namespace moe {
 
 template <class Element, Number kType>
-struct PlainWeights {
+struct PlainWeights : SharedWeights {
   using Inputs = PlainInputs;
-  using Staging = moe::Staging;
-  static constexpr int kStep = kPanelWidth / 2, kStepBytes = kPanelWidth, kMostRows = kRows, kMostStages = 5, kLoaderRegisters = 56;
+  static constexpr int kStep = kPanelWidth / 2, kMostStages = 5, kLoaderRegisters = 56;
 
   struct Scales {};
 
   struct ScaleLoader {
     CUTE_DEVICE ScaleLoader(const Work&, const Tile&) {}
-    CUTE_DEVICE void copy_next(Scales&, int, int) {}
+    CUTE_DEVICE void copy_next(const Work&, const Tile&, const Ring<PlainWeights>&, int) {}
   };
 
   // Unswapped, one instruction takes both halves, which reads the least shared memory.

@@ -5,108 +5,71 @@
 
 namespace moe {
 
-// A thread's weight rows: two in each block. Neighbouring quads read rows of opposite parity, and so different banks.
-struct WeightRows {
-  int first, block_stride, pair_stride;
-
-  CUTE_DEVICE int operator()(int block, int which) const { return first + block * block_stride + which * pair_stride; }
-};
-
 template <class Decoder, int most_rows>
-struct DecodedNibbles {
+struct DecodedNibbles : NibbleWeights {
   using Inputs = ReorderedInputs;
-  using Staging = NoStaging;
-  using Stored = typename Decoder::Stored;
-  static constexpr int kStep = kGroup, kStepBytes = kNibbleStepBytes, kMostRows = most_rows, kMostStages = 8;
-  static constexpr int kLoaderRegisters = kMostRows == kShortRows ? 48 : 56;
+  static constexpr int kMostRows = most_rows, kLoaderRegisters = kMostRows == kShortRows ? 48 : 56;
+  static constexpr int kStepsPerStage = kMostRows == kShortRows ? 2 : 1, kMostStages = kMostRows == kShortRows ? 2 : 6;
+  static constexpr int kScaleWindow = 16;
 
-  // Of each weight row, the two aligned words that hold its scales of a step. The gaps spread rows over the banks.
-  struct Scales {
-    uint32_t windows[2 * kHalf + 2 * kHalf / 16][2];
-
-    static CUTE_DEVICE int place(unsigned row) { return row + row / 32 * 2; }
+  // Of each weight row, the aligned bytes that hold its scales of a stage.
+  struct alignas(128) Scales {
+    uint8_t windows[2 * kHalf * kScaleWindow];
   };
 
-  // Two threads copy a row's window, and each thread has two rows in each half.
-  class ScaleLoader {
-   public:
-    CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile) {
-      const Gemm& gemm = work.gemms[tile.is_down];
-      const Matrices& like = work.layer.matrices[tile.matrix(0)];
-      step_bytes_ = scale_byte(like, kStep), row_bytes_ = like.scale_output_bytes;
-      for (int half : {0, 1}) {
-        const Matrices& of = work.layer.matrices[tile.matrix(half)];
-        const int output = tile.first_output(half) + threadIdx.x / 2;
-        const uint8_t* row = advanced(of.scales + tile.expert * of.scale_expert_bytes, output, row_bytes_);
-        next_[half] = row + threadIdx.x % 2 * 4, last_[half] = uintptr_t(row) + scale_byte(like, gemm.width - 1);
-        rows_left_[half] = gemm.outputs - output;
-        keep(next_[half], last_[half], rows_left_[half]);
-      }
-    }
+  // By TMA: gathering them with cp.async would hold up every load from shared memory.
+  struct ScaleLoader {
+    CUTE_DEVICE ScaleLoader(const Work&, const Tile&) {}
 
-    // Words past an edge become zeros.
-    CUTE_DEVICE void copy_next(Scales& scales, int, int) {
-      uint32_t* to = scales.windows[Scales::place(threadIdx.x / 2)] + threadIdx.x % 2;
-      for (int half : {0, 1}) {
-        const uint8_t* word = word_of(next_[half]);
-        const bool is_inside = int(last_[half] - unsigned(uintptr_t(word))) >= 0;
-        for (int far : {0, 64}) {
-          copy_async<uint32_t>(far ? advanced(word, far, row_bytes_) : word, to + 2 * Scales::place(half * kHalf + far),
-                               is_inside && far < rows_left_[half]);
-        }
-        next_[half] += step_bytes_;
-      }
+    CUTE_DEVICE void copy_next(const Work& work, const Tile& tile, const Ring<DecodedNibbles>& ring, int step) const {
+      if (threadIdx.x != 32) return;
+      const int byte = scale_byte(work.layer.matrices[tile.matrix(0)], step * kStep) / kScaleWindow * kScaleWindow;
+      load_halves<kScaleWindow>(work.scale_maps, tile, byte, Hint::EVICT_NORMAL, ring.full(), ring.scales().windows);
     }
-
-   private:
-    const uint8_t* next_[2];
-    unsigned last_[2], step_bytes_, row_bytes_;  // last_ is the low bits of the address of a row's last scale
-    int rows_left_[2];
   };
 
-  // Always swapped: only wgmma's left operand can come from registers.
   template <class Function>
   static CUTE_DEVICE void with_sums(int rows, Function work) {
     with_swapped_sums<kMostRows>(rows, work);
   }
 
+  // A thread's four weight rows differ from its first by a bit for the block, and a bit for which of the two.
+  // Every other quad has its two swapped, and so reads other banks.
   class Multiplier {
    public:
-    CUTE_DEVICE Multiplier(const Work& work, const Tile& tile, int warpgroup)
-        : rows_(tile.is_down ? of_down(warpgroup) : of_gate_up(warpgroup)) {
-      const Matrices& like = work.layer.matrices[tile.matrix(0)];
+    CUTE_DEVICE Multiplier(const Work& work, const Tile& tile, int warpgroup) {
+      const bool is_down = uniform(tile.is_down);
+      const Matrices& like = work.layer.matrices[2 * is_down];
+      first_ = is_down ? first_of_four(warpgroup) + is_swapped() : Inputs::source(own_pair(warpgroup), is_swapped());
+      block_bit_ = is_down ? 2 : kHalf, which_bit_ = is_down ? 1 : Inputs::source(0, 1);
       step_bytes_ = scale_byte(like, kStep);
-      for (int block : {0, 1}) {
-        const Matrices& of = work.layer.matrices[tile.matrix(block)];
-        gains_[block] = gain_of<Decoder>(of, tile.expert);
-        scale_offsets_[block] = scale_byte(like, threadIdx.x % 4 * 32) * 0x10001;
-        for (int which : {0, 1}) {  // experts and halves are whole words apart
-          const unsigned row = rows_(block, which), skipped = (uintptr_t(of.scales) + row * of.scale_output_bytes) % 4;
-          scale_offsets_[block] += (8 * Scales::place(row) + skipped) << 16 * which;
-        }
-        keep(scale_offsets_[block]);
-      }
+      block_bytes_ = nibbles_at<kStepsPerStage>(block_bit_, 0), which_bytes_ = nibbles_at<kStepsPerStage>(which_bit_, 0);
+      first_weights_ = nibbles_at<kStepsPerStage>(first_, threadIdx.x % 4);
+      first_scale_ = first_ * kScaleWindow + scale_byte(like, threadIdx.x % 4 * 32);
+      keep(first_weights_, first_scale_, block_bytes_, which_bytes_);
+      for (int block : {0, 1}) gains_[block] = gain_of<Decoder>(work.layer.matrices[is_down ? 2 : block], tile.expert);
     }
 
     // The tensor cores multiply each word's weights while the next word is decoded.
     template <class Sums>
     CUTE_DEVICE void add(const Ring<DecodedNibbles>& ring, int step, Sums& sums) const {
-      constexpr int kTogether = kMostRows == kShortRows ? 1 : 2;  // blocks; a shared SM has registers for one
-      const Operand<2> right(ring.inputs());
-      const uint32_t other_half = step * step_bytes_ % 4 * 0x10001;  // where a step's scale is half a word
+      constexpr int kTogether = kMostRows == kShortRows ? 1 : 2;  // blocks that registers hold
+      const int part = unsigned(step) % kStepsPerStage;
+      const auto right = Operand<2 * kStepsPerStage>(ring.inputs() + 2 * part * kPanelBytes).agreed();
+      const uint8_t* scales = ring.scales().windows + step * step_bytes_ % kScaleWindow;
       pin(sums.values);
       CUTE_UNROLL
       for (int first = 0; first < 2; first += kTogether) {
         uint32_t words[2][2][4], left[4][kTogether][2][4];
         auto load = [&](int block, int which) {
-          load_words(ring.weights() + rows_(block, which) * kStepBytes + threadIdx.x % 4 * 16, words[block][which]);
-          const uint32_t offset = (scale_offsets_[block] ^ other_half) >> 16 * which & 0xFFFF;
-          return Decoder(*reinterpret_cast<const Stored*>(reinterpret_cast<const uint8_t*>(&ring.scales()) + offset));
+          const int bits = row_bits(block, which);
+          const unsigned own = first_weights_ ^ part * kStepBytes ^ block * block_bytes_ ^ which * which_bytes_;
+          load_words(ring.weights() + own, words[block][which]);
+          return Decoder(*reinterpret_cast<const typename Decoder::Stored*>(scales + (first_scale_ ^ bits * kScaleWindow)));
         };
         const Decoder decoders[2][2] = {{load(0, 0), load(0, 1)}, {load(1, 0), load(1, 1)}};
         CUTE_UNROLL
         for (int word = 0; word < 4; ++word) {
-          if (kTogether == 1 && 4 * first + word > 1) cute::warpgroup_wait<1>();
           CUTE_UNROLL
           for (int i = 0; i < 8 * kTogether; ++i) {
             const int block = first + i / 8, pair = i / 2 % 4, which = i % 2;
@@ -120,6 +83,7 @@ struct DecodedNibbles {
             Wgmma<Bf16, Sums::kWidth>::start(left[word][block][k], right[2 * word + k], sums.values[first + block]);
           }
           if (kTogether == 1 || word == 3) cute::warpgroup_commit_batch();
+          if (kTogether == 1) cute::warpgroup_wait<1>();
         }
       }
       await(sums.values);
@@ -133,7 +97,7 @@ struct DecodedNibbles {
 
     template <class Sums>
     CUTE_DEVICE int weight_row(const Sums&, int block, int i) const {
-      return rows_(block, i / 2 % 2);
+      return first_ ^ row_bits(block, i / 2 % 2);
     }
 
     // Eight lanes fill a sector. Past the edge, a row holds activate(0) = 0.
@@ -141,50 +105,46 @@ struct DecodedNibbles {
     CUTE_DEVICE void store_activated(const Gemm& gemm, const Tile& tile, Sums& sums, Staging&) const {
       uint16_t* out = static_cast<uint16_t*>(gemm.out) + int64_t(tile.first_row) * gemm.out_width +
                       tile.column * kHalf + 2 * own_pair(sums.warpgroup);
-      for_each_row(sums, tile.rows, out, gemm.out_width, [&](uint16_t* at, int i) {
-        *reinterpret_cast<uint32_t*>(at) = pack(Number::bf16, sums.values[0][i], sums.values[0][i + 2]);
-      });
+      for_each_row(sums, tile.rows, out, gemm.out_width,
+                   [&](uint16_t* at, int i) { *reinterpret_cast<uint32_t*>(at) = in_order(sums.values[0] + i); });
     }
 
     // Eight lanes fill two sectors.
     template <class Sums>
     CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging&) const {
       const Gemm& gemm = work.gemms[1];
-      const int first = rows_.first / 4 * 4, in_order = rows_.pair_stride > 0 ? 0x3210 : 0x1032;
+      const int first = first_of_four(sums.warpgroup);
       const int rows = tile.first_output(0) + first < gemm.outputs ? tile.rows : 0;
       for_each_row(sums, rows, down_rows(gemm, tile) + first, gemm.out_width, [&](uint16_t* at, int i) {
-        auto pair = [&](const float* block) { return __byte_perm(pack(Number::bf16, block[i], block[i + 2]), 0, in_order); };
-        *reinterpret_cast<uint2*>(at) = {pair(sums.values[0]), pair(sums.values[1])};
+        *reinterpret_cast<uint2*>(at) = {in_order(sums.values[0] + i), in_order(sums.values[1] + i)};
       });
     }
 
    private:
-    // Four neighbours.
-    static CUTE_DEVICE WeightRows of_down(int warpgroup) {
-      const int quad = 32 * warpgroup + threadIdx.x % kWarpgroup / 4;
-      return {4 * quad + quad % 2, 2, quad % 2 ? -1 : 1};
-    }
+    static CUTE_DEVICE int quad() { return threadIdx.x % kWarpgroup / 4; }
+    static CUTE_DEVICE int is_swapped() { return quad() % 2; }
 
-    // A thread computes one pair of the down projection's reordered inputs.
+    // Of down, a thread computes four neighbours. Of gate and up, it computes one pair of down's reordered inputs.
+    static CUTE_DEVICE int first_of_four(int warpgroup) { return 4 * (32 * warpgroup + quad()); }
     static CUTE_DEVICE int own_pair(int warpgroup) {
-      const int quad = threadIdx.x % kWarpgroup / 4;
-      return 32 * warpgroup + quad / 8 * 8 + quad % 2 * 4 + quad % 8 / 2;
+      return 32 * warpgroup + quad() / 8 * 8 + quad() % 2 * 4 + quad() % 8 / 2;
     }
 
-    static CUTE_DEVICE WeightRows of_gate_up(int warpgroup) {
-      return {Inputs::source(own_pair(warpgroup), 0), kHalf, Inputs::source(0, 1)};
+    static CUTE_DEVICE uint32_t in_order(const float* first) {
+      return __byte_perm(pack(Number::bf16, first[0], first[2]), 0, is_swapped() ? 0x1032 : 0x3210);
     }
 
-    WeightRows rows_;
-    unsigned step_bytes_;
-    uint32_t scale_offsets_[2];  // of each block's two rows in `Scales`, 16 bits each
+    CUTE_DEVICE int row_bits(int block, int which) const { return block * block_bit_ | which * which_bit_; }
+
+    int first_, block_bit_, which_bit_;
+    unsigned first_weights_, block_bytes_, which_bytes_, first_scale_, step_bytes_;
     float gains_[2];
   };
 };
 
 template <class Decoder>
 void run_decoded(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.schedule.tile_rows > kShortRows || call.schedule.flags & 64) {
+  if (call.schedule.tile_rows > kShortRows) {
     return run_as<GroupedCall<DecodedNibbles<Decoder, kRows>>>(layer, call, arena, launch);
   }
   run_scheduled<Decoder, DecodedNibbles<Decoder, kShortRows>>(layer, call, arena, launch);

@@ -25,19 +25,17 @@ CUTE_DEVICE void decode(uint32_t nibbles, uint32_t& first, uint32_t& second) {
   second = two * look_up(kMinus8ToMinus1 / 2, nibbles >> 16) + look_up(kZeroTo7, flipped >> 16);
 }
 
-template <int most_rows>
-struct Int4Groups {
+template <bool kOneBatch>
+struct Int4Groups : NibbleWeights {
   using Inputs = RowScaledInputs;
-  using Staging = NoStaging;
-  static constexpr int kStep = kGroup, kStepBytes = kNibbleStepBytes, kMostRows = most_rows, kMostStages = 8;
-  static constexpr int kLoaderRegisters = kMostRows == kShortRows ? 48 : 40;
+  static constexpr int kStepsPerStage = 2, kMostRows = kRows, kMostStages = 4, kLoaderRegisters = 40, kScaleWindow = 0;
 
   struct alignas(16) Scales {
-    uint32_t weights[2][kHalf];  // of which 16-bit scales fill half
-    float inputs[kRows];         // at the last step
+    uint32_t weights[kStepsPerStage][2][kHalf];  // of which 16-bit scales fill half
+    float inputs[kRows];                         // in the last stage
   };
 
-  // The weights' scales lie as [experts, groups, outputs]. The last two warps copy a half's each.
+  // The weights' scales lie as [experts, groups, outputs]. Each warp copies those of one step and half.
   class ScaleLoader {
    public:
     CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile) {
@@ -47,14 +45,15 @@ struct Int4Groups {
       of_row_ = gemm.input_scales + tile.source(work, threadIdx.x);
       of_weights_ = of.scales + tile.expert * of.scale_expert_bytes + (first * of.scale_output_bytes + byte);
       group_bytes_ = of.scale_input_bytes, shift_ = of.scale_shift;
-      has_weights_ = threadIdx.x >= 64 && byte < min(gemm.outputs - first, kHalf) * int(of.scale_output_bytes);
+      has_weights_ = byte < min(gemm.outputs - first, kHalf) * int(of.scale_output_bytes);
       keep(of_weights_, group_bytes_, shift_);
     }
 
-    CUTE_DEVICE void copy_next(Scales& scales, int step, int steps) const {
-      if (step == steps - 1) copy_async<float>(of_row_, &scales.inputs[threadIdx.x]);
-      if (!has_weights_) return;
-      copy_async<uint4>(advanced(of_weights_, step * kStep >> shift_, group_bytes_), scales.weights[0] + threadIdx.x % 64 * 4);
+    CUTE_DEVICE void copy_next(const Work& work, const Tile& tile, const Ring<Int4Groups>& ring, int step) const {
+      const int steps = work.gemms[tile.is_down].steps, own_step = step + threadIdx.x / 64;
+      if (step + kStepsPerStage >= steps) copy_async<float>(of_row_, &ring.scales().inputs[threadIdx.x]);
+      copy_async<uint4>(advanced(of_weights_, own_step * kStep >> shift_, group_bytes_),
+                        ring.scales().weights[0][0] + 4 * threadIdx.x, has_weights_ && own_step < steps);
     }
 
    private:
@@ -64,47 +63,65 @@ struct Int4Groups {
     bool has_weights_;
   };
 
-  // Always swapped: only wgmma's left operand can come from registers.
   template <class Function>
   static CUTE_DEVICE void with_sums(int rows, Function work) {
     with_swapped_sums<kMostRows>(rows, work);
   }
 
+  // A thread has two neighbouring rows of each half. The next quad's are four further on, and so in other banks.
   class Multiplier {
    public:
-    // A thread has two neighbouring rows of each half. Every other quad swaps them, and so reads other banks.
     CUTE_DEVICE Multiplier(const Work& work, const Tile& tile, int warpgroup)
-        : first_(64 * warpgroup + threadIdx.x % kWarpgroup / 4 * 2),
-          type_(Number(uniform(int(work.layer.matrices[tile.matrix(0)].scale_type)))) {
-      own_bytes_ = (first_ + is_swapped()) * kStepBytes + threadIdx.x % 4 * 16;
+        : type_(Number(uniform(int(work.layer.matrices[tile.matrix(0)].scale_type)))) {
+      const int quad = threadIdx.x % kWarpgroup / 4;
+      own_bytes_ = nibbles_at<kStepsPerStage>(64 * warpgroup + quad / 4 * 8 + quad % 2 * 4 + (quad & 2), threadIdx.x % 4);
       keep(own_bytes_);
     }
 
     // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
+    // The tensor cores multiply each word's weights while the next are decoded.
     template <class Sums>
-    CUTE_DEVICE void add(const Ring<Int4Groups>& ring, int, Sums& sums) const {
-      const Operand<> right(ring.inputs());
+    CUTE_DEVICE void add(const Ring<Int4Groups>& ring, int step, Sums& sums) const {
+      constexpr int kAhead = Sums::kWidth == kRows ? 1 : 4;  // of the second block's words, as registers allow
+      const int part = unsigned(step) % kStepsPerStage;
+      const auto right = Operand<kStepsPerStage>(ring.inputs() + part * kPanelBytes).agreed();
       float products[Sums::kValues];
-      uint32_t words[2][4], left[4][4];
-      CUTE_UNROLL
-      for (int block = 0; block < 2; ++block) {
-        for (int which : {0, 1}) {
-          load_words(ring.weights() + block * kHalf * kStepBytes + (own_bytes_ ^ which * kStepBytes), words[which]);
-        }
-        pin(products);
-        CUTE_UNROLL
-        for (int k = 0; k < 4; ++k) {  // the tensor cores multiply each word's weights while the next is decoded
-          for (int which : {0, 1}) decode(words[which][k], left[k][which], left[k][2 + which]);
-          pin(left[k]);
-          cute::warpgroup_arrive();
-          Wgmma<E4m3, Sums::kWidth>::start(left[k], right[k], products, k > 0);
-        }
-        cute::warpgroup_commit_batch();
-        const float2 scales = in_own_order(scales_of(ring.scales().weights[block]));
+      auto add_products = [&](int block) {
+        const float2 scales = scales_of(ring.scales().weights[part][block]);
         await(products);
         CUTE_UNROLL
         for (int i = 0; i < Sums::kValues; ++i) sums.values[block][i] += (i / 2 % 2 ? scales.y : scales.x) * products[i];
+      };
+
+      CUTE_UNROLL
+      for (int block = 0; block < 2; ++block) {
+        uint32_t words[2][4], left[4][4];
+        for (int which : {0, 1}) {
+          const unsigned own = own_bytes_ ^ nibbles_at<kStepsPerStage>(which, 4 * part);
+          load_words(ring.weights() + block * kHalf * kPanelWidth + own, words[which]);
+        }
+        auto decode_word = [&](int k) {
+          for (int which : {0, 1}) decode(words[which][k], left[k][which], left[k][2 + which]);
+          pin(left[k]);
+        };
+        const int ahead = block == 0 ? 1 : kAhead;
+        CUTE_UNROLL
+        for (int k = 0; k < ahead; ++k) decode_word(k);
+        if (block == 1) add_products(0);
+        if (kOneBatch) {
+          CUTE_UNROLL
+          for (int k = ahead; k < 4; ++k) decode_word(k);
+        }
+        pin(products);
+        CUTE_UNROLL
+        for (int k = 0; k < 4; ++k) {
+          if (!kOneBatch && k >= ahead) decode_word(k);
+          if (k == 0 || (!kOneBatch && k >= ahead)) cute::warpgroup_arrive();
+          Wgmma<E4m3, Sums::kWidth>::start(left[k], right[k], products, k > 0);
+        }
+        cute::warpgroup_commit_batch();
       }
+      add_products(1);
     }
 
     template <class Sums>
@@ -118,48 +135,50 @@ struct Int4Groups {
 
     template <class Sums>
     CUTE_DEVICE int weight_row(const Sums&, int block, int i) const {
-      return block * kHalf + first_ + (i / 2 % 2 ^ is_swapped());
+      return block * kHalf + first() + i / 2 % 2;
     }
 
     // As fp32, since a row's scale spans several tiles.
     template <class Sums>
     CUTE_DEVICE void store_activated(const Gemm& gemm, const Tile& tile, Sums& sums, Staging&) const {
-      const int output = tile.column * kHalf + first_;
+      const int output = tile.column * kHalf + first();
       float* out = static_cast<float*>(gemm.out) + int64_t(tile.first_row) * gemm.out_width + output;
       for_each_row(sums, output < gemm.outputs ? tile.rows : 0, out, gemm.out_width, [&](float* at, int i) {
-        *reinterpret_cast<float2*>(at) = in_own_order({sums.values[0][i], sums.values[0][i + 2]});
+        *reinterpret_cast<float2*>(at) = {sums.values[0][i], sums.values[0][i + 2]};
       });
     }
 
     template <class Sums>
     CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging&) const {
       const Gemm& gemm = work.gemms[1];
-      const int outputs_left = gemm.outputs - tile.first_output(0) - first_, in_order = is_swapped() ? 0x1032 : 0x3210;
-      for_each_row(sums, outputs_left > 0 ? tile.rows : 0, down_rows(gemm, tile) + first_, gemm.out_width, [&](uint16_t* at, int i) {
-        for (int block : {0, 1}) {
-          const uint32_t pair = __byte_perm(pack(work.type, sums.values[block][i], sums.values[block][i + 2]), 0, in_order);
-          if (block * kHalf < outputs_left) *reinterpret_cast<uint32_t*>(at + block * kHalf) = pair;
-        }
-      });
+      CUTE_UNROLL
+      for (int block = 0; block < 2; ++block) {
+        const int rows = tile.first_output(block) + first() < gemm.outputs ? tile.rows : 0;
+        for_each_row(sums, rows, down_rows(gemm, tile) + block * kHalf + first(), gemm.out_width, [&](uint16_t* at, int i) {
+          *reinterpret_cast<uint32_t*>(at) = pack(work.type, sums.values[block][i], sums.values[block][i + 2]);
+        });
+      }
     }
 
    private:
-    static CUTE_DEVICE bool is_swapped() { return threadIdx.x / 4 % 2; }
-    static CUTE_DEVICE float2 in_own_order(float2 two) { return is_swapped() ? float2{two.y, two.x} : two; }
+    CUTE_DEVICE int first() const { return own_bytes_ / kPanelWidth; }
 
+    // It has no branch, which would come between the tensor cores' instructions.
     CUTE_DEVICE float2 scales_of(const uint32_t (&half)[kHalf]) const {
-      const unsigned pair = unsigned(own_bytes_) / (2 * kStepBytes);
-      return type_ == Number::fp32 ? reinterpret_cast<const float2*>(half)[pair] : unpack(type_, half[pair]);
+      const bool is_wide = type_ == Number::fp32;
+      const uint32_t* words = half + (first() >> !is_wide);
+      const float2 wide{as<float>(words[0]), as<float>(words[is_wide])}, narrow = unpack(type_, as<uint32_t>(wide.x));
+      return is_wide ? wide : narrow;
     }
 
-    int first_, own_bytes_;
+    unsigned own_bytes_;
     Number type_;
   };
 };
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.schedule.tile_rows > kShortRows || call.schedule.flags & 64) return run_as<GroupedCall<Int4Groups<kRows>>>(layer, call, arena, launch);
-  run_as<GroupedCall<Int4Groups<kShortRows>>>(layer, call, arena, launch);
+  if (call.schedule.flags & 64) return run_as<GroupedCall<Int4Groups<true>>>(layer, call, arena, launch);
+  run_as<GroupedCall<Int4Groups<false>>>(layer, call, arena, launch);
 }
 
 }  // namespace moe

@@ -19,9 +19,4 @@ CUTE_DEVICE void copy_async(const void* from, void* to, bool wanted = true) {
   }
 }
 
-// The aligned word that holds a byte. It is on the same page, so it can be read.
-CUTE_DEVICE const uint8_t* word_of(const uint8_t* byte) {
-  return reinterpret_cast<const uint8_t*>(reinterpret_cast<uintptr_t>(byte) & ~uintptr_t(3));
-}
-
 }  // namespace moe

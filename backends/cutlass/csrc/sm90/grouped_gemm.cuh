@@ -2,10 +2,12 @@
 // the format:
 //   Inputs                the form of the rows, from inputs.cuh
 //   kStep, kStepBytes     the inputs of one step, and the bytes of a weight row in it
+//   kStepsPerStage        two make the rows of 4-bit weights whole cache lines
 //   kMostRows             of a tile
-//   kMostStages           the steps in flight on an SM, if they fit
+//   kMostStages           in flight, if they fit
 //   kLoaderRegisters      the multiplying threads get the rest
-//   Scales, ScaleLoader   a step's scales in shared memory, and what copies them there
+//   Scales, ScaleLoader   a stage's scales in shared memory, and what copies them there
+//   kScaleWindow          the bytes of each weight row's scales that it copies by TMA, or 0
 //   Staging               the shared memory of its epilogues
 //   with_sums             picks the shape of the sums from a tile's rows
 //   Multiplier            of one tile: adds each step to the sums, and stores them
@@ -60,6 +62,7 @@ CUTE_DEVICE void multiply_tiles(const Work& work, Shared<Weights>& shared, int w
       for (int step = 0;;) {
         multiplier.add(ring, step, sums);
         if (++step == steps) break;
+        if (step % Weights::kStepsPerStage > 0) continue;
         ring.pass_emptied();
         ring.wait_until_full();
       }
@@ -87,6 +90,9 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shared<Weights>::kResidents)
   auto& shared = *reinterpret_cast<Shared<Weights>*>(memory);
   if (threadIdx.x == 0) {
     for (const CUtensorMap& map : work.maps) cute::prefetch_tma_descriptor(&map);
+    for (const CUtensorMap& map : work.scale_maps) {
+      if (Weights::kScaleWindow > 0) cute::prefetch_tma_descriptor(&map);
+    }
     shared.initialize();
   }
   __syncthreads();

@@ -20,24 +20,26 @@ struct Arena {
   }
 };
 
-// The weights as bytes. TMA fills what lies past an edge with zeros.
-template <class Weights>
-bool describe_weights(const Layer& layer, const Matrices& matrices, const Gemm& gemm, CUtensorMap& map, int flags) {
-  static const auto encode = [] {  // found at run time, so that linking needs no driver
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  const cuuint64_t sizes[] = {cuuint64_t(gemm.width) * Weights::kStepBytes / Weights::kStep, cuuint64_t(gemm.outputs),
-                              cuuint64_t(expert_count(layer))};
-  const cuuint64_t strides[] = {cuuint64_t(matrices.row_bytes), cuuint64_t(matrices.expert_bytes)};
-  const cuuint32_t box[] = {Weights::kStepBytes, kHalf, 1}, dense[] = {1, 1, 1};
-  const auto swizzle = Weights::kStepBytes == kPanelWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-  return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(matrices.data), sizes, strides,
-                          box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                          flags & 16 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
+// Rows of bytes, [experts, outputs, width], of which TMA copies `box_width` of a half. Past an edge it gives zeros.
+struct ByteRows {
+  const uint8_t* start;
+  cuuint64_t sizes[3], strides[2];  // the width first
+  cuuint32_t box_width;
+
+  bool describe(CUtensorMap& map, bool wide) const {
+    static const auto encode = [] {  // found at run time, so that linking needs no driver
+      void* function = nullptr;
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    const cuuint32_t box[] = {box_width, kHalf, 1}, dense[] = {1, 1, 1};
+    const auto swizzle = box_width == kPanelWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+    const auto promotion = wide ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+    return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(start), sizes, strides, box,
+                            dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  }
+};
 
 template <class Weights>
 class GroupedCall {
@@ -63,6 +65,7 @@ class GroupedCall {
     if (!Inputs::kConverted) activated_.to = arena.take<uint8_t>(slots * int64_t(row_bytes(layer.intermediate)));
     gate_up = reading(hidden_, layer.intermediate), down = reading(activated_, layer.hidden);
 
+    if (call.schedule.flags & 128) gate_up.scale_row_stride = 0;
     gate_up.columns = blocks(layer.intermediate, kHalf);
     if (Inputs::kScaling == Scaling::by_row) {  // no tile sees a whole row, so quantizing takes a pass of its own
       activated_.from = gate_up.out = arena.take<float>(int64_t(slots) * layer.intermediate);
@@ -78,9 +81,7 @@ class GroupedCall {
 
   void start(Launcher& launch) {
     for (int matrix = 0; matrix < 3; ++matrix) {
-      if (!describe_weights<Weights>(layer_, layer_.matrices[matrix], work_.gemms[matrix / 2], work_.maps[matrix], work_.flags)) {
-        launch.failed = "TMA refused the weights";
-      }
+      if (!describe(matrix)) launch.failed = "TMA refused the weights";
     }
     auto& [gate_up, down] = work_.gemms;
     work_.tiles_taken = work_.order.counters + expert_count(layer_) + 1;
@@ -122,6 +123,18 @@ class GroupedCall {
     gemm.scale_row_stride = scales_per_row(inputs.width), gemm.scale_step_stride = 1;
     gemm.outputs = outputs, gemm.width = inputs.width, gemm.steps = blocks(inputs.width, Weights::kStep);
     return gemm;
+  }
+
+  bool describe(int matrix) {
+    const Matrices& of = layer_.matrices[matrix];
+    const cuuint64_t width = work_.gemms[matrix / 2].width, outputs = work_.gemms[matrix / 2].outputs;
+    const cuuint64_t experts = expert_count(layer_), groups = blocks(width, 1 << of.scale_shift);
+    const ByteRows weights{of.data, {width * Weights::kStepBytes / Weights::kStep, outputs, experts},
+                           {of.row_bytes, cuuint64_t(of.expert_bytes)}, Shared<Weights>::kWeightRowBytes};
+    const ByteRows scales{of.scales, {groups * of.scale_input_bytes, outputs, experts},
+                          {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)}, Weights::kScaleWindow};
+    return weights.describe(work_.maps[matrix], work_.flags & 16) &&
+           (Weights::kScaleWindow == 0 || scales.describe(work_.scale_maps[matrix], work_.flags & 32));
   }
 
   // Launches the columns that are still to do.

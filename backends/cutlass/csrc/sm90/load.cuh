@@ -8,6 +8,18 @@
 
 namespace moe {
 
+using Hint = cute::TMA::CacheHintSm90;
+
+// So many bytes of each of the tile's weight rows, or of their scales.
+template <int kBytes>
+CUTE_DEVICE void load_halves(const CUtensorMap (&maps)[3], const Tile& tile, int first_byte, Hint hint,
+                             cutlass::arch::ClusterTransactionBarrier& full, uint8_t* to) {
+  for (int half : {0, 1}) {
+    cute::SM90_TMA_LOAD_3D::copy(&maps[tile.matrix(half)], reinterpret_cast<uint64_t*>(&full), uint64_t(hint),
+                                 to + half * kHalf * kBytes, first_byte, tile.first_output(half), tile.expert);
+  }
+}
+
 // Eight threads copy a row of a panel, so the warpgroup copies 16 rows at once.
 template <class Weights>
 class RowLoader {
@@ -25,15 +37,15 @@ class RowLoader {
 
   // What lies past an edge becomes zeros.
   CUTE_DEVICE void copy_next(int rows, uint8_t* stage) {
-    if (!Weights::Inputs::kConverted && bytes_left_ <= 0) rows_left_ = 0;  // converted rows are whole steps
     CUTE_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      if ((turn == 2 || turn == 4) && turn * kAtOnce >= rows) break;
+      if ((turn == kTurns / 4 || turn == kTurns / 2) && turn > 0 && turn * kAtOnce >= rows) break;
       const uint8_t* from = advanced(from_, sources_[turn], row_bytes_);
       CUTE_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
+        const bool is_whole = Weights::Inputs::kConverted && panel < kPanels / Weights::kStepsPerStage;
         copy_async<uint4>(from + panel * kPanelWidth, stage + to_ + turn * kAtOnce * kStepBytes + panel * kPanelBytes,
-                          turn * kAtOnce < rows_left_);
+                          turn * kAtOnce < rows_left_ && (is_whole || panel * kPanelWidth < bytes_left_));
       }
     }
     from_ += kStepBytes, bytes_left_ -= kStepBytes;
@@ -56,27 +68,22 @@ CUTE_DEVICE int load_tile(const Work& work, const Tile& tile, Ring<Weights>& rin
   const int steps = work.gemms[tile.is_down].steps;
   RowLoader<Weights> rows(work, tile);
   typename Weights::ScaleLoader scales(work, tile);
-  using Hint = cute::TMA::CacheHintSm90;
   const Hint hint = tile.is_alone && !(work.flags & 8) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+  constexpr int kStride = Weights::kStepsPerStage;
 
   int next_tile = 0;
   CUTE_NO_UNROLL
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0; step < steps; step += kStride) {
+    // Early enough to hide the atomic's latency; any earlier would keep the tile from a block that is free.
+    if (threadIdx.x == 0 && step == max(steps - 2, 0) / kStride * kStride) next_tile = take_tile(work);
     ring.wait_until_empty();
     if (threadIdx.x == 0) {
-      // Early enough to hide the atomic's latency; any earlier would keep the tile from a block that is free.
-      if (step == max(steps - 2, 0)) next_tile = take_tile(work);
-      if (step == 0 || step == steps - 1) ring.tile() = tile;
-      ring.full().arrive_and_expect_tx(Shared<Weights>::kWeightBytes);
-      CUTE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        cute::SM90_TMA_LOAD_3D::copy(&work.maps[tile.matrix(half)], reinterpret_cast<uint64_t*>(&ring.full()),
-                                     uint64_t(hint), ring.weights() + half * kHalf * Weights::kStepBytes,
-                                     step * Weights::kStepBytes, tile.first_output(half), tile.expert);
-      }
+      if (step == 0 || step + kStride >= steps) ring.tile() = tile;
+      ring.full().arrive_and_expect_tx(Shared<Weights>::kWeightBytes + 2 * kHalf * Weights::kScaleWindow);
+      load_halves<Shared<Weights>::kWeightRowBytes>(work.maps, tile, step * Weights::kStepBytes, hint, ring.full(), ring.weights());
     }
+    scales.copy_next(work, tile, ring, step);
     rows.copy_next(tile.rows, ring.inputs());
-    scales.copy_next(ring.scales(), step, steps);
     ring.pass_filled();
   }
   return next_tile;

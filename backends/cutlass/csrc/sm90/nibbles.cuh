@@ -6,9 +6,18 @@
 
 namespace moe {
 
-constexpr int kNibbleStepBytes = kGroup / 2;
+// Their sums are always swapped, since only wgmma's left operand can come from registers.
+struct NibbleWeights {
+  static constexpr int kStep = kGroup, kStepBytes = kStep / 2;
 
-struct NoStaging {};
+  struct Staging {};
+};
+
+// Where a row's n'th 16 bytes lie in a stage. It is linear in the bits of both.
+template <int kStepsPerStage>
+CUTE_DEVICE unsigned nibbles_at(unsigned row, int n) {
+  return kStepsPerStage == 1 ? row * NibbleWeights::kStepBytes + 16 * n : row * kPanelWidth + swizzled(row, n);
+}
 
 // A thread's 32 weights of one row and step.
 CUTE_DEVICE void load_words(const uint8_t* from, uint32_t (&words)[4]) {

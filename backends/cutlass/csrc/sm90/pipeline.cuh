@@ -3,6 +3,8 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/cluster_sm90.hpp>
+
 #include "wgmma.cuh"
 
 namespace moe {
@@ -13,17 +15,18 @@ CUTE_DEVICE void sync(uint32_t barrier, int threads) { cutlass::arch::NamedBarri
 
 template <class Weights>
 struct Shared {
-  // A stage is a step of the tile's weights, and after them a step of its rows.
-  static constexpr int kWeightBytes = 2 * kHalf * Weights::kStepBytes;
-  static constexpr int kPanels = Weights::kStep * Weights::Inputs::kValueBytes / kPanelWidth;
+  // A stage is a step or two of the tile's weights, and after them the same of its rows.
+  static constexpr int kWeightRowBytes = Weights::kStepsPerStage * Weights::kStepBytes;
+  static constexpr int kWeightBytes = 2 * kHalf * kWeightRowBytes;
+  static constexpr int kPanels = Weights::kStepsPerStage * Weights::kStep * Weights::Inputs::kValueBytes / kPanelWidth;
 
   // Short tiles leave the tensor cores and the decoding units waiting on each other, so two blocks share an SM.
   static constexpr int kResidents = Weights::kMostRows <= kShortRows ? 2 : 1;
-  static constexpr int kMostStages = Weights::kMostStages / kResidents;
+  static constexpr int kMostStages = Weights::kMostStages;
 
-  struct alignas(16) Notes {
+  struct Notes {
     typename Weights::Scales scales;
-    Tile tile;
+    alignas(16) Tile tile;
   };
 
   alignas(kPanelBytes) uint8_t stages[192 * 1024 / kResidents];
@@ -74,7 +77,7 @@ class Ring {
 
   CUTE_DEVICE void pass_emptied() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) shared_.empty[stage_].arrive();
+    if (cute::elect_one_sync()) shared_.empty[stage_].arrive();
     advance();
   }
 

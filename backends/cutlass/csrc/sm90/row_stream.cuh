@@ -30,6 +30,20 @@ struct Warps {
   int most_pairs() const { return min(32 * count(), kMostPartialSums / per_team); }
 };
 
+__shared__ unsigned stamps[8];
+CUTE_DEVICE void stamp(int n) {
+  if (threadIdx.x + threadIdx.y == 0) { unsigned t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t) :: "memory"); stamps[n] = t; }
+}
+CUTE_DEVICE void dump(const Call& call, int kernel) {
+  stamp(7);
+  if (threadIdx.x + threadIdx.y == 0 && call.static_hidden_scale) {
+    unsigned sm; asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
+    unsigned* to = (unsigned*)call.static_hidden_scale + (kernel * 264 + blockIdx.x) * 16;
+    for (int i = 0; i < 8; ++i) to[i] = stamps[i];
+    to[8] = sm + 1;
+  }
+}
+
 template <class Decoder, int kPitch>
 class RowStream {
   using Stored = typename Decoder::Stored;
@@ -63,11 +77,12 @@ class RowStream {
       const unsigned column = min(own, width - kChunkValues);
       is_inside_[chunk] = own < width, inputs_at_[chunk] = row + column;
       if (chunk > 0) continue;
+      in_word_ = scale_byte(first, column) & (4 - sizeof(Stored));
       for (int which : {0, 1}) {
         const Matrices& of = which ? second : first;
         const unsigned row = which * (kPitch - 1);
         data_[which] = advanced(of.data + column / kChunkValues * 16, row, of.row_bytes);
-        scales_[which] = advanced(of.scales + scale_byte(of, column), row / Decoder::kRowsPerScale, of.scale_output_bytes);
+        scales_[which] = advanced(of.scales + scale_byte(of, column) / 4 * 4, row / Decoder::kRowsPerScale, of.scale_output_bytes);
         keep(data_[which], scales_[which]);
       }
     }
@@ -106,16 +121,16 @@ class RowStream {
     CUTE_NO_UNROLL
     for (int pair = pairs.first + team_, stage = 0; pair < pairs.end; pair += warps_.teams, kept += warps_.count()) {
       asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+      if (pair == pairs.first) stamp(4);
       uint32_t words[2][kChunks][4];
-      auto load = [&](int which, const Matrices& of) {
+      auto load = [&](int which) {
         for (int chunk = 0; chunk < kChunks; ++chunk) {
           const uint4 four = shared().weights[stage][which][chunk][thread()];
           memcpy(words[which][chunk], &four, sizeof four);
         }
-        const unsigned skipped = (uintptr_t(scales_[which]) + kPitch * pair * of.scale_output_bytes) & (4 - sizeof(Stored));
-        return Decoder(*reinterpret_cast<const Stored*>(reinterpret_cast<uint8_t*>(&scale_word(stage, which)) + skipped));
+        return Decoder(*reinterpret_cast<const Stored*>(reinterpret_cast<uint8_t*>(&scale_word(stage, which)) + in_word_));
       };
-      const Decoder upper = load(0, first), lower = load(1, second);
+      const Decoder upper = load(0), lower = load(1);
 
       asm volatile("" ::: "memory");  // the stage is read before it is refilled
       const int ahead = pair + kStages * warps_.teams;
@@ -160,8 +175,8 @@ class RowStream {
 
  private:
   static CUTE_DEVICE Shared& shared() {
-    extern __shared__ __align__(1024) uint8_t memory[];
-    return *reinterpret_cast<Shared*>(memory);
+    extern __shared__ __align__(16) uint8_t streamed[];
+    return *reinterpret_cast<Shared*>(streamed);
   }
 
   static CUTE_DEVICE uint32_t& scale_word(int stage, int which) {
@@ -178,7 +193,7 @@ class RowStream {
       }
       const uint8_t* scale = advanced(scales_[which], row / Decoder::kRowsPerScale, of.scale_output_bytes);
       if (Decoder::kIsScaled && (kScaleSharers == 1 || is_diagonal)) {
-        copy_async<uint32_t>(sizeof(Stored) == 4 ? scale : word_of(scale), &scale_word(stage, which),
+        copy_async<uint32_t>(scale, &scale_word(stage, which),
                              is_live_ && (kScaleSharers > 1 || is_inside_[0]));
       }
     }
@@ -196,6 +211,7 @@ class RowStream {
   const uint16_t* inputs_at_[kChunks];
   uint32_t inputs_[kChunks * kChunkPairs];
   const uint8_t *data_[2], *scales_[2];
+  unsigned in_word_;
   bool is_inside_[kChunks], is_live_;
 };
 

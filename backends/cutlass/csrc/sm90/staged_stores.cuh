@@ -11,6 +11,11 @@ struct alignas(128) Staging {
   uint8_t bytes[2][64 * kHalf * 2];
 };
 
+struct SharedWeights {
+  using Staging = moe::Staging;
+  static constexpr int kStepBytes = kPanelWidth, kStepsPerStage = 1, kMostRows = kRows, kScaleWindow = 0;
+};
+
 // Stores the activated values as e4m3. A tile's row is one scale group; past the edge it holds activate(0) = 0.
 template <class Sums>
 CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums, Staging& staging) {

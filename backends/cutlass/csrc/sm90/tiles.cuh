@@ -24,7 +24,7 @@ struct Gemm {
 };
 
 struct Work {
-  CUtensorMap maps[3];
+  CUtensorMap maps[3], scale_maps[3];
   Layer layer;
   Gemm gemms[2];  // gate and up, and down
   Order order;
@@ -108,7 +108,7 @@ class TileFinder {
     const bool is_own = threadIdx.x % 32 == lane;
     const int* counter = work_.warps_done + (is_own ? first_expert_ + lane : expert_count(work_.layer));
     int done;
-    asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(done) : "l"(counter) : "memory");
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(done) : "l"(counter) : "memory");
     const int wanted = is_own ? row_blocks_of(rows_) * work_.gemms[0].columns * kMultiplyingWarps : warps_awaited_;
     if (__any_sync(kWholeWarp, !is_own && done == wanted)) warps_awaited_ = 0;
     return __any_sync(kWholeWarp, done == wanted);
@@ -127,7 +127,7 @@ CUTE_DEVICE void announce_activated(const Work& work, const Tile& tile) {
   __syncwarp();
   const int lane = threadIdx.x % 32;
   int* counter = work.warps_done + (lane == 0 ? tile.expert : expert_count(work.layer));
-  if (lane < 2) asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+  if (lane < 2) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 }  // namespace moe

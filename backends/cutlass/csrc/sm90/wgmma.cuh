@@ -18,13 +18,20 @@ using Fp16 = cutlass::half_t;
 // row's number. One instruction takes 32 bytes of each row.
 constexpr int kPanelWidth = 128, kPanelBytes = 8 * kPanelWidth, kInstructionsPerPanel = kPanelWidth / 32;
 
-CUTE_DEVICE int swizzled(int row, int chunk) { return (chunk ^ (row % 8)) * 16; }
+CUTE_DEVICE int swizzled(unsigned row, int chunk) { return (chunk ^ (row % 8)) * 16; }
 
 // The descriptor of rows that are kPanels panels wide.
 template <int kPanels = 1>
 class Operand {
  public:
   CUTE_DEVICE explicit Operand(const uint8_t* rows) : start_(uint32_t(__cvta_generic_to_shared(rows)) / 16) {}
+
+  // Where the compiler does not see that a warp agrees on it, it would convert it anew for each instruction.
+  CUTE_DEVICE Operand agreed() const {
+    Operand same = *this;
+    same.start_ = uniform(start_);
+    return same;
+  }
 
   CUTE_DEVICE uint64_t operator[](int instruction) const {
     constexpr uint64_t kSwizzle = uint64_t(1) << 62, kStride = uint64_t(kPanels * kPanelBytes / 16) << 32;
