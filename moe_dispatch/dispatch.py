@@ -117,7 +117,7 @@ def _describe_layer(weights: ExpertWeights, quant: str | None, target: Target) -
     }
     conditions = {
         "aligned_rows": _has_aligned_rows(weights, converting),
-        "unmixed_blocks": split or weights.format is None or not weights._splits_for(weights.format),
+        "unmixed_blocks": split or weights.format is None or not weights._has_blocks_across_halves(weights.format),
         "quantized_activations": activation_format is not None,
         "input_scales": static,
         "bf16_scales": _scale_dtypes(weights, converting) == {torch.bfloat16},

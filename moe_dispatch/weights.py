@@ -250,10 +250,12 @@ class ExpertWeights:
 
     def _splits_for(self, format: Format) -> bool:
         """Whether a scale would span gate and up, whose magnitudes can differ a lot."""
+        return self._has_blocks_across_halves(format) or (self._is_gated() and format._has_global_scale)
+
+    def _has_blocks_across_halves(self, format: Format) -> bool:
         _, hidden, intermediate = self.w2.shape
         height, _ = format.block_of(2 * intermediate, hidden)
-        blocks_span = height > 1 and (self.interleaved or intermediate % height != 0)
-        return self._is_gated() and (blocks_span or format._has_global_scale)
+        return self._is_gated() and height > 1 and (self.interleaved or intermediate % height != 0)
 
     def _with(self, matrices: Sequence[Matrices]) -> "ExpertWeights":
         """The other tensors follow these to their device."""

@@ -68,9 +68,16 @@ class CutlassBackend(Backend):
     def build(self, prepared: Any, problem: Problem) -> None:
         prepared.build(problem)
 
+    def activation_format(self, problem: Problem) -> Format | None:
+        cut = self._schedule(problem)
+        return None if cut and cut.matrix_vector else problem.activation_format
+
     def notes(self, problem: Problem) -> list[str]:
+        return [f"kernels: {cut}"] if (cut := self._schedule(problem)) else []
+
+    def _schedule(self, problem: Problem) -> schedule.Schedule | None:
         library = self.libraries[problem.target.architecture]
-        return [f"kernels: {schedule.of(problem, library.name)}"] if library.architecture == "sm90" else []
+        return schedule.of(problem, library.name) if library.architecture == "sm90" else None
 
 
 class CutlassFp8(CutlassBackend):

@@ -77,10 +77,11 @@ class HopperLayer:
         self.library, self.kind, self.tensors = library, kind, list[Tensor | None]()
         library.scratch_bytes.restype = c_int64
         held, hidden, intermediate = weights.w2.shape
-        matrices = tuple(self._matrices(projection) for projection in (gate, up, down))
+        unlike = _scale_dtype(gate) != _scale_dtype(up)  # a tile reads both as one type
+        matrices = (self._matrices(gate, unlike), self._matrices(up, unlike), self._matrices(down, False))
         sizes = (held - weights.shared, weights.shared, hidden, intermediate, processors(weights.device))
         self.layer = NativeLayer(matrices, _form(weights.activation), *sizes)
-        self.static_scales = [scale if scale is None else as_fp32(scale) for scale in (up.input_scale, down.input_scale)]
+        self.static_scales = [_optional_fp32(projection.input_scale) for projection in (up, down)]
 
     def build(self, problem: Problem) -> None:
         """The library serves every batch size."""
@@ -118,16 +119,16 @@ class HopperLayer:
         if out is not call.out:
             call.out.copy_(out)
 
-    def _matrices(self, projection: Projection) -> Matrices:
+    def _matrices(self, projection: Projection, widen_scales: bool) -> Matrices:
         weight = projection.weight
         data = weight if isinstance(weight, Tensor) else weight.data
-        bias = None if projection.bias is None else as_fp32(projection.bias)
+        bias = _optional_fp32(projection.bias)
         self.tensors += (data, bias)
         matrices = Matrices(data=address(data), bias=address(bias))
         matrices.expert_bytes, matrices.row_bytes, _ = _byte_strides(data)
         if isinstance(weight, QuantizedTensor):
-            scales = SCALE_LAYOUTS[self.kind](weight.scales)
-            global_scales = None if weight.global_scales is None else as_fp32(weight.global_scales)
+            scales = SCALE_LAYOUTS[self.kind](as_fp32(weight.scales) if widen_scales else weight.scales)
+            global_scales = _optional_fp32(weight.global_scales)
             self.tensors += (scales, global_scales)
             matrices.scales, matrices.global_scales = address(scales), address(global_scales)
             matrices.scale_expert_bytes, matrices.scale_output_bytes, matrices.scale_input_bytes = _byte_strides(scales)
@@ -142,8 +143,16 @@ class HopperLayer:
 @functools.lru_cache(maxsize=1024)
 def _most_tokens(problem: Problem, kind: str) -> int:
     """A row of any kind takes at most 2 bytes a value, and 5 where fp32 is kept until its scale is known."""
-    hidden, intermediate = (blocks(n, ACTIVATION_GROUP) * ACTIVATION_GROUP for n in (problem.hidden, problem.intermediate))
+    hidden, intermediate = (n + -n % ACTIVATION_GROUP for n in (problem.hidden, problem.intermediate))
     return tokens_that_fit(problem, 2 * hidden + (5 if kind == "w4a8" else 2) * intermediate + 20, 2 * hidden)
+
+
+def _optional_fp32(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else as_fp32(tensor)
+
+
+def _scale_dtype(projection: Projection) -> torch.dtype | None:
+    return projection.weight.scales.dtype if isinstance(projection.weight, QuantizedTensor) else None
 
 
 def _byte_strides(tensor: Tensor) -> list[int]:
@@ -165,7 +174,7 @@ def _by_group(scales: Tensor) -> Tensor:
 def _by_row(scales: Tensor) -> Tensor:
     """With each row's side by side, and at a multiple of 16 bytes, as TMA wants them."""
     expert, row, group = _byte_strides(scales)
-    conforms = group == scales.itemsize and (scales.data_ptr() | expert | row) % 16 == 0
+    conforms = group == scales.itemsize and min(expert, row) > 0 and (scales.data_ptr() | expert | row) % 16 == 0
     return conformed(scales, conforms, "by row", _padded)
 
 

@@ -47,7 +47,7 @@ struct DecodedNibbles : NibbleWeights {
       first_weights_ = nibbles_at<kStepsPerStage>(first_, threadIdx.x % 4);
       first_scale_ = first_ * kScaleWindow + scale_byte(like, threadIdx.x % 4 * 32);
       keep(first_weights_, first_scale_, block_bytes_, which_bytes_);
-      for (int block : {0, 1}) gains_[block] = gain_of<Decoder>(work.layer.matrices[is_down ? 2 : block], tile.expert);
+      for (int block : {0, 1}) global_scales_[block] = global_scale_of(work.layer.matrices[is_down ? 2 : block], tile.expert);
     }
 
     // The tensor cores multiply each word's weights while the next word is decoded.
@@ -91,8 +91,9 @@ struct DecodedNibbles : NibbleWeights {
 
     template <class Sums>
     CUTE_DEVICE void finish(const Scales&, Sums& sums) const {
+      const float gains[] = {Decoder::kGain * global_scales_[0], Decoder::kGain * global_scales_[1]};
       CUTE_UNROLL
-      for (int i = 0; i < Sums::kValues; ++i) sums.values[0][i] *= gains_[0], sums.values[1][i] *= gains_[1];
+      for (int i = 0; i < Sums::kValues; ++i) sums.values[0][i] *= gains[0], sums.values[1][i] *= gains[1];
     }
 
     template <class Sums>
@@ -138,7 +139,7 @@ struct DecodedNibbles : NibbleWeights {
 
     int first_, block_bit_, which_bit_;
     unsigned first_weights_, block_bytes_, which_bytes_, first_scale_, step_bytes_;
-    float gains_[2];
+    float global_scales_[2];
   };
 };
 

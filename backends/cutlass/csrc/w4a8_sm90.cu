@@ -25,7 +25,6 @@ CUTE_DEVICE void decode(uint32_t nibbles, uint32_t& first, uint32_t& second) {
   second = two * look_up(kMinus8ToMinus1 / 2, nibbles >> 16) + look_up(kZeroTo7, flipped >> 16);
 }
 
-template <bool kOneBatch>
 struct Int4Groups : NibbleWeights {
   using Inputs = RowScaledInputs;
   static constexpr int kStepsPerStage = 2, kMostRows = kRows, kMostStages = 4, kLoaderRegisters = 40, kScaleWindow = 0;
@@ -79,10 +78,9 @@ struct Int4Groups : NibbleWeights {
     }
 
     // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
-    // The tensor cores multiply each word's weights while the next are decoded.
     template <class Sums>
     CUTE_DEVICE void add(const Ring<Int4Groups>& ring, int step, Sums& sums) const {
-      constexpr int kAhead = Sums::kWidth == kRows ? 1 : 4;  // of the second block's words, as registers allow
+      constexpr int kAhead = Sums::kWidth == kRows ? 1 : 4;  // of the second block's words, those decoded during the first block
       const int part = unsigned(step) % kStepsPerStage;
       const auto right = Operand<kStepsPerStage>(ring.inputs() + part * kPanelBytes).agreed();
       float products[Sums::kValues];
@@ -100,25 +98,16 @@ struct Int4Groups : NibbleWeights {
           const unsigned own = own_bytes_ ^ nibbles_at<kStepsPerStage>(which, 4 * part);
           load_words(ring.weights() + block * kHalf * kPanelWidth + own, words[which]);
         }
-        auto decode_word = [&](int k) {
-          for (int which : {0, 1}) decode(words[which][k], left[k][which], left[k][2 + which]);
-          pin(left[k]);
-        };
-        const int ahead = block == 0 ? 1 : kAhead;
-        CUTE_UNROLL
-        for (int k = 0; k < ahead; ++k) decode_word(k);
-        if (block == 1) add_products(0);
-        if (kOneBatch) {
-          CUTE_UNROLL
-          for (int k = ahead; k < 4; ++k) decode_word(k);
-        }
-        pin(products);
         CUTE_UNROLL
         for (int k = 0; k < 4; ++k) {
-          if (!kOneBatch && k >= ahead) decode_word(k);
-          if (k == 0 || (!kOneBatch && k >= ahead)) cute::warpgroup_arrive();
-          Wgmma<E4m3, Sums::kWidth>::start(left[k], right[k], products, k > 0);
+          for (int which : {0, 1}) decode(words[which][k], left[k][which], left[k][2 + which]);
+          pin(left[k]);
+          if (block == 1 && k == kAhead - 1) add_products(0);
         }
+        pin(products);
+        cute::warpgroup_arrive();
+        CUTE_UNROLL
+        for (int k = 0; k < 4; ++k) Wgmma<E4m3, Sums::kWidth>::start(left[k], right[k], products, k > 0);
         cute::warpgroup_commit_batch();
       }
       add_products(1);
@@ -177,8 +166,7 @@ struct Int4Groups : NibbleWeights {
 };
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.schedule.flags & 64) return run_as<GroupedCall<Int4Groups<true>>>(layer, call, arena, launch);
-  run_as<GroupedCall<Int4Groups<false>>>(layer, call, arena, launch);
+  run_as<GroupedCall<Int4Groups>>(layer, call, arena, launch);
 }
 
 }  // namespace moe

@@ -60,6 +60,11 @@ CUTE_DEVICE To as(From bits) {
   return value;
 }
 
+CUTE_DEVICE void load_words(const uint8_t* from, uint32_t (&words)[4]) {
+  const uint4 four = *reinterpret_cast<const uint4*>(from);
+  words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+}
+
 CUTE_DEVICE uint32_t pack(Number type, float first, float second) {
   return type == Number::bf16 ? as<uint32_t>(__floats2bfloat162_rn(first, second))
                               : as<uint32_t>(__floats2half2_rn(first, second));

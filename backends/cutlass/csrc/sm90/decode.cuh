@@ -1,5 +1,5 @@
-// Weights as 16-bit floats, in registers. A decoder is made from the stored scale of four words of weights, and turns
-// each word into kPairsPerWord pairs of kType. Their sums need `scaled`, and kGain.
+// Weights as 16-bit floats, in registers. A decoder turns each of four words into kPairsPerWord pairs of kType, which
+// are kGain times too small.
 #pragma once
 
 #include "basics.cuh"
@@ -12,48 +12,36 @@ CUTE_DEVICE Pair both(float value) { return __float2bfloat162_rn(value); }
 
 template <Number type>
 struct PlainDecoder {
-  using Stored = float;
   static constexpr Number kType = type;
-  static constexpr int kPairsPerWord = 1, kRowsPerScale = 1;
-  static constexpr bool kIsScaled = false;
+  static constexpr int kPairsPerWord = 1;
+  static constexpr int kRowsPerScale = 0;  // none
   static constexpr float kGain = 1.f;
 
-  PlainDecoder() = default;
-  CUTE_DEVICE explicit PlainDecoder(Stored) {}
   CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int) const { return words[word]; }
-  CUTE_DEVICE float scaled(float sum) const { return sum; }
 
   // Puts pairs of inputs in the order of the decoded weights.
   template <int kCount>
   static CUTE_DEVICE void reorder(uint32_t (&)[kCount]) {}
 };
 
+// A block's scale is left to multiply the sums.
 template <Number kType>
 struct E4m3Decoder : PlainDecoder<kType> {
   static constexpr int kPairsPerWord = 2, kRowsPerScale = kGroup;
-  static constexpr bool kIsScaled = true;
-
-  CUTE_DEVICE explicit E4m3Decoder(float scale) : scale_(scale) {}
 
   CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int pair) const {
     const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(words[word] >> 16 * pair, __NV_E4M3);
     if (kType == Number::fp16) return as<uint32_t>(halves);
     return __byte_perm(as<uint32_t>(__low2float(halves)), as<uint32_t>(__high2float(halves)), 0x7632);
   }
-
-  CUTE_DEVICE float scaled(float sum) const { return sum * scale_; }
-
- private:
-  float scale_;
 };
 
-// 4-bit weights come out times their scale. Pair p of a word is nibbles p and p + 4.
+// Made from the stored scale of 32 weights, which come out times it. Pair p of a word is nibbles p and p + 4.
 //
 // Masked into a bf16's low bits, a nibble reads as a tiny number, subnormals included. One multiplication both lifts and
 // scales it, and rounds once. It leaves the weights kGain times too small, so that scales up to 2^23 don't overflow.
 struct NibbleDecoder : PlainDecoder<Number::bf16> {
-  static constexpr int kPairsPerWord = 4;
-  static constexpr bool kIsScaled = true;
+  static constexpr int kPairsPerWord = 4, kRowsPerScale = 1;
 
   template <int kCount>
   static CUTE_DEVICE void reorder(uint32_t (&pairs)[kCount]) {
@@ -128,10 +116,8 @@ CUTE_DEVICE unsigned scale_byte(const Matrices& matrices, int input) {
   return (input >> matrices.scale_shift) * matrices.scale_input_bytes;
 }
 
-// What multiplies an expert's sums.
-template <class Decoder>
-CUTE_DEVICE float gain_of(const Matrices& matrices, int expert) {
-  return Decoder::kGain * (matrices.global_scales ? matrices.global_scales[expert] : 1.f);
+CUTE_DEVICE float global_scale_of(const Matrices& matrices, int expert) {
+  return matrices.global_scales ? matrices.global_scales[expert] : 1.f;
 }
 
 }  // namespace moe

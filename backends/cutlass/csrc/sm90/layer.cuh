@@ -65,7 +65,6 @@ class GroupedCall {
     if (!Inputs::kConverted) activated_.to = arena.take<uint8_t>(slots * int64_t(row_bytes(layer.intermediate)));
     gate_up = reading(hidden_, layer.intermediate), down = reading(activated_, layer.hidden);
 
-    if (call.schedule.flags & 128) gate_up.scale_row_stride = 0;
     gate_up.columns = blocks(layer.intermediate, kHalf);
     if (Inputs::kScaling == Scaling::by_row) {  // no tile sees a whole row, so quantizing takes a pass of its own
       activated_.from = gate_up.out = arena.take<float>(int64_t(slots) * layer.intermediate);
@@ -80,12 +79,11 @@ class GroupedCall {
   }
 
   void start(Launcher& launch) {
-    for (int matrix = 0; matrix < 3; ++matrix) {
-      if (!describe(matrix)) launch.failed = "TMA refused the weights";
-    }
     auto& [gate_up, down] = work_.gemms;
     work_.tiles_taken = work_.order.counters + expert_count(layer_) + 1;
     launch_sort<Inputs>(launch, layer_, call_, work_.order, hidden_);
+    // Only after a launch has a new thread the context that this needs.
+    if (!launch.failed && !(describe(0) && describe(1) && describe(2))) launch.failed = "TMA refused the weights";
 
     if (!call_.schedule.fused || Inputs::kScaling == Scaling::by_row) multiply(launch);
     if constexpr (Inputs::kScaling == Scaling::by_row) {
@@ -134,7 +132,7 @@ class GroupedCall {
     const ByteRows scales{of.scales, {groups * of.scale_input_bytes, outputs, experts},
                           {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)}, Weights::kScaleWindow};
     return weights.describe(work_.maps[matrix], work_.flags & 16) &&
-           (Weights::kScaleWindow == 0 || scales.describe(work_.scale_maps[matrix], work_.flags & 32));
+           (Weights::kScaleWindow == 0 || scales.describe(work_.scale_maps[matrix], false));
   }
 
   // Launches the columns that are still to do.

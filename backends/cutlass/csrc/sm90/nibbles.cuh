@@ -19,12 +19,6 @@ CUTE_DEVICE unsigned nibbles_at(unsigned row, int n) {
   return kStepsPerStage == 1 ? row * NibbleWeights::kStepBytes + 16 * n : row * kPanelWidth + swizzled(row, n);
 }
 
-// A thread's 32 weights of one row and step.
-CUTE_DEVICE void load_words(const uint8_t* from, uint32_t (&words)[4]) {
-  const uint4 four = *reinterpret_cast<const uint4*>(from);
-  words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
-}
-
 // Where a down tile's results start.
 CUTE_DEVICE uint16_t* down_rows(const Gemm& gemm, const Tile& tile) {
   return static_cast<uint16_t*>(gemm.out) + int64_t(tile.first_row) * gemm.out_width +

@@ -1,33 +1,40 @@
 // Products of pairs of weight rows with one row of inputs. A quad of threads keeps one piece of the inputs in registers,
-// and takes that piece of pair after pair. Each thread copies its own weights ahead, so none waits for another.
+// and takes that piece of pair after pair from a ring in shared memory, which TMA fills.
 #pragma once
 
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm80.hpp>
 #include <type_traits>
 
-#include "copy.cuh"
 #include "decode.cuh"
 
 namespace moe {
 
-constexpr int kStreamWarps = 16, kStreamThreads = 32 * kStreamWarps, kMostPartialSums = 1024;
+constexpr int kStreamWarps = 16, kStreamThreads = 32 * kStreamWarps, kMostPieces = 8 * kStreamWarps;
+constexpr int kMostStreamStages = 16, kMostPartialSums = 1024;
 
 struct Pairs {
   int first, end;
 };
 
-// A block is `teams` teams, which take the pairs in turn. A team's warps lie side by side along a row.
-struct Warps {
-  int per_team, teams, passes;
+// A block is `teams` teams, whose warps lie side by side along a row. In a turn, each team takes a pair from one stage.
+// A stage is `runs` runs, each of consecutive rows of one matrix, and after those their scales.
+struct Cut {
+  int warps_per_team, teams, runs, stages;
+  int row_bytes, scale_bytes, run_bytes, stage_bytes;
 
-  static Warps covering(int pieces) {
-    const int warps = blocks(pieces, 8), passes = blocks(warps, kStreamWarps), per_team = blocks(warps, passes);
-    return {per_team, kStreamWarps / per_team, passes};
-  }
+  CUTE_HOST_DEVICE int warps() const { return warps_per_team * teams; }
+  dim3 threads() const { return dim3(32 * warps_per_team, teams); }
+  int most_pairs() const { return min(32 * warps(), kMostPartialSums / warps_per_team); }
+};
 
-  CUTE_HOST_DEVICE int count() const { return per_team * teams; }
-  dim3 threads() const { return dim3(32 * per_team, teams); }
-  int most_pairs() const { return min(32 * count(), kMostPartialSums / per_team); }
+struct StreamShared {
+  float sums[kMostPartialSums][2];
+  cutlass::arch::ClusterTransactionBarrier full[kMostStreamStages];
+  cutlass::arch::ClusterBarrier empty[kMostStreamStages];
+  alignas(128) uint8_t stages[];
 };
 
 __shared__ unsigned stamps[8];
@@ -44,175 +51,224 @@ CUTE_DEVICE void dump(const Call& call, int kernel) {
   }
 }
 
-template <class Decoder, int kPitch>
+template <class T>
+CUTE_DEVICE unsigned touch(const T& parameter) {
+  unsigned all = 0;
+  CUTE_UNROLL
+  for (int i = 0; i < sizeof(T) / 4; i += 8) all ^= reinterpret_cast<const unsigned*>(&parameter)[i];
+  return all;
+}
+
+// With kDown, a pair is two neighbouring rows, and a run is a slot's. Otherwise it is a row of gate and the same one
+// of up, which are the two runs.
+template <class Decoder, bool kDown>
 class RowStream {
-  using Stored = typename Decoder::Stored;
   static constexpr int kChunkPairs = 4 * Decoder::kPairsPerWord, kChunkValues = 2 * kChunkPairs;  // in 16 bytes
   static constexpr int kChunks = kChunkValues == 32 ? 1 : 2, kPieceValues = 4 * kChunks * kChunkValues;
-  static constexpr int kStages = kChunks == 1 ? 5 : 3;
-  static constexpr int kScaleSharers = kChunks == 1 ? 1 : 4;  // one scale for a piece multiplies the quad's sum
-
-  struct Shared {
-    uint4 weights[kStages][2][kChunks][kStreamThreads];
-    uint32_t scales[kStages][2][kStreamThreads / kScaleSharers];  // the aligned word that holds each
-    float2 sums[kMostPartialSums];
-  };
+  static constexpr int kPitch = kDown ? 2 : 1;  // a run's rows in a pair
+  static constexpr bool kRowScales = Decoder::kRowsPerScale == 1, kBlockScales = Decoder::kRowsPerScale > 1;
 
  public:
-  static constexpr int kSharedBytes = sizeof(Shared);
-  static_assert(2 * (kSharedBytes + 1024) <= 228 * 1024);
-
   static CUTE_HOST_DEVICE int pieces(int width) { return blocks(width, kPieceValues); }
 
-  CUTE_DEVICE explicit RowStream(const Warps& warps)
-      : warps_(warps), team_(threadIdx.y), place_(threadIdx.x / 32) {}
-
-  CUTE_DEVICE unsigned piece(int pass) const { return (pass * warps_.per_team + place_) * 8 + threadIdx.x % 32 / 4; }
-
-  // Pair p is row kPitch * p of `first`, and the row kPitch - 1 further on of `second`.
-  // Past the edge of a row, a thread takes its last inputs, and zeros for weights.
-  CUTE_DEVICE void aim(const Matrices& first, const Matrices& second, const uint16_t* row, int width, unsigned piece) {
-    for (int chunk = kChunks - 1; chunk >= 0; --chunk) {
-      const int own = piece * kPieceValues + (4 * chunk + threadIdx.x % 4) * kChunkValues;
-      const unsigned column = min(own, width - kChunkValues);
-      is_inside_[chunk] = own < width, inputs_at_[chunk] = row + column;
-      if (chunk > 0) continue;
-      in_word_ = scale_byte(first, column) & (4 - sizeof(Stored));
-      for (int which : {0, 1}) {
-        const Matrices& of = which ? second : first;
-        const unsigned row = which * (kPitch - 1);
-        data_[which] = advanced(of.data + column / kChunkValues * 16, row, of.row_bytes);
-        scales_[which] = advanced(of.scales + scale_byte(of, column) / 4 * 4, row / Decoder::kRowsPerScale, of.scale_output_bytes);
-        keep(data_[which], scales_[which]);
-      }
-    }
-  }
-
-  CUTE_DEVICE void load_inputs() {
-    CUTE_UNROLL
-    for (int i = 0; i < kChunks * kChunkPairs; i += 4) {
-      const uint4 eight = reinterpret_cast<const uint4*>(inputs_at_[i / kChunkPairs])[i % kChunkPairs / 4];
-      inputs_[i] = eight.x, inputs_[i + 1] = eight.y, inputs_[i + 2] = eight.z, inputs_[i + 3] = eight.w;
-    }
-  }
-
-  // Starts the first copies. No expert gives zeros.
-  CUTE_DEVICE void start(const Matrices& first, const Matrices& second, int expert, Pairs pairs) {
-    is_live_ = expert >= 0;
-    for (int which : {0, 1}) {
-      const Matrices& of = which ? second : first;
-      data_[which] += unsigned(max(expert, 0)) * of.expert_bytes;
-      scales_[which] += unsigned(max(expert, 0)) * of.scale_expert_bytes;
-      keep(data_[which], scales_[which]);
-    }
-    CUTE_NO_UNROLL
-    for (int stage = 0, pair = pairs.first + team_; stage < kStages; ++stage, pair += warps_.teams) {
-      if (pair < pairs.end) copy(first, second, kPitch * pair, stage);
-      asm volatile("cp.async.commit_group;" ::: "memory");
-    }
-  }
-
-  // Adds the products, times a gain for each row of a pair, to the block's sums.
-  template <class Function>
-  CUTE_DEVICE void multiply(const Matrices& first, const Matrices& second, Pairs pairs, int pass, float2 gains,
-                            Function after_last_copy) {
-    Decoder::reorder(inputs_);
-    float2* kept = shared().sums + team_ * warps_.per_team + place_;
-    CUTE_NO_UNROLL
-    for (int pair = pairs.first + team_, stage = 0; pair < pairs.end; pair += warps_.teams, kept += warps_.count()) {
-      asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
-      if (pair == pairs.first) stamp(4);
-      uint32_t words[2][kChunks][4];
-      auto load = [&](int which) {
-        for (int chunk = 0; chunk < kChunks; ++chunk) {
-          const uint4 four = shared().weights[stage][which][chunk][thread()];
-          memcpy(words[which][chunk], &four, sizeof four);
-        }
-        return Decoder(*reinterpret_cast<const Stored*>(reinterpret_cast<uint8_t*>(&scale_word(stage, which)) + in_word_));
-      };
-      const Decoder upper = load(0), lower = load(1);
-
-      asm volatile("" ::: "memory");  // the stage is read before it is refilled
-      const int ahead = pair + kStages * warps_.teams;
-      if (ahead < pairs.end) copy(first, second, kPitch * ahead, stage);
-      if (ahead + warps_.teams >= pairs.end) after_last_copy();
-      asm volatile("cp.async.commit_group;" ::: "memory");
-      if (++stage == kStages) stage = 0;
-
-      // Row q of the left operand and column q of the right one both lie in quad q, so its sums are on the diagonal.
-      float products[4] = {};
-      CUTE_UNROLL
-      for (int i = 0; i < kChunks * kChunkPairs; i += 2) {
-        auto decoded = [&](const Decoder& decoder, int which, int n) {
-          return decoder(words[which][n / kChunkPairs], n / Decoder::kPairsPerWord % 4, n % Decoder::kPairsPerWord);
-        };
-        mma({decoded(upper, 0, i), decoded(lower, 1, i), decoded(upper, 0, i + 1), decoded(lower, 1, i + 1)},
-            inputs_[i], inputs_[i + 1], products);
-      }
-      const bool is_odd = threadIdx.x / 4 % 2;
-      float2 sums{upper.scaled(is_odd ? products[1] : products[0]) * gains.x,
-                  lower.scaled(is_odd ? products[3] : products[2]) * gains.y};
-      if (!is_live_) sums = {};
-      for (int distance : {4, 9, 18}) {  // between the lanes of the diagonal
-        sums.x += __shfl_xor_sync(kWholeWarp, sums.x, distance), sums.y += __shfl_xor_sync(kWholeWarp, sums.y, distance);
-      }
-      if (threadIdx.x % 32 == 0) *kept = pass == 0 ? sums : float2{kept->x + sums.x, kept->y + sums.y};
-    }
+  static Cut cut_for(const Matrices& like, int width, int runs, int shared_bytes) {
+    const int warps_per_team = blocks(pieces(width) * (kDown ? runs : 1), 8), teams = kStreamWarps / warps_per_team;
+    const int row_bytes = width / kChunkValues * 16;
+    const int scale_bytes = kRowScales ? blocks(blocks(width, 1 << like.scale_shift) * like.scale_input_bytes, 16) * 16 : 0;
+    const int run_bytes = kPitch * teams * (row_bytes + scale_bytes), stage_bytes = runs * run_bytes;
+    const int stages = min(kMostStreamStages, (shared_bytes - int(sizeof(StreamShared))) / stage_bytes);
+    return {warps_per_team, teams, runs, stages, row_bytes, scale_bytes, run_bytes, stage_bytes};
   }
 
   static CUTE_DEVICE unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
+  // Past the edge of a row, a thread takes its last weights, and zeros for inputs.
+  CUTE_DEVICE RowStream(const Layer& layer, const Cut& cut, int width) : layer_(layer), cut_(cut), width_(width) {
+    const unsigned quad = threadIdx.x / 4;
+    run_ = kDown ? min(quad / pieces(width), cut.runs - 1) : 0;
+    const int first_byte = run_ * cut.run_bytes, first_row = kPitch * threadIdx.y;
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int in_piece = 4 * ((chunk + quad) % kChunks) + threadIdx.x % 4;  // neighbouring quads read other banks
+      columns_[chunk] = (quad - run_ * pieces(width)) * kPieceValues + in_piece * kChunkValues;
+      weights_at_[chunk] = first_byte + first_row * cut.row_bytes + column(chunk) / kChunkValues * 16;
+      keep(weights_at_[chunk]);
+    }
+    scale_at_ = first_byte + kPitch * cut.teams * cut.row_bytes + first_row * cut.scale_bytes + scale_byte(matrices(0), column(0));
+    keep(scale_at_);
+  }
+
+  // Of this thread's piece.
+  CUTE_DEVICE int run() const { return run_; }
+
+  CUTE_DEVICE void make_ring(bool again) const {
+    if (again) __syncthreads();
+    if (const int stage = thread(); stage < cut_.stages) {
+      for (const void* barrier : {(const void*)&shared().full[stage], (const void*)&shared().empty[stage]}) {
+        if (again) cutlass::arch::ClusterBarrier::invalidate(static_cast<const uint64_t*>(barrier));
+      }
+      shared().full[stage].init(1), shared().empty[stage].init(cut_.warps());
+      cutlass::arch::fence_barrier_init();
+    }
+    __syncthreads();
+  }
+
+  // Starts the first copies. Lane n gives the expert of run n, or -1 for none.
+  CUTE_DEVICE void start(int expert, Pairs pairs) {
+    expert_ = expert, pairs_ = pairs;
+    if constexpr (kBlockScales) {
+      const int own_expert = max(__shfl_sync(kWholeWarp, expert, run_), 0);
+      for (int which = 0; which < 2 / kPitch; ++which) {
+        const Matrices& of = matrices(which);
+        block_scales_[which] = of.scales + own_expert * of.scale_expert_bytes + scale_byte(of, column(0));
+        for (int pair : {pairs.first, pairs.end - 1}) {
+          if (pairs.first < pairs.end) asm volatile("prefetch.global.L1 [%0];" ::"l"(block_scale(which, pair)));
+        }
+      }
+    }
+    if (thread() >= 32) return;
+    CUTE_NO_UNROLL
+    for (int stage = 0, pair = pairs.first; stage < cut_.stages && pair < pairs.end; ++stage, pair += cut_.teams) {
+      fill(stage, pair);
+    }
+  }
+
+  CUTE_DEVICE void load_inputs(const uint16_t* row) {
+    CUTE_UNROLL
+    for (int i = 0; i < kChunks * kChunkPairs; i += 4) {
+      const uint4 eight = reinterpret_cast<const uint4*>(row + column(i / kChunkPairs))[i % kChunkPairs / 4];
+      inputs_[i] = eight.x, inputs_[i + 1] = eight.y, inputs_[i + 2] = eight.z, inputs_[i + 3] = eight.w;
+    }
+  }
+
+  // Sets the block's sums to the products times `weight`, or adds those. `at_turn` is told the pairs that are left.
+  template <class Function>
+  CUTE_DEVICE void multiply(float weight, bool adds, Function at_turn) {
+    const bool is_live = __shfl_sync(kWholeWarp, expert_, run_) >= 0, is_odd = threadIdx.x / 4 % 2;
+    CUTE_UNROLL
+    for (int i = 0; i < kChunks * kChunkPairs; ++i) inputs_[i] = columns_[i / kChunkPairs] < width_ ? inputs_[i] : 0;
+    Decoder::reorder(inputs_);
+
+    const int warp = __shfl_sync(kWholeWarp, thread() / 32, 0), team = uniform(threadIdx.y);
+    float* kept = &shared().sums[warp][is_odd];
+    int turns_to_fill = warp;  // the warps take turns at that
+    CUTE_NO_UNROLL
+    for (int first = pairs_.first, stage = 0, phase = 0; first + team < pairs_.end; first += cut_.teams) {
+      shared().full[stage].wait(phase);
+      asm volatile("" ::: "memory");
+      if (first == pairs_.first) stamp(4);
+      at_turn(pairs_.end - first);
+      float products[4] = {}, scales[2] = {weight, weight};
+      if constexpr (kBlockScales) {
+        for (int which : {0, 1}) scales[which] *= __ldg(block_scale(which / kPitch, first + team));
+      }
+      add_products(shared().stages + stage * cut_.stage_bytes, products);
+
+      // Even quads end up with the first row's sum, and odd ones with the second's. Lanes 0 and 4 keep them.
+      const float upper = is_live ? scales[0] * (is_odd ? products[1] : products[0]) : 0.f;
+      const float lower = is_live ? scales[1] * (is_odd ? products[3] : products[2]) : 0.f;
+      float sum = (is_odd ? lower : upper) + __shfl_xor_sync(kWholeWarp, is_odd ? upper : lower, 4);
+      for (int distance : {9, 18}) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+      if ((threadIdx.x & 27) == 0) *kept = adds ? *kept + sum : sum;
+      kept += 2 * cut_.warps();
+
+      if (const int ahead = first + cut_.stages * cut_.teams; ahead < pairs_.end) {
+        asm volatile("" ::: "memory");
+        if (threadIdx.x % 32 == 0) shared().empty[stage].arrive();
+        if (turns_to_fill-- == 0) {
+          shared().empty[stage].wait(phase);
+          fill(stage, ahead);
+          turns_to_fill = cut_.warps() - 1;
+        }
+      }
+      if (++stage == cut_.stages) stage = 0, phase ^= 1;
+    }
+  }
+
   // Of the block's n'th pair, for its n'th thread.
   CUTE_DEVICE float2 total() const {
     float2 total{};
-    CUTE_UNROLL
-    for (int place = 0; place < kStreamWarps; ++place) {
-      const float2 part = place < warps_.per_team ? shared().sums[thread() * warps_.per_team + place] : float2{};
-      total.x += part.x, total.y += part.y;
-    }
+    auto* parts = reinterpret_cast<const float2*>(shared().sums) + thread() * cut_.warps_per_team;
+#pragma unroll 4
+    for (int part = 0; part < cut_.warps_per_team; ++part) total.x += parts[part].x, total.y += parts[part].y;
     return total;
   }
 
  private:
-  static CUTE_DEVICE Shared& shared() {
-    extern __shared__ __align__(16) uint8_t streamed[];
-    return *reinterpret_cast<Shared*>(streamed);
+  static CUTE_DEVICE StreamShared& shared() {
+    extern __shared__ __align__(128) uint8_t streamed[];
+    return *reinterpret_cast<StreamShared*>(streamed);
   }
 
-  static CUTE_DEVICE uint32_t& scale_word(int stage, int which) {
-    return shared().scales[stage][which][thread() / kScaleSharers];
+  CUTE_DEVICE const Matrices& matrices(int run) const { return layer_.matrices[kDown ? 2 : run]; }
+
+  CUTE_DEVICE unsigned column(int chunk) const { return min(columns_[chunk], width_ - kChunkValues); }
+
+  CUTE_DEVICE const float* block_scale(int which, unsigned pair) const {
+    const unsigned block = kPitch * pair / max(Decoder::kRowsPerScale, 1);
+    return reinterpret_cast<const float*>(advanced(block_scales_[which], block, matrices(which).scale_output_bytes));
   }
 
-  CUTE_DEVICE void copy(const Matrices& first, const Matrices& second, unsigned row, int stage) const {
-    const bool is_diagonal = threadIdx.x % 4 == threadIdx.x % 32 / 8;
-    for (int which : {0, 1}) {
-      const Matrices& of = which ? second : first;
-      const uint8_t* data = advanced(data_[which], row, of.row_bytes);
+  // By a whole warp, with a run to a lane.
+  CUTE_DEVICE void fill(int stage, int first_pair) const {
+    const int lane = threadIdx.x % 32, rows = kPitch * min(cut_.teams, pairs_.end - first_pair);
+    const int runs = __popc(__ballot_sync(kWholeWarp, expert_ >= 0));
+    auto& full = shared().full[stage];
+    if (lane == 0) full.arrive_and_expect_tx(runs * rows * (cut_.row_bytes + cut_.scale_bytes));
+    if (expert_ >= 0) {
+      auto copy = [&](const uint8_t* from, unsigned pitch, uint8_t* to, int bytes) {
+        const int together = pitch == bytes ? rows : 1;
+        CUTE_NO_UNROLL
+        for (int row = 0; row < rows; row += together) {
+          cute::SM90_BULK_COPY_G2S::copy(advanced(from, kPitch * first_pair + row, pitch), reinterpret_cast<uint64_t*>(&full),
+                                         to + row * bytes, together * bytes);
+        }
+      };
+      const Matrices& of = matrices(lane % 2);
+      uint8_t* to = shared().stages + stage * cut_.stage_bytes + lane * cut_.run_bytes;
+      copy(of.data + expert_ * of.expert_bytes, of.row_bytes, to, cut_.row_bytes);
+      if (kRowScales) {
+        copy(of.scales + expert_ * of.scale_expert_bytes, of.scale_output_bytes, to + kPitch * cut_.teams * cut_.row_bytes,
+             cut_.scale_bytes);
+      }
+    }
+    __syncwarp();
+  }
+
+  // Row q of the left operand and column q of the right one both lie in quad q, so its sums are on the diagonal.
+  CUTE_DEVICE void add_products(const uint8_t* stage, float (&sums)[4]) const {
+    uint32_t words[2][kChunks][4];
+    auto load = [&](int which) {
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        copy_async<uint4>(data + 64 * chunk, &shared().weights[stage][which][chunk][thread()], is_live_ && is_inside_[chunk]);
+        load_words(stage + which * (kDown ? cut_.row_bytes : cut_.run_bytes) + weights_at_[chunk], words[which][chunk]);
       }
-      const uint8_t* scale = advanced(scales_[which], row / Decoder::kRowsPerScale, of.scale_output_bytes);
-      if (Decoder::kIsScaled && (kScaleSharers == 1 || is_diagonal)) {
-        copy_async<uint32_t>(scale, &scale_word(stage, which),
-                             is_live_ && (kScaleSharers > 1 || is_inside_[0]));
+      if constexpr (kRowScales) {
+        const uint8_t* scale = stage + which * (kDown ? cut_.scale_bytes : cut_.run_bytes) + scale_at_;
+        return Decoder(*reinterpret_cast<const typename Decoder::Stored*>(scale));
+      } else {
+        return Decoder();
       }
+    };
+    const Decoder decoders[] = {load(0), load(1)};
+    auto decoded = [&](int which, int n) {
+      return decoders[which](words[which][n / kChunkPairs], n / Decoder::kPairsPerWord % 4, n % Decoder::kPairsPerWord);
+    };
+    using Mma = std::conditional_t<Decoder::kType == Number::bf16, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                   cute::SM80_16x8x16_F32F16F16F32_TN>;
+    CUTE_UNROLL
+    for (int i = 0; i < kChunks * kChunkPairs; i += 2) {
+      Mma::fma(sums[0], sums[1], sums[2], sums[3], decoded(0, i), decoded(1, i), decoded(0, i + 1), decoded(1, i + 1),
+               inputs_[i], inputs_[i + 1], sums[0], sums[1], sums[2], sums[3]);
     }
   }
 
-  static CUTE_DEVICE void mma(const uint32_t (&left)[4], uint32_t low, uint32_t high, float (&sums)[4]) {
-    using Instruction = std::conditional_t<Decoder::kType == Number::bf16, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                           cute::SM80_16x8x16_F32F16F16F32_TN>;
-    Instruction::fma(sums[0], sums[1], sums[2], sums[3], left[0], left[1], left[2], left[3], low, high, sums[0], sums[1],
-                     sums[2], sums[3]);
-  }
-
-  const Warps& warps_;
-  const int team_, place_;
-  const uint16_t* inputs_at_[kChunks];
+  const Layer& layer_;
+  const Cut& cut_;
+  const int width_;
+  int run_, columns_[kChunks], expert_;
+  unsigned weights_at_[kChunks], scale_at_;  // in a stage
+  const uint8_t* block_scales_[2];
+  Pairs pairs_;
   uint32_t inputs_[kChunks * kChunkPairs];
-  const uint8_t *data_[2], *scales_[2];
-  unsigned in_word_;
-  bool is_inside_[kChunks], is_live_;
 };
 
 }  // namespace moe
