@@ -36,7 +36,6 @@ struct Layer {
 struct Schedule {
   int matrix_vector;  // every slot reads its own weights, and nothing is sorted
   int tile_rows;      // the most; shorter tiles leave room for more steps in flight
-  int fused;          // both projections share a launch
   int slabs;          // the down projection and the sum over slots take turns, on this many ranges of columns
   int flags;
 };

@@ -11,7 +11,6 @@ struct Combination {
   const uint4* rows;  // in chunks of eight values, as are the strides
   uint4* out;
   int row_stride, out_stride, chunks, out_rows, terms_per_row;
-  int flags;
 };
 
 constexpr int kCombineThreads = 256, kTermsInFlight = 10;
@@ -20,7 +19,6 @@ template <Number kType>
 __global__ void __launch_bounds__(kCombineThreads) combine(const Combination job) {
   const unsigned index = blockIdx.x * kCombineThreads + threadIdx.x;
   const unsigned out_row = index / job.chunks, chunk = index % job.chunks;
-  if (job.flags & 4) cudaTriggerProgrammaticLaunchCompletion();
   if (out_row >= job.out_rows) return;
 
   float sums[8] = {};

@@ -1,4 +1,4 @@
-// Weights as 16-bit floats, in registers. A decoder turns each of four words into kPairsPerWord pairs of kType, which
+// Weights as 16-bit floats, in registers. A decoder turns each of four words into kPairsPerWord pairs of kMultiplied, which
 // are kGain times too small.
 #pragma once
 
@@ -12,27 +12,47 @@ CUTE_DEVICE Pair both(float value) { return __float2bfloat162_rn(value); }
 
 template <Number type>
 struct PlainDecoder {
-  static constexpr Number kType = type;
+  static constexpr Number kType = type, kMultiplied = type;
   static constexpr int kPairsPerWord = 1;
   static constexpr int kRowsPerScale = 0;  // none
   static constexpr float kGain = 1.f;
 
   CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int) const { return words[word]; }
 
-  // Puts pairs of inputs in the order of the decoded weights.
+  // Gives a quad's pairs of inputs the order and type of the decoded weights. Returns what must multiply their sums.
   template <int kCount>
-  static CUTE_DEVICE void reorder(uint32_t (&)[kCount]) {}
+  static CUTE_DEVICE float adapt(uint32_t (&)[kCount]) {
+    return 1.f;
+  }
 };
 
 // A block's scale is left to multiply the sums.
 template <Number kType>
 struct E4m3Decoder : PlainDecoder<kType> {
   static constexpr int kPairsPerWord = 2, kRowsPerScale = kGroup;
+  static constexpr Number kMultiplied = Number::fp16;
 
   CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int pair) const {
-    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(words[word] >> 16 * pair, __NV_E4M3);
-    if (kType == Number::fp16) return as<uint32_t>(halves);
-    return __byte_perm(as<uint32_t>(__low2float(halves)), as<uint32_t>(__high2float(halves)), 0x7632);
+    return as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(words[word] >> 16 * pair, __NV_E4M3));
+  }
+
+  // Only fp16 is one instruction away from e4m3. With its largest value moved to 2^14, a quad's bf16 is exact in it
+  // down to 2^-31 of that.
+  template <int kCount>
+  static CUTE_DEVICE float adapt(uint32_t (&pairs)[kCount]) {
+    if (kType == Number::fp16) return 1.f;
+    Pair largest = both(0x1p-100f);
+    CUTE_UNROLL
+    for (uint32_t pair : pairs) largest = __hmax2(largest, __habs2(as<Pair>(pair)));
+    for (int distance : {1, 2}) largest = __hmax2(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+    const uint32_t unit = (as<uint32_t>(fmaxf(__low2float(largest), __high2float(largest))) & 0x7F800000) - (14 << 23);
+    const Pair inverse = both(as<float>((254 << 23) - unit));
+    CUTE_UNROLL
+    for (uint32_t& pair : pairs) {
+      const float2 moved = unpack(Number::bf16, as<uint32_t>(as<Pair>(pair) * inverse));
+      pair = pack(Number::fp16, moved.x, moved.y);
+    }
+    return as<float>(unit);
   }
 };
 
@@ -44,13 +64,14 @@ struct NibbleDecoder : PlainDecoder<Number::bf16> {
   static constexpr int kPairsPerWord = 4, kRowsPerScale = 1;
 
   template <int kCount>
-  static CUTE_DEVICE void reorder(uint32_t (&pairs)[kCount]) {
+  static CUTE_DEVICE float adapt(uint32_t (&pairs)[kCount]) {
     CUTE_UNROLL
     for (int first = 0; first < kCount; first += 4) {
       const uint32_t stored[] = {pairs[first], pairs[first + 1], pairs[first + 2], pairs[first + 3]};
       CUTE_UNROLL
       for (int p = 0; p < 4; ++p) pairs[first + p] = __byte_perm(stored[p / 2], stored[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
     }
+    return 1.f;
   }
 };
 

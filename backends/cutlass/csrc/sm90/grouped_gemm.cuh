@@ -3,6 +3,7 @@
 //   Inputs                the form of the rows, from inputs.cuh
 //   kStep, kStepBytes     the inputs of one step, and the bytes of a weight row in it
 //   kStepsPerStage        two make the rows of 4-bit weights whole cache lines
+//   kEvictsFirst          weights that only one tile reads are the first to leave L2
 //   kMostRows             of a tile
 //   kMostStages           in flight, if they fit
 //   kLoaderRegisters      the multiplying threads get the rest
@@ -97,7 +98,6 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shared<Weights>::kResidents)
   }
   __syncthreads();
   cudaGridDependencySynchronize();
-  if (work.flags & 2) cudaTriggerProgrammaticLaunchCompletion();
 
   constexpr int kRegisters = Shared<Weights>::kResidents == 1 ? 504 : 240;  // of a thread in each warpgroup, together
   const int warpgroup = uniform(threadIdx.x / kWarpgroup);

@@ -26,7 +26,7 @@ struct ByteRows {
   cuuint64_t sizes[3], strides[2];  // the width first
   cuuint32_t box_width;
 
-  bool describe(CUtensorMap& map, bool wide) const {
+  bool describe(CUtensorMap& map, CUtensorMapL2promotion promotion) const {
     static const auto encode = [] {  // found at run time, so that linking needs no driver
       void* function = nullptr;
       cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -34,7 +34,6 @@ struct ByteRows {
     }();
     const cuuint32_t box[] = {box_width, kHalf, 1}, dense[] = {1, 1, 1};
     const auto swizzle = box_width == kPanelWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-    const auto promotion = wide ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(start), sizes, strides, box,
                             dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
@@ -49,7 +48,6 @@ class GroupedCall {
     const int down_columns = blocks(layer.hidden, 2 * kHalf), slab_columns = blocks(down_columns, call.schedule.slabs);
     const int counters = experts + 2 + call.schedule.slabs;  // warps_done, and tiles_taken for each launch
     work_.layer = layer, work_.type = call.type, work_.tile_rows = call.schedule.tile_rows;
-    work_.flags = call.schedule.flags;
     work_.stage_bytes = Shared<Weights>::stage_bytes(work_.tile_rows);
     work_.stages = min(Shared<Weights>::kMostStages, int(sizeof(Shared<Weights>::stages)) / work_.stage_bytes);
     work_.order = {arena.take<int>(experts + 1),
@@ -85,8 +83,8 @@ class GroupedCall {
     // Only after a launch has a new thread the context that this needs.
     if (!launch.failed && !(describe(0) && describe(1) && describe(2))) launch.failed = "TMA refused the weights";
 
-    if (!call_.schedule.fused || Inputs::kScaling == Scaling::by_row) multiply(launch);
     if constexpr (Inputs::kScaling == Scaling::by_row) {
+      multiply(launch);
       const int* live_rows = work_.order.bounds + expert_count(layer_);
       launch(convert_rows<Inputs>, activated_.rows, kInputThreads, 0, activated_, live_rows);
     }
@@ -97,7 +95,7 @@ class GroupedCall {
       const int terms = call_.combine ? slots_per_token(layer_, call_) : 1;
       launch_combine(launch, call_.type,
                      {work_.order.terms, static_cast<uint4*>(down.out), static_cast<uint4*>(call_.out) + first / 8,
-                      down.out_width / 8, layer_.hidden / 8, width / 8, activated_.rows / terms, terms, work_.flags});
+                      down.out_width / 8, layer_.hidden / 8, width / 8, activated_.rows / terms, terms});
     }
   }
 
@@ -131,8 +129,8 @@ class GroupedCall {
                            {of.row_bytes, cuuint64_t(of.expert_bytes)}, Shared<Weights>::kWeightRowBytes};
     const ByteRows scales{of.scales, {groups * of.scale_input_bytes, outputs, experts},
                           {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)}, Weights::kScaleWindow};
-    return weights.describe(work_.maps[matrix], work_.flags & 16) &&
-           (Weights::kScaleWindow == 0 || scales.describe(work_.scale_maps[matrix], false));
+    return weights.describe(work_.maps[matrix], CU_TENSOR_MAP_L2_PROMOTION_L2_256B) &&
+           (Weights::kScaleWindow == 0 || scales.describe(work_.scale_maps[matrix], CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
   }
 
   // Launches the columns that are still to do.

@@ -68,7 +68,7 @@ CUTE_DEVICE int load_tile(const Work& work, const Tile& tile, Ring<Weights>& rin
   const int steps = work.gemms[tile.is_down].steps;
   RowLoader<Weights> rows(work, tile);
   typename Weights::ScaleLoader scales(work, tile);
-  const Hint hint = tile.is_alone && !(work.flags & (tile.is_down ? 8 : 32)) ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+  const Hint hint = tile.is_alone && Weights::kEvictsFirst ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
   constexpr int kStride = Weights::kStepsPerStage;
 
   int next_tile = 0;

@@ -26,7 +26,6 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   const uint16_t* row = static_cast<const uint16_t*>(call.hidden) + token * layer.hidden;
   stamp(0);
   RowStream<Decoder, false> stream(layer, cut, layer.hidden);
-  if (call.schedule.flags & 256) *(volatile unsigned*)&stamps[6] = touch(layer) ^ touch(call);
   stream.make_ring(false);
 
   // The blocks are shared out among the slots that are not skipped. While it waits, lane n plans for n + 1 of them.
@@ -87,7 +86,6 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   RowStream<Decoder, true> stream(layer, cut, layer.intermediate);
   const int output = pairs.first + stream.thread();
 
-  if (call.schedule.flags & 256) *(volatile unsigned*)&stamps[6] = touch(layer) ^ touch(call);
   float2 bias{};
   for (int first = 0; first < terms; first += cut.runs) {
     const SlotEntry entry(call, token, first_column + min(first + lane, terms - 1));
@@ -133,14 +131,14 @@ class VectorCall {
         activated_(arena.take<uint16_t>(int64_t(call.tokens) * per_token_ * layer.intermediate)) {}
 
   void start(Launcher& launch) const {
-    const Cut up = RowStream<Decoder, false>::cut_for(layer_.matrices[0], layer_.hidden, 2, kGateUpBytes);
+    const Cut up = RowStream<Decoder, false>::cut_for(layer_.matrices[0], layer_.hidden, 2, kGateUpBytes, call_.schedule.flags >> 8);
     const int up_blocks = max(layer_.processors / call_.tokens, per_token_ * blocks(layer_.intermediate, up.most_pairs()));
     launch(vector_gate_up<Decoder>, dim3(up_blocks, call_.tokens), up.threads(), kGateUpBytes, layer_, call_, up, activated_);
 
     using Down = RowStream<Decoder, true>;
     const int terms = call_.combine ? per_token_ : 1, out_rows = call_.tokens * per_token_ / terms;
     const int passes = blocks(terms, kMostPieces / Down::pieces(layer_.intermediate));
-    const Cut down = Down::cut_for(layer_.matrices[2], layer_.intermediate, blocks(terms, passes), kDownBytes);
+    const Cut down = Down::cut_for(layer_.matrices[2], layer_.intermediate, blocks(terms, passes), kDownBytes, call_.schedule.flags >> 8);
     const int down_blocks = max(layer_.processors / out_rows, blocks(layer_.hidden / 2, down.most_pairs()));
     launch(vector_down<Decoder>, dim3(down_blocks, out_rows), down.threads(), kDownBytes, layer_, call_, down, activated_, terms);
   }

@@ -9,6 +9,7 @@ namespace moe {
 // Their sums are always swapped, since only wgmma's left operand can come from registers.
 struct NibbleWeights {
   static constexpr int kStep = kGroup, kStepBytes = kStep / 2;
+  static constexpr bool kEvictsFirst = false;  // measured: up to 19% slower if they do
 
   struct Staging {};
 };

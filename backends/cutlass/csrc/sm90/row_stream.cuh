@@ -21,8 +21,9 @@ struct Pairs {
 
 // A block is `teams` teams, whose warps lie side by side along a row. In a turn, each team takes a pair from one stage.
 // A stage is `runs` runs, each of consecutive rows of one matrix, and after those their scales.
+// Starting a copy takes a warp about 80 ns, so a crew of warps shares a stage's runs, and the crews take turns.
 struct Cut {
-  int warps_per_team, teams, runs, stages;
+  int warps_per_team, teams, runs, stages, warps_per_crew, crews, all_crews;
   int row_bytes, scale_bytes, run_bytes, stage_bytes;
 
   CUTE_HOST_DEVICE int warps() const { return warps_per_team * teams; }
@@ -51,14 +52,6 @@ CUTE_DEVICE void dump(const Call& call, int kernel) {
   }
 }
 
-template <class T>
-CUTE_DEVICE unsigned touch(const T& parameter) {
-  unsigned all = 0;
-  CUTE_UNROLL
-  for (int i = 0; i < sizeof(T) / 4; i += 8) all ^= reinterpret_cast<const unsigned*>(&parameter)[i];
-  return all;
-}
-
 // With kDown, a pair is two neighbouring rows, and a run is a slot's. Otherwise it is a row of gate and the same one
 // of up, which are the two runs.
 template <class Decoder, bool kDown>
@@ -71,13 +64,14 @@ class RowStream {
  public:
   static CUTE_HOST_DEVICE int pieces(int width) { return blocks(width, kPieceValues); }
 
-  static Cut cut_for(const Matrices& like, int width, int runs, int shared_bytes) {
+  static Cut cut_for(const Matrices& like, int width, int runs, int shared_bytes, int most_crews) {
     const int warps_per_team = blocks(pieces(width) * (kDown ? runs : 1), 8), teams = kStreamWarps / warps_per_team;
     const int row_bytes = width / kChunkValues * 16;
     const int scale_bytes = kRowScales ? blocks(blocks(width, 1 << like.scale_shift) * like.scale_input_bytes, 16) * 16 : 0;
     const int run_bytes = kPitch * teams * (row_bytes + scale_bytes), stage_bytes = runs * run_bytes;
     const int stages = min(kMostStreamStages, (shared_bytes - int(sizeof(StreamShared))) / stage_bytes);
-    return {warps_per_team, teams, runs, stages, row_bytes, scale_bytes, run_bytes, stage_bytes};
+    const int warps_per_crew = min(runs, warps_per_team * teams), crews = min(warps_per_team * teams / warps_per_crew, most_crews);
+    return {warps_per_team, teams, runs, stages, warps_per_crew, crews, warps_per_team * teams / warps_per_crew, row_bytes, scale_bytes, run_bytes, stage_bytes};
   }
 
   static CUTE_DEVICE unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
@@ -94,7 +88,9 @@ class RowStream {
       keep(weights_at_[chunk]);
     }
     scale_at_ = first_byte + kPitch * cut.teams * cut.row_bytes + first_row * cut.scale_bytes + scale_byte(matrices(0), column(0));
-    keep(scale_at_);
+    const int warp = uniform(thread() / 32);
+    crew_ = warp / cut.warps_per_crew, filled_run_ = warp % cut.warps_per_crew + threadIdx.x % 32 * cut.warps_per_crew;
+    keep(scale_at_, crew_, filled_run_);
   }
 
   // Of this thread's piece.
@@ -106,7 +102,7 @@ class RowStream {
       for (const void* barrier : {(const void*)&shared().full[stage], (const void*)&shared().empty[stage]}) {
         if (again) cutlass::arch::ClusterBarrier::invalidate(static_cast<const uint64_t*>(barrier));
       }
-      shared().full[stage].init(1), shared().empty[stage].init(cut_.warps());
+      shared().full[stage].init(cut_.warps_per_crew), shared().empty[stage].init(cut_.warps());
       cutlass::arch::fence_barrier_init();
     }
     __syncthreads();
@@ -114,21 +110,21 @@ class RowStream {
 
   // Starts the first copies. Lane n gives the expert of run n, or -1 for none.
   CUTE_DEVICE void start(int expert, Pairs pairs) {
-    expert_ = expert, pairs_ = pairs;
+    const int own_expert = __shfl_sync(kWholeWarp, expert, run_), filled = __shfl_sync(kWholeWarp, expert, filled_run_);
+    is_live_ = own_expert >= 0, filled_expert_ = filled_run_ < cut_.runs ? filled : -1, pairs_ = pairs;
     if constexpr (kBlockScales) {
-      const int own_expert = max(__shfl_sync(kWholeWarp, expert, run_), 0);
       for (int which = 0; which < 2 / kPitch; ++which) {
         const Matrices& of = matrices(which);
-        block_scales_[which] = of.scales + own_expert * of.scale_expert_bytes + scale_byte(of, column(0));
+        block_scales_[which] = of.scales + max(own_expert, 0) * of.scale_expert_bytes + scale_byte(of, column(0));
         for (int pair : {pairs.first, pairs.end - 1}) {
           if (pairs.first < pairs.end) asm volatile("prefetch.global.L1 [%0];" ::"l"(block_scale(which, pair)));
         }
       }
     }
-    if (thread() >= 32) return;
+    if (crew_ >= cut_.crews) return;
     CUTE_NO_UNROLL
-    for (int stage = 0, pair = pairs.first; stage < cut_.stages && pair < pairs.end; ++stage, pair += cut_.teams) {
-      fill(stage, pair);
+    for (int stage = crew_; stage < cut_.stages && pairs.first + stage * cut_.teams < pairs.end; stage += cut_.crews) {
+      fill(stage, pairs.first + stage * cut_.teams);
     }
   }
 
@@ -143,14 +139,14 @@ class RowStream {
   // Sets the block's sums to the products times `weight`, or adds those. `at_turn` is told the pairs that are left.
   template <class Function>
   CUTE_DEVICE void multiply(float weight, bool adds, Function at_turn) {
-    const bool is_live = __shfl_sync(kWholeWarp, expert_, run_) >= 0, is_odd = threadIdx.x / 4 % 2;
+    const bool is_odd = threadIdx.x / 4 % 2;
     CUTE_UNROLL
     for (int i = 0; i < kChunks * kChunkPairs; ++i) inputs_[i] = columns_[i / kChunkPairs] < width_ ? inputs_[i] : 0;
-    Decoder::reorder(inputs_);
+    weight *= Decoder::adapt(inputs_);
 
-    const int warp = __shfl_sync(kWholeWarp, thread() / 32, 0), team = uniform(threadIdx.y);
-    float* kept = &shared().sums[warp][is_odd];
-    int turns_to_fill = warp;  // the warps take turns at that
+    const int team = uniform(threadIdx.y);
+    float* kept = &shared().sums[thread() / 32][is_odd];
+    int turns_to_fill = crew_ < cut_.all_crews ? crew_ : INT_MAX;
     CUTE_NO_UNROLL
     for (int first = pairs_.first, stage = 0, phase = 0; first + team < pairs_.end; first += cut_.teams) {
       shared().full[stage].wait(phase);
@@ -161,24 +157,24 @@ class RowStream {
       if constexpr (kBlockScales) {
         for (int which : {0, 1}) scales[which] *= __ldg(block_scale(which / kPitch, first + team));
       }
-      add_products(shared().stages + stage * cut_.stage_bytes, products);
+      const int ahead = first + cut_.stages * cut_.teams;
+      add_products(shared().stages + stage * cut_.stage_bytes, products, [&] {
+        __syncwarp();
+        if (ahead < pairs_.end && threadIdx.x % 32 == 0) shared().empty[stage].arrive();
+      });
 
       // Even quads end up with the first row's sum, and odd ones with the second's. Lanes 0 and 4 keep them.
-      const float upper = is_live ? scales[0] * (is_odd ? products[1] : products[0]) : 0.f;
-      const float lower = is_live ? scales[1] * (is_odd ? products[3] : products[2]) : 0.f;
+      const float upper = is_live_ ? scales[0] * (is_odd ? products[1] : products[0]) : 0.f;
+      const float lower = is_live_ ? scales[1] * (is_odd ? products[3] : products[2]) : 0.f;
       float sum = (is_odd ? lower : upper) + __shfl_xor_sync(kWholeWarp, is_odd ? upper : lower, 4);
       for (int distance : {9, 18}) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
       if ((threadIdx.x & 27) == 0) *kept = adds ? *kept + sum : sum;
       kept += 2 * cut_.warps();
 
-      if (const int ahead = first + cut_.stages * cut_.teams; ahead < pairs_.end) {
-        asm volatile("" ::: "memory");
-        if (threadIdx.x % 32 == 0) shared().empty[stage].arrive();
-        if (turns_to_fill-- == 0) {
-          shared().empty[stage].wait(phase);
-          fill(stage, ahead);
-          turns_to_fill = cut_.warps() - 1;
-        }
+      if (ahead < pairs_.end && turns_to_fill-- == 0) {
+        shared().empty[stage].wait(phase);
+        fill(stage, ahead);
+        turns_to_fill = cut_.all_crews - 1;
       }
       if (++stage == cut_.stages) stage = 0, phase ^= 1;
     }
@@ -211,10 +207,10 @@ class RowStream {
   // By a whole warp, with a run to a lane.
   CUTE_DEVICE void fill(int stage, int first_pair) const {
     const int lane = threadIdx.x % 32, rows = kPitch * min(cut_.teams, pairs_.end - first_pair);
-    const int runs = __popc(__ballot_sync(kWholeWarp, expert_ >= 0));
+    const int runs = __popc(__ballot_sync(kWholeWarp, filled_expert_ >= 0));
     auto& full = shared().full[stage];
     if (lane == 0) full.arrive_and_expect_tx(runs * rows * (cut_.row_bytes + cut_.scale_bytes));
-    if (expert_ >= 0) {
+    if (filled_expert_ >= 0) {
       auto copy = [&](const uint8_t* from, unsigned pitch, uint8_t* to, int bytes) {
         const int together = pitch == bytes ? rows : 1;
         CUTE_NO_UNROLL
@@ -223,11 +219,11 @@ class RowStream {
                                          to + row * bytes, together * bytes);
         }
       };
-      const Matrices& of = matrices(lane % 2);
-      uint8_t* to = shared().stages + stage * cut_.stage_bytes + lane * cut_.run_bytes;
-      copy(of.data + expert_ * of.expert_bytes, of.row_bytes, to, cut_.row_bytes);
+      const Matrices& of = matrices(filled_run_);
+      uint8_t* to = shared().stages + stage * cut_.stage_bytes + filled_run_ * cut_.run_bytes;
+      copy(of.data + unsigned(filled_expert_) * of.expert_bytes, of.row_bytes, to, cut_.row_bytes);
       if (kRowScales) {
-        copy(of.scales + expert_ * of.scale_expert_bytes, of.scale_output_bytes, to + kPitch * cut_.teams * cut_.row_bytes,
+        copy(of.scales + unsigned(filled_expert_) * of.scale_expert_bytes, of.scale_output_bytes, to + kPitch * cut_.teams * cut_.row_bytes,
              cut_.scale_bytes);
       }
     }
@@ -235,7 +231,8 @@ class RowStream {
   }
 
   // Row q of the left operand and column q of the right one both lie in quad q, so its sums are on the diagonal.
-  CUTE_DEVICE void add_products(const uint8_t* stage, float (&sums)[4]) const {
+  template <class Function>
+  CUTE_DEVICE void add_products(const uint8_t* stage, float (&sums)[4], Function once_read) const {
     uint32_t words[2][kChunks][4];
     auto load = [&](int which) {
       for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -249,22 +246,27 @@ class RowStream {
       }
     };
     const Decoder decoders[] = {load(0), load(1)};
+    once_read();
     auto decoded = [&](int which, int n) {
       return decoders[which](words[which][n / kChunkPairs], n / Decoder::kPairsPerWord % 4, n % Decoder::kPairsPerWord);
     };
-    using Mma = std::conditional_t<Decoder::kType == Number::bf16, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+    using Mma = std::conditional_t<Decoder::kMultiplied == Number::bf16, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                                    cute::SM80_16x8x16_F32F16F16F32_TN>;
+    float others[4] = {};  // two chains are half as long
     CUTE_UNROLL
     for (int i = 0; i < kChunks * kChunkPairs; i += 2) {
-      Mma::fma(sums[0], sums[1], sums[2], sums[3], decoded(0, i), decoded(1, i), decoded(0, i + 1), decoded(1, i + 1),
-               inputs_[i], inputs_[i + 1], sums[0], sums[1], sums[2], sums[3]);
+      float* to = i % 4 ? others : sums;
+      Mma::fma(to[0], to[1], to[2], to[3], decoded(0, i), decoded(1, i), decoded(0, i + 1), decoded(1, i + 1), inputs_[i],
+               inputs_[i + 1], to[0], to[1], to[2], to[3]);
     }
+    for (int i = 0; i < 4; ++i) sums[i] += others[i];
   }
 
   const Layer& layer_;
   const Cut& cut_;
   const int width_;
-  int run_, columns_[kChunks], expert_;
+  int run_, columns_[kChunks], crew_, filled_run_, filled_expert_;
+  bool is_live_;
   unsigned weights_at_[kChunks], scale_at_;  // in a stage
   const uint8_t* block_scales_[2];
   Pairs pairs_;

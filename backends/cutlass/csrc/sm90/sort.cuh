@@ -102,7 +102,7 @@ template <class Inputs>
 __global__ void __launch_bounds__(kInputThreads)
     sort_and_convert(const Layer layer, const Call call, const Order order, const Conversion hidden, int sorters) {
   cudaGridDependencySynchronize();
-  if (call.schedule.flags & 1) cudaTriggerProgrammaticLaunchCompletion();
+  cudaTriggerProgrammaticLaunchCompletion();
   if (blockIdx.x < sorters) {
     sort(layer, call, order, sorters);
   } else {

@@ -14,6 +14,7 @@ struct alignas(128) Staging {
 struct SharedWeights {
   using Staging = moe::Staging;
   static constexpr int kStepBytes = kPanelWidth, kStepsPerStage = 1, kMostRows = kRows, kScaleWindow = 0;
+  static constexpr bool kEvictsFirst = true;
 };
 
 // Stores the activated values as e4m3. A tile's row is one scale group; past the edge it holds activate(0) = 0.

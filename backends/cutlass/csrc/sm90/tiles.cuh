@@ -32,7 +32,6 @@ struct Work {
   int* warps_done;  // with each expert's gate and up tiles, then with all; null unless down's are in the same launch
   int tile_rows, stages, stage_bytes;
   Number type;
-  int flags;
 };
 
 struct Tile {
