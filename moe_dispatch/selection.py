@@ -148,7 +148,7 @@ def _not_at_hand(backend: Backend, target: Target, may_compile: bool) -> str:
     """Why a backend that could run the problem can't do so now; empty if it can."""
     if target.described or backend.is_compiled(target):
         return ""
-    commands = f"run `moe-dispatch build --arch {target.architecture}`, or use weights.quantize(...).prepare()"
+    commands = f"run `moe-dispatch build --arch {target.architecture}`, or call .prepare() on weights in this format"
     return backend.missing_tools(target) or ("" if may_compile else f"is not built: {commands}")
 
 

@@ -56,7 +56,7 @@ class NativeLayer(ctypes.Structure):
 
 
 class Schedule(ctypes.Structure):
-    _fields_ = _fields(c_int, "matrix_vector tile_rows slabs flags")
+    _fields_ = _fields(c_int, "matrix_vector tile_rows slabs")
 
 
 class NativeCall(ctypes.Structure):

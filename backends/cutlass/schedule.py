@@ -6,29 +6,53 @@ from typing import NamedTuple
 from moe_dispatch.backend import Problem
 
 MOST_VECTOR_SLOTS = 32
-WIDEST_VECTOR = {"w16a16": 8192, "fp8": 16384, "w4a16": 16384}  # that a block keeps in registers
-# Up to so many rows for the average expert, tiles have at most so many.
-SHORT_TILES = {"w16a16": ((10, 32), (24, 64)), "fp8": ((10, 32), (24, 64)), "w4a8": ((36, 64),), "w4a16": ((32, 32),)}
+MOST_REPEATED_BYTES = 24 << 20  # reading more a second time takes longer than sorting
 WHOLE_BYTES = 128 << 20  # of the down projection's rows; more are made and summed half at a time
+MOST_TILE_ROWS = 128
+
+
+class Kind(NamedTuple):
+    weight_bytes: float
+    widest_vector: int  # the inputs that a block of the matrix-vector kernels holds
+    short_tiles: dict[int, int]  # up to so many rows for the average expert, tiles have at most so many
+
+
+KINDS = {
+    "w16a16": Kind(2, 8192, {10: 32, 24: 64}),
+    "fp8": Kind(1, 16384, {}),
+    "w4a8": Kind(0.5, 0, {36: 64}),
+    "w4a16": Kind(0.5, 16384, {32: 32}),
+}
 
 
 class Schedule(NamedTuple):
     """The fields of the struct in csrc/sm90/arguments.cuh."""
 
     matrix_vector: bool
-    tile_rows: int
-    slabs: int
-    flags: int = 0
+    tile_rows: int = 0
+    slabs: int = 1
+
+    def __str__(self) -> str:
+        if self.matrix_vector:
+            return "matrix-vector, with no sort"
+        in_slabs = f", down in {self.slabs} slabs" if self.slabs > 1 else ""
+        return f"grouped, in tiles of up to {self.tile_rows} rows{in_slabs}"
 
 
 @functools.lru_cache(maxsize=4096)
-def of(problem: Problem, kind: str) -> Schedule:
-    slots, rows = problem.tokens * problem.slots_per_token, problem.rows_per_expert
-    is_tiny = 0 < slots <= min(MOST_VECTOR_SLOTS, max(problem.slots_per_token, problem.experts // 2))
-    if is_tiny and max(problem.hidden, problem.intermediate) <= WIDEST_VECTOR.get(kind, 0):
-        return Schedule(True, 0, 0, 0x205)
-    return Schedule(
-        matrix_vector=False,
-        tile_rows=next((tile for most, tile in SHORT_TILES[kind] if rows <= most), 128),
-        slabs=1 if 2 * slots * problem.hidden <= WHOLE_BYTES else 2,
-    )
+def of(problem: Problem, library: str) -> Schedule:
+    kind, slots = KINDS[library], problem.tokens * problem.slots_per_token
+    fits = 0 < slots <= MOST_VECTOR_SLOTS and max(problem.hidden, problem.intermediate) <= kind.widest_vector
+    expert_bytes = 3 * problem.hidden * problem.intermediate * kind.weight_bytes
+    if fits and _repeats(problem) * expert_bytes <= MOST_REPEATED_BYTES:
+        return Schedule(matrix_vector=True)
+    short_enough = (rows for most, rows in kind.short_tiles.items() if problem.rows_per_expert <= most)
+    slabs = 1 if 2 * slots * problem.hidden <= WHOLE_BYTES else 2
+    return Schedule(matrix_vector=False, tile_rows=next(short_enough, MOST_TILE_ROWS), slabs=slabs)
+
+
+def _repeats(problem: Problem) -> float:
+    """The slots whose expert another token has too, if tokens choose at random."""
+    tokens, rows = problem.tokens, problem.rows_per_expert
+    chosen = 1 - (1 - min(rows / tokens, 1)) ** tokens
+    return problem.experts * (rows - chosen) + problem.shared * (tokens - 1)

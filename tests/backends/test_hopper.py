@@ -92,7 +92,7 @@ def at_every_tile_height(kind, case):
         places = torch.arange(experts << doublings, device=DEVICE)
         diluted = case.but(options=case.options | {"expert_map": places.where(places < experts, -1)})
         found.setdefault(schedule_of(kind, diluted), diluted)
-    assert len({cut.tile_rows for cut in found}) > 1
+    assert {cut.tile_rows for cut in found} >= set(schedule.KINDS[kind.library].short_tiles.values())
     return list(found.values())
 
 

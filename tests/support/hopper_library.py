@@ -40,7 +40,8 @@ def run(kind, layer, call):
     def rounded(rows, static):
         if kind == "w4a8" and static:
             return Format("e4m3", (None, None)).round(rows, at(static, torch.float32, 1))
-        return ROUNDINGS[kind].round(rows) if kind in ROUNDINGS else rows.to(dtype).float()
+        quantizes = kind in ROUNDINGS and not call.schedule.matrix_vector
+        return ROUNDINGS[kind].round(rows) if quantizes else rows.to(dtype).float()
 
     def project(rows, matrices, expert, outputs):
         bias = at(matrices.bias + 4 * expert * outputs, torch.float32, outputs) if matrices.bias else 0
@@ -96,27 +97,24 @@ def weights_of(kind, dtype, matrices, expert, outputs, inputs):
         )
     first = matrices.scales + expert * matrices.scale_expert_bytes
     strides = (matrices.scale_output_bytes, scale_type.itemsize if kind == "w4a16" else matrices.scale_input_bytes)
-    check_scales(kind, matrices, first, outputs)
+    check_scales(kind, matrices, first)
     scales = at(first, scale_type, *format._grid_of(outputs, inputs), byte_strides=strides)
     whole = at(matrices.global_scales + 4 * expert, torch.float32, 1) if matrices.global_scales else 1
     values = format._decode(at(start, storage, outputs, items, byte_strides=(matrices.row_bytes, 1)), scales)
     return (values.to(dtype).float() if kind == "w4a16" else values) * whole
 
 
-def check_scales(kind, matrices, first, outputs):
+def check_scales(kind, matrices, first):
     scale_type = TYPES[matrices.scale_type]
     if kind == "fp8":
         assert scale_type == torch.float32
     elif kind == "w4a8":  # a group's are copied 16 bytes at a time
         assert first % 16 == matrices.scale_input_bytes % 16 == 0
         assert matrices.scale_output_bytes == scale_type.itemsize
-    else:  # a row's scales of 128 inputs must lie in two aligned words
+    else:  # TMA copies them, and the kernels read nvfp4's in pairs
         assert scale_type in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu)
-        read_at_once = 1 if scale_type == torch.float8_e8m0fnu else 2
-        assert matrices.scale_input_bytes <= read_at_once and matrices.scale_expert_bytes % 4 == 0
-        step_bytes = (128 >> matrices.scale_shift) * read_at_once
-        for offset in {(first + row * matrices.scale_output_bytes) % 4 for row in range(outputs)}:
-            assert offset % read_at_once == 0 and offset + step_bytes <= 8
+        assert matrices.scale_input_bytes == (1 if scale_type == torch.float8_e8m0fnu else 2)
+        assert first % 16 == matrices.scale_output_bytes % 16 == 0 < matrices.scale_output_bytes
 
 
 def activate(form, gate, up):

@@ -48,7 +48,12 @@ struct Fp8Blocks : SharedWeights {
   }
 
   struct Multiplier {
-    CUTE_DEVICE Multiplier(const Work&, const Tile&, int) {}
+    int first_row;  // of an unswapped thread
+
+    CUTE_DEVICE Multiplier(const Work&, const Tile&, int warpgroup)
+        : first_row(Sums<false, kHalf>{{}, warpgroup}.row(0)) {
+      first_row = __shfl_sync(kWholeWarp, first_row, threadIdx.x);  // or ptxas works it out again between instructions
+    }
 
     // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
     template <class Sums>
@@ -69,7 +74,8 @@ struct Fp8Blocks : SharedWeights {
         float scales[Sums::kValues];  // few are distinct
         CUTE_UNROLL
         for (int i = 0; i < Sums::kValues; ++i) {
-          scales[i] = ring.scales().inputs[sums.row(i)] * ring.scales().weights[block];
+          scales[i] = ring.scales().inputs[Sums::kSwapped ? sums.row(i) : first_row + i / 2 % 2 * 8] *
+                      ring.scales().weights[block];
         }
         await(products);
         CUTE_UNROLL

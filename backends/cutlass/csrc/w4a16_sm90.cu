@@ -43,11 +43,13 @@ struct DecodedNibbles : NibbleWeights {
       first_ = is_down ? first_of_four(warpgroup) + is_swapped() : Inputs::source(own_pair(warpgroup), is_swapped());
       block_bit_ = is_down ? 2 : kHalf, which_bit_ = is_down ? 1 : Inputs::source(0, 1);
       step_bytes_ = scale_byte(like, kStep);
-      block_bytes_ = nibbles_at<kStepsPerStage>(block_bit_, 0), which_bytes_ = nibbles_at<kStepsPerStage>(which_bit_, 0);
+      block_bytes_ = nibbles_at<kStepsPerStage>(block_bit_, 0),
+      which_bytes_ = nibbles_at<kStepsPerStage>(which_bit_, 0);
       first_weights_ = nibbles_at<kStepsPerStage>(first_, threadIdx.x % 4);
       first_scale_ = first_ * kScaleWindow + scale_byte(like, threadIdx.x % 4 * 32);
       keep(first_weights_, first_scale_, block_bytes_, which_bytes_);
-      for (int block : {0, 1}) global_scales_[block] = global_scale_of(work.layer.matrices[is_down ? 2 : block], tile.expert);
+      for (int block : {0, 1})
+        global_scales_[block] = global_scale_of(work.layer.matrices[is_down ? 2 : block], tile.expert);
     }
 
     // The tensor cores multiply each word's weights while the next word is decoded.
@@ -65,7 +67,8 @@ struct DecodedNibbles : NibbleWeights {
           const int bits = row_bits(block, which);
           const unsigned own = first_weights_ ^ part * kStepBytes ^ block * block_bytes_ ^ which * which_bytes_;
           load_words(ring.weights() + own, words[block][which]);
-          return Decoder(*reinterpret_cast<const typename Decoder::Stored*>(scales + (first_scale_ ^ bits * kScaleWindow)));
+          return Decoder(
+              *reinterpret_cast<const typename Decoder::Stored*>(scales + (first_scale_ ^ bits * kScaleWindow)));
         };
         const Decoder decoders[2][2] = {{load(0, 0), load(0, 1)}, {load(1, 0), load(1, 1)}};
         CUTE_UNROLL

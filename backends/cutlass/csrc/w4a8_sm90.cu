@@ -25,16 +25,19 @@ CUTE_DEVICE void decode(uint32_t nibbles, uint32_t& first, uint32_t& second) {
   second = two * look_up(kMinus8ToMinus1 / 2, nibbles >> 16) + look_up(kZeroTo7, flipped >> 16);
 }
 
+template <int most_rows>
 struct Int4Groups : NibbleWeights {
   using Inputs = RowScaledInputs;
-  static constexpr int kStepsPerStage = 2, kMostRows = kRows, kMostStages = 4, kLoaderRegisters = 40, kScaleWindow = 0;
+  static constexpr int kGroups = 2, kStep = kGroups * kGroup, kStepBytes = kStep / 2, kStepsPerStage = 1;
+  static constexpr int kMostRows = most_rows, kMostStages = kMostRows == kRows ? 3 : 4, kScaleWindow = 0;
+  static constexpr int kLoaderRegisters = kMostRows == kRows ? 24 : 56;  // it spills, so that the widest sums don't
 
   struct alignas(16) Scales {
-    uint32_t weights[kStepsPerStage][2][kHalf];  // of which 16-bit scales fill half
-    float inputs[kRows];                         // in the last stage
+    uint32_t weights[kGroups][2][kHalf];  // of which 16-bit scales fill half
+    float inputs[kRows];                  // in the last stage
   };
 
-  // The weights' scales lie as [experts, groups, outputs]. Each warp copies those of one step and half.
+  // The weights' scales lie as [experts, groups, outputs]. Each warp copies those of one group and half.
   class ScaleLoader {
    public:
     CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile) {
@@ -49,10 +52,11 @@ struct Int4Groups : NibbleWeights {
     }
 
     CUTE_DEVICE void copy_next(const Work& work, const Tile& tile, const Ring<Int4Groups>& ring, int step) const {
-      const int steps = work.gemms[tile.is_down].steps, own_step = step + threadIdx.x / 64;
-      if (step + kStepsPerStage >= steps) copy_async<float>(of_row_, &ring.scales().inputs[threadIdx.x]);
-      copy_async<uint4>(advanced(of_weights_, own_step * kStep >> shift_, group_bytes_),
-                        ring.scales().weights[0][0] + 4 * threadIdx.x, has_weights_ && own_step < steps);
+      const Gemm& gemm = work.gemms[tile.is_down];
+      const int input = step * kStep + threadIdx.x / 64 * kGroup;
+      if (step == gemm.steps - 1) copy_async<float>(of_row_, &ring.scales().inputs[threadIdx.x]);
+      copy_async<uint4>(advanced(of_weights_, input >> shift_, group_bytes_),
+                        ring.scales().weights[0][0] + 4 * threadIdx.x, has_weights_ && input < gemm.width);
     }
 
    private:
@@ -73,44 +77,44 @@ struct Int4Groups : NibbleWeights {
     CUTE_DEVICE Multiplier(const Work& work, const Tile& tile, int warpgroup)
         : type_(Number(uniform(int(work.layer.matrices[tile.matrix(0)].scale_type)))) {
       const int quad = threadIdx.x % kWarpgroup / 4;
-      own_bytes_ = nibbles_at<kStepsPerStage>(64 * warpgroup + quad / 4 * 8 + quad % 2 * 4 + (quad & 2), threadIdx.x % 4);
+      own_bytes_ = nibbles_at<kGroups>(64 * warpgroup + quad / 4 * 8 + quad % 2 * 4 + (quad & 2), threadIdx.x % 4);
       keep(own_bytes_);
     }
 
-    // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
+    // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero for every group.
     template <class Sums>
-    CUTE_DEVICE void add(const Ring<Int4Groups>& ring, int step, Sums& sums) const {
-      constexpr int kAhead = Sums::kWidth == kRows ? 1 : 4;  // of the second block's words, those decoded during the first block
-      const int part = unsigned(step) % kStepsPerStage;
-      const auto right = Operand<kStepsPerStage>(ring.inputs() + part * kPanelBytes).agreed();
+    CUTE_DEVICE void add(const Ring<Int4Groups>& ring, int, Sums& sums) const {
+      const auto right = Operand<kGroups>(ring.inputs()).agreed();
       float products[Sums::kValues];
-      auto add_products = [&](int block) {
-        const float2 scales = scales_of(ring.scales().weights[part][block]);
+      auto add_products = [&](int turn) {
+        const float2 scales = scales_of(ring.scales().weights[turn / 2][turn % 2]);
         await(products);
         CUTE_UNROLL
-        for (int i = 0; i < Sums::kValues; ++i) sums.values[block][i] += (i / 2 % 2 ? scales.y : scales.x) * products[i];
+        for (int i = 0; i < Sums::kValues; ++i)
+          sums.values[turn % 2][i] += (i / 2 % 2 ? scales.y : scales.x) * products[i];
       };
 
       CUTE_UNROLL
-      for (int block = 0; block < 2; ++block) {
+      for (int turn = 0; turn < 2 * kGroups; ++turn) {
+        const int group = turn / 2, block = turn % 2;
         uint32_t words[2][4], left[4][4];
         for (int which : {0, 1}) {
-          const unsigned own = own_bytes_ ^ nibbles_at<kStepsPerStage>(which, 4 * part);
+          const unsigned own = own_bytes_ ^ nibbles_at<kGroups>(which, 4 * group);
           load_words(ring.weights() + block * kHalf * kPanelWidth + own, words[which]);
         }
         CUTE_UNROLL
         for (int k = 0; k < 4; ++k) {
           for (int which : {0, 1}) decode(words[which][k], left[k][which], left[k][2 + which]);
           pin(left[k]);
-          if (block == 1 && k == kAhead - 1) add_products(0);
         }
+        if (turn > 0) add_products(turn - 1);
         pin(products);
         cute::warpgroup_arrive();
         CUTE_UNROLL
-        for (int k = 0; k < 4; ++k) Wgmma<E4m3, Sums::kWidth>::start(left[k], right[k], products, k > 0);
+        for (int k = 0; k < 4; ++k) Wgmma<E4m3, Sums::kWidth>::start(left[k], right[4 * group + k], products, k > 0);
         cute::warpgroup_commit_batch();
       }
-      add_products(1);
+      add_products(2 * kGroups - 1);
     }
 
     template <class Sums>
@@ -143,9 +147,10 @@ struct Int4Groups : NibbleWeights {
       CUTE_UNROLL
       for (int block = 0; block < 2; ++block) {
         const int rows = tile.first_output(block) + first() < gemm.outputs ? tile.rows : 0;
-        for_each_row(sums, rows, down_rows(gemm, tile) + block * kHalf + first(), gemm.out_width, [&](uint16_t* at, int i) {
-          *reinterpret_cast<uint32_t*>(at) = pack(work.type, sums.values[block][i], sums.values[block][i + 2]);
-        });
+        for_each_row(
+            sums, rows, down_rows(gemm, tile) + block * kHalf + first(), gemm.out_width, [&](uint16_t* at, int i) {
+              *reinterpret_cast<uint32_t*>(at) = pack(work.type, sums.values[block][i], sums.values[block][i + 2]);
+            });
       }
     }
 
@@ -166,7 +171,8 @@ struct Int4Groups : NibbleWeights {
 };
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  run_as<GroupedCall<Int4Groups>>(layer, call, arena, launch);
+  if (call.schedule.tile_rows < kRows) return run_as<GroupedCall<Int4Groups<kRows / 2>>>(layer, call, arena, launch);
+  run_as<GroupedCall<Int4Groups<kRows>>>(layer, call, arena, launch);
 }
 
 }  // namespace moe

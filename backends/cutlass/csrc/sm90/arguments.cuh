@@ -37,7 +37,6 @@ struct Schedule {
   int matrix_vector;  // every slot reads its own weights, and nothing is sorted
   int tile_rows;      // the most; shorter tiles leave room for more steps in flight
   int slabs;          // the down projection and the sum over slots take turns, on this many ranges of columns
-  int flags;
 };
 
 // A slot is one use of an expert by a token. Each token has its k routed slots, then one per shared expert.

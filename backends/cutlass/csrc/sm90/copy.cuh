@@ -10,12 +10,16 @@ template <class T>
 CUTE_DEVICE void copy_async(const void* from, void* to, bool wanted = true) {
   const uint32_t target = __cvta_generic_to_shared(to), bytes = wanted ? sizeof(T) : 0;
   if constexpr (sizeof(T) == 4) {
-    asm volatile("{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 4, zeros; }" ::
-                     "r"(target), "l"(from), "r"(bytes));
+    asm volatile(
+        "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.ca.shared.global.L2::128B [%0], [%1], 4, zeros; }" ::
+            "r"(target),
+        "l"(from), "r"(bytes));
   } else {
     static_assert(sizeof(T) == 16);
-    asm volatile("{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::
-                     "r"(target), "l"(from), "r"(bytes));
+    asm volatile(
+        "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::
+            "r"(target),
+        "l"(from), "r"(bytes));
   }
 }
 

@@ -1,5 +1,5 @@
-// Weights as 16-bit floats, in registers. A decoder turns each of four words into kPairsPerWord pairs of kMultiplied, which
-// are kGain times too small.
+// Weights as 16-bit floats, in registers. A decoder turns each of four words into kPairsPerWord pairs of kMultiplied,
+// which are kGain times too small.
 #pragma once
 
 #include "basics.cuh"
@@ -58,8 +58,9 @@ struct E4m3Decoder : PlainDecoder<kType> {
 
 // Made from the stored scale of 32 weights, which come out times it. Pair p of a word is nibbles p and p + 4.
 //
-// Masked into a bf16's low bits, a nibble reads as a tiny number, subnormals included. One multiplication both lifts and
-// scales it, and rounds once. It leaves the weights kGain times too small, so that scales up to 2^23 don't overflow.
+// Masked into a bf16's low bits, a nibble reads as a tiny number, subnormals included. One multiplication both lifts
+// and scales it, and rounds once. It leaves the weights kGain times too small, so that scales up to 2^23 don't
+// overflow.
 struct NibbleDecoder : PlainDecoder<Number::bf16> {
   static constexpr int kPairsPerWord = 4, kRowsPerScale = 1;
 
@@ -69,7 +70,8 @@ struct NibbleDecoder : PlainDecoder<Number::bf16> {
     for (int first = 0; first < kCount; first += 4) {
       const uint32_t stored[] = {pairs[first], pairs[first + 1], pairs[first + 2], pairs[first + 3]};
       CUTE_UNROLL
-      for (int p = 0; p < 4; ++p) pairs[first + p] = __byte_perm(stored[p / 2], stored[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
+      for (int p = 0; p < 4; ++p)
+        pairs[first + p] = __byte_perm(stored[p / 2], stored[p / 2 + 2], p % 2 ? 0x7632 : 0x5410);
     }
     return 1.f;
   }

@@ -98,7 +98,8 @@ struct GroupScaledInputs {
     CUTE_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint4 half = halves[i / 2];
-      const float2 first = unpack(job.type, i % 2 ? half.z : half.x), second = unpack(job.type, i % 2 ? half.w : half.y);
+      const float2 first = unpack(job.type, i % 2 ? half.z : half.x),
+                   second = unpack(job.type, i % 2 ? half.w : half.y);
       fours[i] = {first.x, first.y, second.x, second.y};
       largest = fmaxf(largest, largest_of(fours[i]));
     }
@@ -125,7 +126,8 @@ struct RowScaledInputs {
     if (threadIdx.x == 0) job.scales[row] = quantize.scale;
     uint32_t* to = reinterpret_cast<uint32_t*>(job.to) + int64_t(row) * words + lane % 8 * 4 + lane / 8;
 #pragma unroll 4
-    for (int word = threadIdx.x; word < words; word += kInputThreads) to[word - lane] = quantize(job.four(row, 4 * word));
+    for (int word = threadIdx.x; word < words; word += kInputThreads)
+      to[word - lane] = quantize(job.four(row, 4 * word));
   }
 
  private:

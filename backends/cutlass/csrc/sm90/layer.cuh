@@ -34,9 +34,9 @@ struct ByteRows {
     }();
     const cuuint32_t box[] = {box_width, kHalf, 1}, dense[] = {1, 1, 1};
     const auto swizzle = box_width == kPanelWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-    return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(start), sizes, strides, box,
-                            dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
-                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+    return encode &&
+           encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(start), sizes, strides, box, dense,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
   }
 };
 
@@ -102,7 +102,9 @@ class GroupedCall {
  private:
   using Inputs = typename Weights::Inputs;
 
-  static int row_bytes(int width) { return (Inputs::kConverted ? in_whole_groups(width) : width) * Inputs::kValueBytes; }
+  static int row_bytes(int width) {
+    return (Inputs::kConverted ? in_whole_groups(width) : width) * Inputs::kValueBytes;
+  }
 
   static int scales_per_row(int width) {
     return Inputs::kScaling == Scaling::by_group ? blocks(width, kGroup) : Inputs::kScaling == Scaling::by_row;
@@ -125,12 +127,17 @@ class GroupedCall {
     const Matrices& of = layer_.matrices[matrix];
     const cuuint64_t width = work_.gemms[matrix / 2].width, outputs = work_.gemms[matrix / 2].outputs;
     const cuuint64_t experts = expert_count(layer_), groups = blocks(width, 1 << of.scale_shift);
-    const ByteRows weights{of.data, {width * Weights::kStepBytes / Weights::kStep, outputs, experts},
-                           {of.row_bytes, cuuint64_t(of.expert_bytes)}, Shared<Weights>::kWeightRowBytes};
-    const ByteRows scales{of.scales, {groups * of.scale_input_bytes, outputs, experts},
-                          {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)}, Weights::kScaleWindow};
+    const ByteRows weights{of.data,
+                           {width * Weights::kStepBytes / Weights::kStep, outputs, experts},
+                           {of.row_bytes, cuuint64_t(of.expert_bytes)},
+                           Shared<Weights>::kWeightRowBytes};
+    const ByteRows scales{of.scales,
+                          {groups * of.scale_input_bytes, outputs, experts},
+                          {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)},
+                          Weights::kScaleWindow};
     return weights.describe(work_.maps[matrix], CU_TENSOR_MAP_L2_PROMOTION_L2_256B) &&
-           (Weights::kScaleWindow == 0 || scales.describe(work_.scale_maps[matrix], CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
+           (Weights::kScaleWindow == 0 ||
+            scales.describe(work_.scale_maps[matrix], CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
   }
 
   // Launches the columns that are still to do.

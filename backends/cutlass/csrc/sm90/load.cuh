@@ -39,11 +39,12 @@ class RowLoader {
   CUTE_DEVICE void copy_next(int rows, uint8_t* stage) {
     CUTE_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      if ((turn == kTurns / 4 || turn == kTurns / 2) && turn > 0 && turn * kAtOnce >= rows) break;
+      if (turn > 0 && (turn % 2 == 0 || kTurns == 2) && turn * kAtOnce >= rows) break;
       const uint8_t* from = advanced(from_, sources_[turn], row_bytes_);
       CUTE_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        const bool is_whole = Weights::Inputs::kConverted && panel < kPanels / Weights::kStepsPerStage;
+        const bool is_whole =
+            Weights::Inputs::kConverted && panel * kPanelWidth < kGroup * Weights::Inputs::kValueBytes;
         copy_async<uint4>(from + panel * kPanelWidth, stage + to_ + turn * kAtOnce * kStepBytes + panel * kPanelBytes,
                           turn * kAtOnce < rows_left_ && (is_whole || panel * kPanelWidth < bytes_left_));
       }
@@ -60,7 +61,9 @@ class RowLoader {
 };
 
 // Unlike atomicAdd, which the compiler shares out over a warp, it waits for its result only where that is used.
-CUTE_DEVICE int take_tile(const Work& work) { return atomicInc(reinterpret_cast<unsigned*>(work.tiles_taken), INT_MAX); }
+CUTE_DEVICE int take_tile(const Work& work) {
+  return atomicInc(reinterpret_cast<unsigned*>(work.tiles_taken), INT_MAX);
+}
 
 // Returns, in the first thread, the number of the block's next tile.
 template <class Weights>
@@ -80,7 +83,8 @@ CUTE_DEVICE int load_tile(const Work& work, const Tile& tile, Ring<Weights>& rin
     if (threadIdx.x == 0) {
       if (step == 0 || step + kStride >= steps) ring.tile() = tile;
       ring.full().arrive_and_expect_tx(Shared<Weights>::kWeightBytes + 2 * kHalf * Weights::kScaleWindow);
-      load_halves<Shared<Weights>::kWeightRowBytes>(work.maps, tile, step * Weights::kStepBytes, hint, ring.full(), ring.weights());
+      load_halves<Shared<Weights>::kWeightRowBytes>(work.maps, tile, step * Weights::kStepBytes, hint, ring.full(),
+                                                    ring.weights());
     }
     scales.copy_next(work, tile, ring, step);
     rows.copy_next(tile.rows, ring.inputs());

@@ -8,8 +8,24 @@
 
 namespace moe {
 
-// Two blocks of gate and up don't fit an SM, and one of each kind does.
-constexpr int kGateUpBytes = 121 * 1024, kDownBytes = 102 * 1024;
+// When gate and up began, and how long their weights take to arrive if no slot is skipped. Down holds its first copies
+// back until then, which would otherwise delay theirs. No result depends on it.
+struct Pace {
+  volatile unsigned* start;
+  int nanoseconds;
+
+  static CUTE_DEVICE unsigned now() {
+    unsigned time;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+    return time;
+  }
+
+  CUTE_DEVICE void wait(unsigned started, int live_slots, int slots) const {
+    constexpr int kLatency = 500;
+    const unsigned duration = max(nanoseconds / slots * live_slots - kLatency, 0);
+    while (now() - started < duration) __nanosleep(200);
+  }
+};
 
 // The block's share of so many pairs of weight rows.
 CUTE_DEVICE Pairs share_of(int pairs, int block, int block_count) {
@@ -20,11 +36,10 @@ CUTE_DEVICE Pairs share_of(int pairs, int block, int block_count) {
 // Writes some of the activated row of one of a token's slots.
 template <class Decoder>
 __global__ void __launch_bounds__(kStreamThreads, 2)
-    vector_gate_up(const __grid_constant__ Layer layer, const __grid_constant__ Call call, const __grid_constant__ Cut cut,
-                   uint16_t* activated) {
+    vector_gate_up(const __grid_constant__ Layer layer, const __grid_constant__ Call call,
+                   const __grid_constant__ Cut cut, uint16_t* activated, const Pace pace) {
   const int per_token = slots_per_token(layer, call), token = blockIdx.y, lane = threadIdx.x % 32;
   const uint16_t* row = static_cast<const uint16_t*>(call.hidden) + token * layer.hidden;
-  stamp(0);
   RowStream<Decoder, false> stream(layer, cut, layer.hidden);
   stream.make_ring(false);
 
@@ -36,7 +51,8 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   keep(rank, pairs.first, pairs.end);
 
   cudaGridDependencySynchronize();
-  stamp(1);
+  if (blockIdx.x + blockIdx.y + stream.thread() == 0) *pace.start = pace.now();
+  cudaTriggerProgrammaticLaunchCompletion();  // while every SM has room for just one block of down
   const SlotEntry entry(call, token, min(lane, per_token - 1));
   if (64 * stream.thread() < layer.hidden) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + 64 * stream.thread()));
   const Slot of_lane(layer, call, entry);
@@ -53,22 +69,15 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
     if (of.bias && output < pairs.end) halves[which][0] = of.bias[expert * layer.intermediate + output];
   }
   stream.load_inputs(row);
-  stamp(2);
   stream.start(lane < 2 ? expert : -1, pairs);
-  stamp(3);
-  stream.multiply(Decoder::kGain * __shfl_sync(kWholeWarp, of_lane.input_weight, column), false, [&](int pairs_left) {
-    if (pairs_left <= (call.schedule.flags & 255) * cut.teams) cudaTriggerProgrammaticLaunchCompletion();
-  });
+  stream.multiply(Decoder::kGain * __shfl_sync(kWholeWarp, of_lane.input_weight, column), false);
 
-  stamp(5);
   __syncthreads();
   if (output >= pairs.end) return;
   const float2 sums = stream.total();
-  stamp(6);
   halves[0][0] += gains[0] * sums.x, halves[1][0] += gains[1] * sums.y;
   activate(layer.activation, halves[0], halves[1]);
   activated[(token * per_token + column) * layer.intermediate + output] = pack(Decoder::kType, halves[0][0], 0.f);
-  dump(call, 0);
 }
 
 // Writes some of a row of `out`: the weighted sum of the projections of `terms` consecutive slots, whose rows count as
@@ -76,12 +85,11 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
 template <class Decoder>
 __global__ void __launch_bounds__(kStreamThreads, 2)
     vector_down(const __grid_constant__ Layer layer, const __grid_constant__ Call call, const __grid_constant__ Cut cut,
-                const uint16_t* activated, int terms) {
+                const uint16_t* activated, int terms, const Pace pace) {
   const Matrices& down = layer.matrices[2];
   const int per_token = slots_per_token(layer, call), token = blockIdx.y * terms / per_token;
   const int first_column = blockIdx.y * terms % per_token, lane = threadIdx.x % 32;
   const Pairs pairs = share_of(layer.hidden / 2, blockIdx.x, gridDim.x);
-  stamp(0);
   cudaTriggerProgrammaticLaunchCompletion();
   RowStream<Decoder, true> stream(layer, cut, layer.intermediate);
   const int output = pairs.first + stream.thread();
@@ -89,12 +97,13 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   float2 bias{};
   for (int first = 0; first < terms; first += cut.runs) {
     const SlotEntry entry(call, token, first_column + min(first + lane, terms - 1));
+    const unsigned started = *pace.start;
     stream.make_ring(first > 0);
     const Slot slot(layer, call, entry);
     const int expert = lane < min(cut.runs, terms - first) ? slot.expert : -1;
     const float global_scale = global_scale_of(down, max(expert, 0));
+    if (first == 0) pace.wait(started, __popc(__ballot_sync(kWholeWarp, lane < terms && slot.expert >= 0)), terms);
     stream.start(expert, pairs);
-    stamp(1);
     for (int run = 0; down.bias && run < cut.runs; ++run) {
       const int of_run = __shfl_sync(kWholeWarp, expert, run);
       const float weight = __shfl_sync(kWholeWarp, slot.output_weight, run);
@@ -105,20 +114,15 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
     const float weight = __shfl_sync(kWholeWarp, Decoder::kGain * global_scale * slot.output_weight, stream.run());
     const uint16_t* row = activated + (blockIdx.y * terms + min(first + stream.run(), terms - 1)) * layer.intermediate;
     cudaGridDependencySynchronize();
-    stamp(2);
     stream.load_inputs(row);
-    stamp(3);
-    stream.multiply(weight, first > 0, [](int) {});
+    stream.multiply(weight, first > 0);
   }
 
-  stamp(5);
   __syncthreads();
   if (output >= pairs.end) return;
   const float2 sums = stream.total();
-  stamp(6);
   static_cast<uint32_t*>(call.out)[blockIdx.y * layer.hidden / 2 + output] =
       pack(Decoder::kType, sums.x + bias.x, sums.y + bias.y);
-  dump(call, 1);
 }
 
 template <class Decoder>
@@ -128,26 +132,50 @@ class VectorCall {
       : layer_(layer),
         call_(call),
         per_token_(slots_per_token(layer, call)),
-        activated_(arena.take<uint16_t>(int64_t(call.tokens) * per_token_ * layer.intermediate)) {}
+        activated_(arena.take<uint16_t>(int64_t(call.tokens) * per_token_ * layer.intermediate)),
+        start_time_(arena.take<unsigned>(1)) {}
 
   void start(Launcher& launch) const {
-    const Cut up = RowStream<Decoder, false>::cut_for(layer_.matrices[0], layer_.hidden, 2, kGateUpBytes, call_.schedule.flags >> 8);
-    const int up_blocks = max(layer_.processors / call_.tokens, per_token_ * blocks(layer_.intermediate, up.most_pairs()));
-    launch(vector_gate_up<Decoder>, dim3(up_blocks, call_.tokens), up.threads(), kGateUpBytes, layer_, call_, up, activated_);
-
     using Down = RowStream<Decoder, true>;
-    const int terms = call_.combine ? per_token_ : 1, out_rows = call_.tokens * per_token_ / terms;
-    const int passes = blocks(terms, kMostPieces / Down::pieces(layer_.intermediate));
-    const Cut down = Down::cut_for(layer_.matrices[2], layer_.intermediate, blocks(terms, passes), kDownBytes, call_.schedule.flags >> 8);
-    const int down_blocks = max(layer_.processors / out_rows, blocks(layer_.hidden / 2, down.most_pairs()));
-    launch(vector_down<Decoder>, dim3(down_blocks, out_rows), down.threads(), kDownBytes, layer_, call_, down, activated_, terms);
+    const int terms = call_.combine ? per_token_ : 1, slots = call_.tokens * per_token_;
+    const Cut up = RowStream<Decoder, false>::cut_for(layer_, layer_.hidden, 2);
+    int passes = blocks(terms, kMostPieces / Down::pieces(layer_.intermediate));
+    Cut down;
+    do {
+      down = Down::cut_for(layer_, layer_.intermediate, blocks(terms, passes++));
+    } while (down.crews == 0);
+
+    const dim3 up_grid = grid(per_token_ * blocks(layer_.intermediate, up.most_pairs()), call_.tokens);
+    const dim3 down_grid = grid(blocks(layer_.hidden / 2, down.most_pairs()), slots / terms);
+    const double up_bytes = 2. * slots * layer_.intermediate * (up.row_bytes + up.scale_bytes);
+    const Pace pace{start_time_, int(up_bytes / peak_bytes_per_nanosecond())};
+    launch(vector_gate_up<Decoder>, up_grid, up.threads(), kStreamBytes, layer_, call_, up, activated_, pace);
+    launch(vector_down<Decoder>, down_grid, down.threads(), kStreamBytes, layer_, call_, down, activated_, terms, pace);
   }
 
  private:
+  // Whole rounds of the SMs, with at least so many blocks for each row.
+  dim3 grid(int least, int rows) const {
+    const int share = max(layer_.processors / rows, 1);
+    return dim3(blocks(least, share) * share, rows);
+  }
+
+  static double peak_bytes_per_nanosecond() {
+    static const double rate = [] {  // of the first card that asks
+      int device = 0, kilohertz = 0, bits = 0;
+      cudaGetDevice(&device);
+      cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, device);
+      cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, device);
+      return kilohertz && bits ? 2e-6 * kilohertz * bits / 8 : INFINITY;
+    }();
+    return rate;
+  }
+
   const Layer& layer_;
   const Call& call_;
   const int per_token_;
   uint16_t* const activated_;
+  unsigned* const start_time_;
 };
 
 // The kind of call that the schedule asks for.

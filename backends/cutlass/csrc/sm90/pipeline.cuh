@@ -36,7 +36,9 @@ struct Shared {
   cutlass::arch::ClusterBarrier empty[kMostStages];
   int next_tile[2];  // used in turn, so one barrier a tile is enough
 
-  static constexpr int stage_bytes(int tile_rows) { return kWeightBytes + tile_rows * kPanels * kPanelWidth; }
+  static CUTE_HOST_DEVICE constexpr int stage_bytes(int tile_rows) {
+    return kWeightBytes + tile_rows * kPanels * kPanelWidth;
+  }
 
   CUTE_DEVICE void initialize() {
     for (int stage = 0; stage < kMostStages; ++stage) {
@@ -53,7 +55,7 @@ class Ring {
  public:
   CUTE_DEVICE Ring(const Work& work, Shared<Weights>& shared) : work_(work), shared_(shared) {}
 
-  CUTE_DEVICE uint8_t* weights() const { return shared_.stages + stage_ * work_.stage_bytes; }
+  CUTE_DEVICE uint8_t* weights() const { return shared_.stages + stage_ * (kIsFixed ? kMostBytes : work_.stage_bytes); }
   CUTE_DEVICE uint8_t* inputs() const { return weights() + shared_.kWeightBytes; }
   CUTE_DEVICE auto& scales() const { return shared_.notes[stage_].scales; }
   CUTE_DEVICE Tile& tile() const { return shared_.notes[stage_].tile; }
@@ -82,11 +84,15 @@ class Ring {
   }
 
  private:
+  // Where the tallest tiles have room for every stage, constants shorten the tensor cores' wait between steps.
+  static constexpr int kMostBytes = Shared<Weights>::stage_bytes(Weights::kMostRows);
+  static constexpr bool kIsFixed = Weights::kMostStages * kMostBytes <= sizeof(Shared<Weights>::stages);
+
   // CUTLASS's barriers don't tell the compiler that memory changes across them.
   static CUTE_DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 
   CUTE_DEVICE void advance() {
-    if (++stage_ == work_.stages) stage_ = 0, phase_ ^= 1;
+    if (++stage_ == (kIsFixed ? Weights::kMostStages : work_.stages)) stage_ = 0, phase_ ^= 1;
   }
 
   const Work& work_;

@@ -1,9 +1,10 @@
-// Products of pairs of weight rows with one row of inputs. A quad of threads keeps one piece of the inputs in registers,
-// and takes that piece of pair after pair from a ring in shared memory, which TMA fills.
+// Products of pairs of weight rows with one row of inputs. A quad of threads keeps one piece of the inputs in
+// registers, and takes that piece of pair after pair from a ring in shared memory, which TMA fills.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm80.hpp>
 #include <type_traits>
@@ -13,7 +14,10 @@
 namespace moe {
 
 constexpr int kStreamWarps = 16, kStreamThreads = 32 * kStreamWarps, kMostPieces = 8 * kStreamWarps;
-constexpr int kMostStreamStages = 16, kMostPartialSums = 1024;
+constexpr int kMostStreamStages = 5, kMostPartialSums = 1024;
+
+// Exactly half of an SM's shared memory. With unequal shares, it becomes too fragmented for two blocks.
+constexpr int kStreamBytes = 113 * 1024;
 
 struct Pairs {
   int first, end;
@@ -21,10 +25,11 @@ struct Pairs {
 
 // A block is `teams` teams, whose warps lie side by side along a row. In a turn, each team takes a pair from one stage.
 // A stage is `runs` runs, each of consecutive rows of one matrix, and after those their scales.
-// Starting a copy takes a warp about 80 ns, so a crew of warps shares a stage's runs, and the crews take turns.
+// A crew of warps fills a stage, each warp with one run, and the crews take turns.
 struct Cut {
-  int warps_per_team, teams, runs, stages, warps_per_crew, crews, all_crews;
+  int warps_per_team, teams, runs, stages, crews;
   int row_bytes, scale_bytes, run_bytes, stage_bytes;
+  int is_dense;  // in global memory too, so that one copy takes all of a run
 
   CUTE_HOST_DEVICE int warps() const { return warps_per_team * teams; }
   dim3 threads() const { return dim3(32 * warps_per_team, teams); }
@@ -38,20 +43,6 @@ struct StreamShared {
   alignas(128) uint8_t stages[];
 };
 
-__shared__ unsigned stamps[8];
-CUTE_DEVICE void stamp(int n) {
-  if (threadIdx.x + threadIdx.y == 0) { unsigned t; asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(t) :: "memory"); stamps[n] = t; }
-}
-CUTE_DEVICE void dump(const Call& call, int kernel) {
-  stamp(7);
-  if (threadIdx.x + threadIdx.y == 0 && call.static_hidden_scale) {
-    unsigned sm; asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-    unsigned* to = (unsigned*)call.static_hidden_scale + (kernel * 264 + blockIdx.x) * 16;
-    for (int i = 0; i < 8; ++i) to[i] = stamps[i];
-    to[8] = sm + 1;
-  }
-}
-
 // With kDown, a pair is two neighbouring rows, and a run is a slot's. Otherwise it is a row of gate and the same one
 // of up, which are the two runs.
 template <class Decoder, bool kDown>
@@ -64,14 +55,19 @@ class RowStream {
  public:
   static CUTE_HOST_DEVICE int pieces(int width) { return blocks(width, kPieceValues); }
 
-  static Cut cut_for(const Matrices& like, int width, int runs, int shared_bytes, int most_crews) {
+  static Cut cut_for(const Layer& layer, int width, int runs) {
     const int warps_per_team = blocks(pieces(width) * (kDown ? runs : 1), 8), teams = kStreamWarps / warps_per_team;
+    const Matrices &like = layer.matrices[kDown ? 2 : 0], &other = layer.matrices[kDown ? 2 : 1];
     const int row_bytes = width / kChunkValues * 16;
-    const int scale_bytes = kRowScales ? blocks(blocks(width, 1 << like.scale_shift) * like.scale_input_bytes, 16) * 16 : 0;
+    const int scale_bytes =
+        kRowScales ? blocks(blocks(width, 1 << like.scale_shift) * like.scale_input_bytes, 16) * 16 : 0;
     const int run_bytes = kPitch * teams * (row_bytes + scale_bytes), stage_bytes = runs * run_bytes;
-    const int stages = min(kMostStreamStages, (shared_bytes - int(sizeof(StreamShared))) / stage_bytes);
-    const int warps_per_crew = min(runs, warps_per_team * teams), crews = min(warps_per_team * teams / warps_per_crew, most_crews);
-    return {warps_per_team, teams, runs, stages, warps_per_crew, crews, warps_per_team * teams / warps_per_crew, row_bytes, scale_bytes, run_bytes, stage_bytes};
+    const int stages = min(kMostStreamStages, (kStreamBytes - int(sizeof(StreamShared))) / stage_bytes);
+    auto is_dense = [&](const Matrices& of) {
+      return of.row_bytes == row_bytes && (!kRowScales || of.scale_output_bytes == scale_bytes);
+    };
+    return {warps_per_team, teams,       runs,      stages,      warps_per_team * teams / runs,
+            row_bytes,      scale_bytes, run_bytes, stage_bytes, is_dense(like) && is_dense(other)};
   }
 
   static CUTE_DEVICE unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
@@ -87,10 +83,11 @@ class RowStream {
       weights_at_[chunk] = first_byte + first_row * cut.row_bytes + column(chunk) / kChunkValues * 16;
       keep(weights_at_[chunk]);
     }
-    scale_at_ = first_byte + kPitch * cut.teams * cut.row_bytes + first_row * cut.scale_bytes + scale_byte(matrices(0), column(0));
+    scale_at_ = first_byte + kPitch * cut.teams * cut.row_bytes + first_row * cut.scale_bytes +
+                scale_byte(matrices(0), column(0));
     const int warp = uniform(thread() / 32);
-    crew_ = warp / cut.warps_per_crew, filled_run_ = warp % cut.warps_per_crew + threadIdx.x % 32 * cut.warps_per_crew;
-    keep(scale_at_, crew_, filled_run_);
+    crew_ = warp / cut.runs, filled_run_ = warp % cut.runs;
+    keep(scale_at_);
   }
 
   // Of this thread's piece.
@@ -102,7 +99,7 @@ class RowStream {
       for (const void* barrier : {(const void*)&shared().full[stage], (const void*)&shared().empty[stage]}) {
         if (again) cutlass::arch::ClusterBarrier::invalidate(static_cast<const uint64_t*>(barrier));
       }
-      shared().full[stage].init(cut_.warps_per_crew), shared().empty[stage].init(cut_.warps());
+      shared().full[stage].init(cut_.runs), shared().empty[stage].init(cut_.warps());
       cutlass::arch::fence_barrier_init();
     }
     __syncthreads();
@@ -111,7 +108,11 @@ class RowStream {
   // Starts the first copies. Lane n gives the expert of run n, or -1 for none.
   CUTE_DEVICE void start(int expert, Pairs pairs) {
     const int own_expert = __shfl_sync(kWholeWarp, expert, run_), filled = __shfl_sync(kWholeWarp, expert, filled_run_);
-    is_live_ = own_expert >= 0, filled_expert_ = filled_run_ < cut_.runs ? filled : -1, pairs_ = pairs;
+    is_live_ = own_expert >= 0, is_filled_ = filled >= 0, pairs_ = pairs;
+    const Matrices& source = matrices(filled_run_);
+    data_ = {source.data + unsigned(filled) * source.expert_bytes, source.row_bytes};
+    scales_ = {source.scales + unsigned(filled) * source.scale_expert_bytes, source.scale_output_bytes};
+    keep(data_.start, scales_.start);
     if constexpr (kBlockScales) {
       for (int which = 0; which < 2 / kPitch; ++which) {
         const Matrices& of = matrices(which);
@@ -121,11 +122,12 @@ class RowStream {
         }
       }
     }
-    if (crew_ >= cut_.crews) return;
+    if (crew_ > 0) return;  // so that the stages arrive in order
     CUTE_NO_UNROLL
-    for (int stage = crew_; stage < cut_.stages && pairs.first + stage * cut_.teams < pairs.end; stage += cut_.crews) {
-      fill(stage, pairs.first + stage * cut_.teams);
+    for (int stage = 0, pair = pairs.first; stage < cut_.stages && pair < pairs.end; ++stage, pair += cut_.teams) {
+      fill(stage, pair);
     }
+    __syncwarp();
   }
 
   CUTE_DEVICE void load_inputs(const uint16_t* row) {
@@ -136,9 +138,8 @@ class RowStream {
     }
   }
 
-  // Sets the block's sums to the products times `weight`, or adds those. `at_turn` is told the pairs that are left.
-  template <class Function>
-  CUTE_DEVICE void multiply(float weight, bool adds, Function at_turn) {
+  // Sets the block's sums to the products times `weight`, or adds those.
+  CUTE_DEVICE void multiply(float weight, bool adds) {
     const bool is_odd = threadIdx.x / 4 % 2;
     CUTE_UNROLL
     for (int i = 0; i < kChunks * kChunkPairs; ++i) inputs_[i] = columns_[i / kChunkPairs] < width_ ? inputs_[i] : 0;
@@ -146,13 +147,11 @@ class RowStream {
 
     const int team = uniform(threadIdx.y);
     float* kept = &shared().sums[thread() / 32][is_odd];
-    int turns_to_fill = crew_ < cut_.all_crews ? crew_ : INT_MAX;
+    int turns_to_fill = crew_ < cut_.crews ? cut_.crews - 1 - crew_ : INT_MAX;
     CUTE_NO_UNROLL
     for (int first = pairs_.first, stage = 0, phase = 0; first + team < pairs_.end; first += cut_.teams) {
       shared().full[stage].wait(phase);
       asm volatile("" ::: "memory");
-      if (first == pairs_.first) stamp(4);
-      at_turn(pairs_.end - first);
       float products[4] = {}, scales[2] = {weight, weight};
       if constexpr (kBlockScales) {
         for (int which : {0, 1}) scales[which] *= __ldg(block_scale(which / kPitch, first + team));
@@ -174,7 +173,8 @@ class RowStream {
       if (ahead < pairs_.end && turns_to_fill-- == 0) {
         shared().empty[stage].wait(phase);
         fill(stage, ahead);
-        turns_to_fill = cut_.all_crews - 1;
+        __syncwarp();
+        turns_to_fill = cut_.crews - 1;
       }
       if (++stage == cut_.stages) stage = 0, phase ^= 1;
     }
@@ -190,6 +190,11 @@ class RowStream {
   }
 
  private:
+  struct Source {
+    const uint8_t* start;
+    unsigned pitch;
+  };
+
   static CUTE_DEVICE StreamShared& shared() {
     extern __shared__ __align__(128) uint8_t streamed[];
     return *reinterpret_cast<StreamShared*>(streamed);
@@ -204,30 +209,23 @@ class RowStream {
     return reinterpret_cast<const float*>(advanced(block_scales_[which], block, matrices(which).scale_output_bytes));
   }
 
-  // By a whole warp, with a run to a lane.
   CUTE_DEVICE void fill(int stage, int first_pair) const {
-    const int lane = threadIdx.x % 32, rows = kPitch * min(cut_.teams, pairs_.end - first_pair);
-    const int runs = __popc(__ballot_sync(kWholeWarp, filled_expert_ >= 0));
-    auto& full = shared().full[stage];
-    if (lane == 0) full.arrive_and_expect_tx(runs * rows * (cut_.row_bytes + cut_.scale_bytes));
-    if (filled_expert_ >= 0) {
-      auto copy = [&](const uint8_t* from, unsigned pitch, uint8_t* to, int bytes) {
-        const int together = pitch == bytes ? rows : 1;
-        CUTE_NO_UNROLL
-        for (int row = 0; row < rows; row += together) {
-          cute::SM90_BULK_COPY_G2S::copy(advanced(from, kPitch * first_pair + row, pitch), reinterpret_cast<uint64_t*>(&full),
-                                         to + row * bytes, together * bytes);
-        }
-      };
-      const Matrices& of = matrices(filled_run_);
+    if (!cute::elect_one_sync()) return;
+    const int rows = kPitch * min(cut_.teams, pairs_.end - first_pair), bytes = cut_.row_bytes + cut_.scale_bytes;
+    auto copy = [&](int first_row, int count) {
       uint8_t* to = shared().stages + stage * cut_.stage_bytes + filled_run_ * cut_.run_bytes;
-      copy(of.data + unsigned(filled_expert_) * of.expert_bytes, of.row_bytes, to, cut_.row_bytes);
-      if (kRowScales) {
-        copy(of.scales + unsigned(filled_expert_) * of.scale_expert_bytes, of.scale_output_bytes, to + kPitch * cut_.teams * cut_.row_bytes,
-             cut_.scale_bytes);
-      }
-    }
-    __syncwarp();
+      auto from = [&](const Source& source, uint8_t* to, int row_bytes) {
+        cute::SM90_BULK_COPY_G2S::copy(advanced(source.start, kPitch * first_pair + first_row, source.pitch),
+                                       reinterpret_cast<uint64_t*>(&shared().full[stage]), to + first_row * row_bytes,
+                                       count * row_bytes);
+      };
+      from(data_, to, cut_.row_bytes);
+      if (kRowScales) from(scales_, to + kPitch * cut_.teams * cut_.row_bytes, cut_.scale_bytes);
+    };
+    if (is_filled_ && cut_.is_dense) copy(0, rows);
+    CUTE_NO_UNROLL
+    for (int row = 0; is_filled_ && !cut_.is_dense && row < rows; ++row) copy(row, 1);
+    shared().full[stage].arrive_and_expect_tx(is_filled_ ? rows * bytes : 0);
   }
 
   // Row q of the left operand and column q of the right one both lie in quad q, so its sums are on the diagonal.
@@ -256,8 +254,8 @@ class RowStream {
     CUTE_UNROLL
     for (int i = 0; i < kChunks * kChunkPairs; i += 2) {
       float* to = i % 4 ? others : sums;
-      Mma::fma(to[0], to[1], to[2], to[3], decoded(0, i), decoded(1, i), decoded(0, i + 1), decoded(1, i + 1), inputs_[i],
-               inputs_[i + 1], to[0], to[1], to[2], to[3]);
+      Mma::fma(to[0], to[1], to[2], to[3], decoded(0, i), decoded(1, i), decoded(0, i + 1), decoded(1, i + 1),
+               inputs_[i], inputs_[i + 1], to[0], to[1], to[2], to[3]);
     }
     for (int i = 0; i < 4; ++i) sums[i] += others[i];
   }
@@ -265,8 +263,9 @@ class RowStream {
   const Layer& layer_;
   const Cut& cut_;
   const int width_;
-  int run_, columns_[kChunks], crew_, filled_run_, filled_expert_;
-  bool is_live_;
+  int run_, columns_[kChunks], crew_, filled_run_;
+  bool is_live_, is_filled_;
+  Source data_, scales_;
   unsigned weights_at_[kChunks], scale_at_;  // in a stage
   const uint8_t* block_scales_[2];
   Pairs pairs_;

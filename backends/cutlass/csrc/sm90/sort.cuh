@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(kInputThreads)
 template <class Inputs>
 void launch_sort(Launcher& launch, const Layer& layer, const Call& call, const Order& order, const Conversion& hidden) {
   const int sorters = min(blocks(call.tokens * slots_per_token(layer, call), kInputThreads), kMostSorters);
-  launch(sort_and_convert<Inputs>, sorters + Inputs::parts(hidden), kInputThreads, 2 * expert_count(layer) * sizeof(int),
-         layer, call, order, hidden, sorters);
+  launch(sort_and_convert<Inputs>, sorters + Inputs::parts(hidden), kInputThreads,
+         2 * expert_count(layer) * sizeof(int), layer, call, order, hidden, sorters);
 }
 
 }  // namespace moe

@@ -69,7 +69,8 @@ CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums,
   }
 }
 
-// Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, and copies them out.
+// Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, and copies them
+// out.
 template <Number kType, int kBlocks, class Sums>
 CUTE_DEVICE void store_rows(const Gemm& gemm, const Tile& tile, Sums& sums, Staging& staging) {
   auto* rows = reinterpret_cast<uint8_t (*)[2 * kHalf]>(staging.bytes[sums.warpgroup]);

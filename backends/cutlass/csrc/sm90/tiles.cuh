@@ -81,8 +81,12 @@ class TileFinder {
     const int band_start = unsigned(place) / (kBand * gemm.columns) * kBand;
     const unsigned in_band = place - band_start * gemm.columns, height = min(row_blocks - band_start, kBand);
     const int skipped = (band_start + in_band % height) * work_.tile_rows, column = in_band / height;
-    return Tile{first_expert_ + lane, gemm.first_column + column, first_row + skipped,
-                min(rows - skipped, work_.tile_rows), is_down_, false};
+    return Tile{first_expert_ + lane,
+                gemm.first_column + column,
+                first_row + skipped,
+                min(rows - skipped, work_.tile_rows),
+                is_down_,
+                false};
   }
 
  private:
@@ -116,7 +120,7 @@ class TileFinder {
   const Work& work_;
   bool is_down_;
   int warps_awaited_ = 0;
-  int first_expert_ = -32, next_bound_;   // which is loaded ahead
+  int first_expert_ = -32, next_bound_;     // which is loaded ahead
   int first_row_ = 0, rows_ = 0, end_ = 0;  // of this lane's expert; end_ is one past its last tile's number
 };
 

@@ -52,7 +52,7 @@ struct Wgmma {
 
   static CUTE_DEVICE void start(const uint32_t (&left)[4], uint64_t right, float* sums, bool adds = true) {
     issue<decltype(gmma::rs_op_selector<Element, Element, float, Shape>())>(sums, adds, Each{}, left[0], left[1],
-                                                                                  left[2], left[3], right);
+                                                                            left[2], left[3], right);
   }
 
  private:
