@@ -87,10 +87,15 @@ class HopperLayer:
         """The library serves every batch size."""
 
     def run(self, call: Call) -> None:
+        cut = schedule.of(call.problem, self.kind)
+        if cut.matrix_vector:
+            self._run(call, cut)
+            return
+        # A last chunk stays grouped however short it is, since the other kernels don't quantize activations.
         for chunk in call.chunks(_most_tokens(call.problem, self.kind)):
-            self._run(chunk)
+            self._run(chunk, cut if chunk is call else schedule.grouped(chunk.problem, self.kind))
 
-    def _run(self, call: Call) -> None:
+    def _run(self, call: Call, cut: schedule.Schedule) -> None:
         problem, expert_map = call.problem, call.expert_map
         # The kernels move 16 bytes at a time.
         hidden = call.hidden.clone() if call.hidden.data_ptr() % 16 else call.hidden
@@ -110,7 +115,7 @@ class HopperLayer:
             call.weight_on_input,
             call.combine,
             call.routed_scaling_factor,
-            tuple(schedule.of(problem, self.kind)),
+            tuple(cut),
         )
         arguments = (ctypes.byref(self.layer), ctypes.byref(native))
         scratch = hidden.new_empty(self.library.scratch_bytes(*arguments), dtype=torch.uint8)

@@ -46,8 +46,12 @@ def of(problem: Problem, library: str) -> Schedule:
     expert_bytes = 3 * problem.hidden * problem.intermediate * kind.weight_bytes
     if fits and _repeats(problem) * expert_bytes <= MOST_REPEATED_BYTES:
         return Schedule(matrix_vector=True)
-    short_enough = (rows for most, rows in kind.short_tiles.items() if problem.rows_per_expert <= most)
-    slabs = 1 if 2 * slots * problem.hidden <= WHOLE_BYTES else 2
+    return grouped(problem, library)
+
+
+def grouped(problem: Problem, library: str) -> Schedule:
+    short_enough = (rows for most, rows in KINDS[library].short_tiles.items() if problem.rows_per_expert <= most)
+    slabs = 1 if 2 * problem.tokens * problem.slots_per_token * problem.hidden <= WHOLE_BYTES else 2
     return Schedule(matrix_vector=False, tile_rows=next(short_enough, MOST_TILE_ROWS), slabs=slabs)
 
 

@@ -107,6 +107,11 @@ def test_the_types_of_the_routing(stand_in, scores):
     check_accepted(case.but(scores=case.scores.to(scores), ids=case.ids.long()), stand_in("w16a16"))
 
 
+def test_a_short_last_chunk_is_quantized_like_the_others(stand_in, monkeypatch):
+    monkeypatch.setattr(hopper, "_most_tokens", lambda problem, kind: 20)
+    check_accepted(make_case(41, quant="fp8"), stand_in("fp8"))
+
+
 def test_hidden_and_out_that_are_not_aligned(stand_in):
     case, backend = make_case(7), stand_in("w16a16")
     hidden, out = (torch.cat([case.hidden[0, :1], case.hidden.flatten()])[1:].view_as(case.hidden) for _ in range(2))

@@ -72,7 +72,7 @@ def test_skipped_slots(backend, quant, ids):
 def test_repeated_ids(backend, quant, tokens):
     case = case_for(backend, tokens, quant=quant)
     twice, once = case.routed([[1, 1]] * tokens, [[0.25, 0.75]] * tokens), case.routed([[1]] * tokens, [[1.0]] * tokens)
-    assert_within(check(twice, backend), *expected(once, accepted(once, backend)))
+    assert_within(check(twice, backend), *expected(once, accepted(twice, backend)))
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
