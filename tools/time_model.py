@@ -132,7 +132,8 @@ def measure(variant: Variant, options: argparse.Namespace, choices: dict) -> tup
         torch.cuda.reset_peak_memory_stats()
     few = max(1, options.repeats // 6)
     repeats = (options.repeats, few if variant.implementation == "eager" else options.repeats, few)
-    times = [model.milliseconds(step, n) for step, n in zip(model.workloads(), repeats, strict=True)]
+    for _ in range(2):  # cuDNN plans attention for each new KV length, which only the first variant there would pay for
+        times = [model.milliseconds(step, n) for step, n in zip(model.workloads(), repeats, strict=True)]
     peak = float("nan") if options.tiny else torch.cuda.max_memory_allocated()
     return [*times, model.model.get_memory_footprint() / GIB, peak / GIB], logits
 
