@@ -39,10 +39,8 @@ class MoELayer(nn.Module):
     @property
     def weights(self) -> ExpertWeights:
         """The buffers as `ExpertWeights`, with the router as their `.router`."""
-        for name, tensor in self._held.items():
-            if self._buffers[name] is not tensor:  # it was assigned to
-                self._hold(_rebuilt(self._weights, lambda name, _: getattr(self, name)))
-                break
+        if assigned := [name for name, tensor in self._held.items() if self._buffers[name] is not tensor]:
+            self._hold(_rebuilt(self._weights, lambda name, old: getattr(self, name) if name in assigned else old))
         return self._weights
 
     def forward(self, hidden: Tensor, topk: tuple[Tensor, Tensor] | None = None, **options: Any) -> Tensor:
@@ -57,6 +55,10 @@ class MoELayer(nn.Module):
     def extra_repr(self) -> str:
         weights = self.weights
         return repr(weights) + (f", k={weights.router.k}" if weights.router else "")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        stays_a_buffer = isinstance(value, nn.Parameter) and name in vars(self).get("_held", ())
+        super().__setattr__(name, value.detach() if stays_a_buffer else value)
 
     def __getstate__(self) -> dict[str, Any]:
         plain = _plain(self.weights)
@@ -100,6 +102,7 @@ class MoELayer(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        self._hold(self.weights)  # their attributes may have been assigned to
         left: list[str] = []
         with self._set_aside():
             super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing_keys, left, error_msgs)

@@ -1,5 +1,7 @@
 """A layer's own router."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,8 +35,10 @@ class Router:
             raise InvalidInputError(f"hidden must be [..., {self.weight.shape[1]}] to be routed, got {summary(hidden)}")
         dtype = torch.promote_types(hidden.dtype, self.weight.dtype)
         logit_bias = None if self.logit_bias is None else self.logit_bias.to(dtype)
+        with _without_autocast(hidden.device.type):  # narrower logits would choose other experts
+            logits = functional.linear(hidden.to(dtype), self.weight.to(dtype), logit_bias)
         return route(
-            functional.linear(hidden.to(dtype), self.weight.to(dtype), logit_bias),
+            logits,
             self.k,
             scoring=self.scoring,
             renormalize=self.renormalize,
@@ -59,5 +63,13 @@ class Router:
         self(self.weight[:0])
 
     def to(self, device: torch.device | str | int) -> "Router":
-        logit_bias, bias = (None if part is None else part.to(device=device) for part in (self.logit_bias, self.bias))
-        return replace(self, weight=self.weight.to(device=device), logit_bias=logit_bias, bias=bias)
+        return self._changed(lambda tensor: tensor.to(device=device))
+
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Router":
+        logit_bias, bias = (None if part is None else change(part) for part in (self.logit_bias, self.bias))
+        return replace(self, weight=change(self.weight), logit_bias=logit_bias, bias=bias)
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[object]:
+    is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if is_on else nullcontext()

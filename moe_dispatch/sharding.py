@@ -32,10 +32,7 @@ def shard(weights: "ExpertWeights", rank: int, ranks: int, by: str) -> "ExpertWe
         raise InvalidInputError(f'by must be "experts" or "intermediate", got {summary(by)}')
     check_weights(weights)
 
-    result = (_by_experts if by == "experts" else _by_intermediate)(weights, rank, ranks)
-    if result.input_scales is not None:
-        result.input_scales = (result.input_scales[0].clone(), result.input_scales[1].clone())
-    return result
+    return (_by_experts if by == "experts" else _by_intermediate)(weights, rank, ranks)._unshared()
 
 
 def _by_experts(weights: "ExpertWeights", rank: int, ranks: int) -> "ExpertWeights":
@@ -71,7 +68,7 @@ def _by_intermediate(weights: "ExpertWeights", rank: int, ranks: int) -> "Expert
     *w13, w2 = weights._matrices()
     rest = copy.copy(weights)
     rest.bias13 = None if weights.bias13 is None else _gather(weights.bias13, ROWS, fused)
-    rest.bias2 = weights.bias2.clone() if weights.bias2 is not None and rank == 0 else None
+    rest.bias2 = weights.bias2 if rank == 0 else None
     first = [_cut(matrices, ROWS, fused if len(w13) == 1 else [mine]) for matrices in w13]
     return rest._with([*first, _cut(w2, COLUMNS, [mine])])
 

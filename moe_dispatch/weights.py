@@ -135,7 +135,7 @@ class ExpertWeights:
         with not_kept():
             result = copy.copy(self) if self.format else self._quantized(scheme.weights)
         result._quant, result.input_scales = scheme.name, scales
-        return result
+        return result if self.format else result._unshared()
 
     def dequantize(self, dtype: torch.dtype | None = None) -> "ExpertWeights":
         """Float weights with w13 in one tensor, by default in the dtype that they were quantized from."""
@@ -144,9 +144,10 @@ class ExpertWeights:
         *parts, w2 = (m.to(dtype) if isinstance(m, Tensor) else m.dequantize(dtype) for m in self._matrices())
         w13 = torch.stack(parts, 2 if self.interleaved else 1).flatten(1, 2) if len(parts) == 2 else parts[0]
         result = self._with([w13, w2])
-        if self.format:  # they are in that format's units, and another would misread them
-            result.input_scales = None
-        return result
+        if not self.format:
+            return result
+        result.input_scales = None  # they are in that format's units, and another would misread them
+        return result._unshared()
 
     def to(self, device: torch.device | str | int) -> "ExpertWeights":
         device = find_device(device, "call dequantize() to change the dtype")
@@ -276,6 +277,19 @@ class ExpertWeights:
         result.router = None if self.router is None else self.router.to(device)
         result._quant = self._quant if result.format == self.format else None
         return result
+
+    def _unshared(self) -> "ExpertWeights":
+        """With copies of all but the matrices: a state that is loaded into a copy must not reach its source."""
+
+        def clone(tensor: Tensor) -> Tensor:
+            return tensor.detach().clone()
+
+        twin, scales = copy.copy(self), self.input_scales
+        optional = (self.bias13, self.bias2, self.expert_map)
+        twin.bias13, twin.bias2, twin.expert_map = (None if tensor is None else clone(tensor) for tensor in optional)
+        twin.input_scales = None if scales is None else (clone(scales[0]), clone(scales[1]))
+        twin.router = None if self.router is None else self.router._changed(clone)
+        return twin
 
     def _matrices(self) -> list[Matrices]:
         return [*self.w13, self.w2] if isinstance(self.w13, tuple) else [self.w13, self.w2]

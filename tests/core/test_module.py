@@ -258,3 +258,52 @@ def test_missing_and_unexpected_keys_are_reported():
     layer = make_layer()
     assert layer.load_state_dict({}, strict=False).missing_keys == list(layer.state_dict())
     assert layer.load_state_dict(layer.state_dict() | {"w3": normal(1)}, strict=False).unexpected_keys == ["w3"]
+
+
+@pytest.mark.parametrize("part", ["router", "w2", "bias2"])
+def test_a_state_replaces_what_was_assigned_to_the_weights(part, hidden):
+    layer, other = make_layer(), make_layer(bias=part == "bias2")
+    setattr(layer.weights, part, getattr(make_layer(bias=True).weights, part))
+    layer.load_state_dict(other.state_dict())
+    assert same_bits(layer(hidden), other(hidden))
+
+
+def test_assignments_to_the_weights_and_to_a_buffer_both_count(hidden):
+    layer, other = make_layer(), make_layer()
+    wanted = MoELayer((layer.w13, other.w2), other.weights.router)(hidden)
+    layer.weights.router = other.weights.router
+    layer.w2 = other.w2
+    assert same_bits(layer(hidden), wanted)
+
+
+def test_an_assigned_parameter_becomes_a_buffer(hidden):
+    layer, other = make_layer(), make_layer()
+    for name, tensor in other.named_buffers():
+        setattr(layer, name, torch.nn.Parameter(tensor))
+    assert same_bits(layer(hidden), other(hidden)) and not list(layer.parameters())
+
+
+@pytest.mark.parametrize(
+    ("quant", "copy_of"),
+    [
+        (None, lambda weights: weights.quantize("fp8")),
+        ("fp8", lambda weights: weights.dequantize()),
+        (None, lambda weights: weights.shard(0, 2)),
+        ("fp8_tensor", lambda weights: weights.shard(0, 2, by="intermediate")),
+    ],
+    ids=["quantize", "dequantize", "by experts", "along I"],
+)
+def test_loading_into_a_copy_leaves_its_source_alone(quant, copy_of, hidden):
+    source = make_layer(quant, bias=True)
+    wanted = source(hidden)
+    MoELayer(copy_of(source.weights)).load_state_dict(
+        MoELayer(copy_of(make_layer(quant, bias=True).weights)).state_dict()
+    )
+    assert same_bits(source(hidden), wanted)
+
+
+def test_autocast_does_not_change_the_routing():
+    router, hidden = make_router(), normal(64, H)
+    with torch.autocast(DEVICE.type):
+        got = router(hidden)
+    assert all(map(torch.equal, got, router(hidden)))

@@ -44,7 +44,7 @@ def test_dequantize_gives_the_layout_that_came(layout):
     packed = floats.quantize("fp8")
     back = packed.dequantize(torch.float32)
     assert packed.quantize("fp8") is packed and packed.nbytes < 0.52 * floats.nbytes
-    assert packed.dequantize().dtype == floats.dtype and back.bias2 is floats.bias2
+    assert packed.dequantize().dtype == floats.dtype and same_bits(back.bias2, floats.bias2)
     for got, wanted in ((back.w13, floats.w13), (back.w2, floats.w2)):
         assert ((got - wanted).norm(dim=-1) <= 2.0**-4 * wanted.float().norm(dim=-1)).all()
 
