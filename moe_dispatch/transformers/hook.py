@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import layer
 from ..activations import Activation
-from ..derived import fingerprint
+from ..derived import fingerprint, refresh
 from ..gradients import needs_grad
 from ..weights import ExpertWeights
 from .activation import activation_of
@@ -60,11 +60,18 @@ def weights_of(module: Any) -> ExpertWeights:
 
     tensors = tensors_of(module)
     check_plain(tensors)
+    if any(map(Tensor.is_inference, tensors.values())) and _refresh not in module._load_state_dict_post_hooks.values():
+        module.register_load_state_dict_post_hook(_refresh)
     if needs_grad(*tensors.values()) or not _can_keep(module, tensors):
         return read_weights(module, tensors)
     weights = read_weights(module, {name: _borrowed(tensor) for name, tensor in tensors.items()})
     _kept[module] = Kept(fingerprint(parameters), weights)
     return weights
+
+
+def _refresh(module: Any, incompatible_keys: object) -> None:
+    """torch counts no writes to tensors that were made in inference mode."""
+    refresh(tensors_of(module).values())
 
 
 def _can_keep(module: Any, tensors: dict[str, Tensor]) -> bool:

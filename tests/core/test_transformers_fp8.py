@@ -140,3 +140,17 @@ def test_converting_keeps_what_is_packed_already_and_warns_of_rounding_twice(cap
     quantize_experts(model, "w4a16")
     wanted = moe_dispatch.run(hidden, weights.dequantize(torch.float32).quantize("w4a16"), (scores, ids))
     assert same_bits(module(hidden, ids, scores), wanted) and caplog.text.count("second time") == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"format": WHOLE, "scheme": "static"}, {"scale_dtype": torch.float8_e8m0fnu}], ids=str
+)
+@torch.inference_mode()
+def test_a_model_made_in_inference_mode_follows_a_loaded_state(options):
+    (_, module, _), (_, other, _), arguments = fp8_model(**options), fp8_model(**options), batch()
+    for name, tensor in other.named_parameters():
+        if "activation_scale" in name:
+            tensor.fill_(0.02)
+    module(*arguments)
+    torch.nn.Sequential(module).load_state_dict(torch.nn.Sequential(other).state_dict())
+    assert same_bits(module(*arguments), other(*arguments))
