@@ -146,10 +146,15 @@ def _decide(problem: Problem, request: Request, installed: registry.Registry, us
 
 def _not_at_hand(backend: Backend, target: Target, may_compile: bool) -> str:
     """Why a backend that could run the problem can't do so now; empty if it can."""
-    if target.described or backend.is_compiled(target):
-        return ""
+    try:
+        if target.described or backend.is_compiled(target):
+            return ""
+        missing = backend.missing_tools(target)
+    except Exception as error:  # a plugin may first import its native code here, and must break no other backend
+        registry.logger.debug("the backend %s failed here", backend.name, exc_info=True)
+        return f"failed to load: {type(error).__name__}: {error}"
     commands = f"run `moe-dispatch build --arch {target.architecture}`, or call .prepare() on weights in this format"
-    return backend.missing_tools(target) or ("" if may_compile else f"is not built: {commands}")
+    return missing or ("" if may_compile else f"is not built: {commands}")
 
 
 def _reasons(winner: str | None, request: Request, measured: winners.Winner | None) -> tuple[str, Callable[[str], str]]:

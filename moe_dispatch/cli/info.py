@@ -17,8 +17,7 @@ from .terminal import Report, reports
 @reports
 def info() -> Report:
     """Shows the versions, the device and the installed backends."""
-    packages = {dist.name.lower().replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
-    versions = {name: packages.get(name) for name in ("moe-dispatch", "torch", "triton")}
+    versions = {name: _version_of(name) for name in ("moe-dispatch", "torch", "triton")}
     target, installed = target_of(default_device()), registry.installed()
     backends = [_describe(backend, target) for backend in installed.backends.values()]
 
@@ -34,6 +33,10 @@ def info() -> Report:
     heading = ", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items())
     fields = {"versions": versions, "device": device_fields(target), "backends": backends}
     return Report(fields | {"failed_plugins": installed.failures}, [heading, f"device: {target}", table, *notes])
+
+
+def _version_of(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def _describe(backend: Backend, target: Target) -> dict[str, Any]:

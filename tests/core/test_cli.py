@@ -388,3 +388,27 @@ def test_only_the_command_prints(pytestconfig):
         and ast.unparse(node) in ("print", "sys.stdout", "sys.stderr", "warnings.warn", "traceback.print_exc")
     }
     assert printing == {("moe_dispatch", "cli")}
+
+
+class LacksItsExtension(Plugin):
+    def is_compiled(self, target):
+        raise ImportError("no native code")
+
+
+def test_a_plugin_that_fails_to_import_later_breaks_no_other(command, install, fixed_clock):
+    install(LacksItsExtension("lazy", priority=20), Plugin("sound"), TorchBackend())
+    for arguments in (
+        ["info"],
+        ["explain", *SMALL],
+        *([name, *SMALL, "--tokens", "2"] for name in ("parity", "bench")),
+    ):
+        code, out, _ = command(*arguments)
+        assert code == 0 and "failed to load: ImportError: no native code" in " ".join(out.split())
+
+
+def test_info_gives_the_version_that_is_imported(as_json, tmp_path, monkeypatch):
+    (tmp_path / "stray-1.0.dist-info").mkdir()
+    (tmp_path / "torch-0.1.dist-info").mkdir()
+    (tmp_path / "torch-0.1.dist-info" / "METADATA").write_text("Name: torch\nVersion: 0.1\n")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    assert as_json("info")[1]["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
