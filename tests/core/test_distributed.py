@@ -1,4 +1,4 @@
-"""docs/examples/expert_parallel.py on gloo, and on NCCL where there is a GPU, over the loopback interface."""
+"""Ranks on gloo, and on NCCL where there is a GPU, over the loopback interface."""
 
 import os
 import socket
@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "expert_parallel.py"
+from tests.support.models import experts_of, tiny_model
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "docs" / "examples" / "expert_parallel.py"
 CHECKS = 15  # three batches, in five ways
 
 # It sets what torchrun would, but imports torch only once.
@@ -35,15 +38,15 @@ ExpertWeights.shard = shard
 """
 
 
-def launch(*arguments, on_gpus=False):
+def launch(*arguments, program=(EXAMPLE,), on_gpus=False):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     variables = meeting | {f"PET_{name}": value for name, value in meeting.items()}  # torchrun's own options
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     variables |= {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}
-    command = ["timeout", "300", sys.executable, *arguments, EXAMPLE]  # its SIGTERM lets torchrun stop the ranks
-    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    command = ["timeout", "300", sys.executable, *arguments, *program]  # its SIGTERM lets torchrun stop the ranks
+    return subprocess.run(command, env=os.environ | variables, cwd=ROOT, capture_output=True, text=True)
 
 
 def assert_matches(result, ranks, way="gloo on cpu"):
@@ -71,3 +74,14 @@ def test_a_wrong_sum_fails():
     _, *lines = result.stdout.splitlines()
     assert "terminated with exit code 1" in result.stderr and len(lines) == CHECKS
     assert all(("DIFFERS" in line) == ("by intermediate" in line) for line in lines)
+
+
+def test_transformers_tensor_and_expert_parallelism(tmp_path):
+    pytest.importorskip("accelerate")
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    experts, _, width = experts_of(model)[0].down_proj.shape
+    program = ("-m", "tests.support.parallel_model", tmp_path)
+    result = launch("-m", "torch.distributed.run", "--nproc-per-node", "2", program=program)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"{[(experts, width // 2)] * 2}\n{[(experts // 2, width)] * 2}\n" in result.stdout
