@@ -32,7 +32,7 @@ def shard(weights: "ExpertWeights", rank: int, ranks: int, by: str) -> "ExpertWe
         raise InvalidInputError(f'by must be "experts" or "intermediate", got {summary(by)}')
     check_weights(weights)
 
-    return (_by_experts if by == "experts" else _by_intermediate)(weights, rank, ranks)._unshared()
+    return (_by_experts if by == "experts" else _by_intermediate)(weights, rank, ranks)
 
 
 def _by_experts(weights: "ExpertWeights", rank: int, ranks: int) -> "ExpertWeights":
@@ -51,7 +51,7 @@ def _by_experts(weights: "ExpertWeights", rank: int, ranks: int) -> "ExpertWeigh
     rest.bias13, rest.bias2 = (
         None if bias is None else _gather(bias, EXPERTS, runs) for bias in (weights.bias13, weights.bias2)
     )
-    return rest._with([_cut(matrices, EXPERTS, runs) for matrices in weights._matrices()])
+    return rest._with([_cut(matrices, EXPERTS, runs) for matrices in weights._matrices()], unshared=True)
 
 
 def _by_intermediate(weights: "ExpertWeights", rank: int, ranks: int) -> "ExpertWeights":
@@ -70,7 +70,7 @@ def _by_intermediate(weights: "ExpertWeights", rank: int, ranks: int) -> "Expert
     rest.bias13 = None if weights.bias13 is None else _gather(weights.bias13, ROWS, fused)
     rest.bias2 = weights.bias2 if rank == 0 else None
     first = [_cut(matrices, ROWS, fused if len(w13) == 1 else [mine]) for matrices in w13]
-    return rest._with([*first, _cut(w2, COLUMNS, [mine])])
+    return rest._with([*first, _cut(w2, COLUMNS, [mine])], unshared=True)
 
 
 def _step(weights: "ExpertWeights", ranks: int) -> int:

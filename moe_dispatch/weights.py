@@ -135,7 +135,7 @@ class ExpertWeights:
         with not_kept():
             result = copy.copy(self) if self.format else self._quantized(scheme.weights)
         result._quant, result.input_scales = scheme.name, scales
-        return result if self.format else result._unshared()
+        return result if self.format else result._with(result._matrices(), unshared=True)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> "ExpertWeights":
         """Float weights with w13 in one tensor, by default in the dtype that they were quantized from."""
@@ -143,11 +143,10 @@ class ExpertWeights:
         check_dtype("dtype", dtype)
         *parts, w2 = (m.to(dtype) if isinstance(m, Tensor) else m.dequantize(dtype) for m in self._matrices())
         w13 = torch.stack(parts, 2 if self.interleaved else 1).flatten(1, 2) if len(parts) == 2 else parts[0]
-        result = self._with([w13, w2])
-        if not self.format:
-            return result
-        result.input_scales = None  # they are in that format's units, and another would misread them
-        return result._unshared()
+        result = self._with([w13, w2], unshared=self.format is not None)
+        if self.format:  # they are in that format's units, and another would misread them
+            result.input_scales = None
+        return result
 
     def to(self, device: torch.device | str | int) -> "ExpertWeights":
         device = find_device(device, "call dequantize() to change the dtype")
@@ -258,11 +257,18 @@ class ExpertWeights:
         height, _ = format.block_of(2 * intermediate, hidden)
         return self._is_gated() and height > 1 and (self.interleaved or intermediate % height != 0)
 
-    def _with(self, matrices: Sequence[Matrices]) -> "ExpertWeights":
-        """The other tensors follow these to their device."""
+    def _with(self, matrices: Sequence[Matrices], *, unshared: bool = False) -> "ExpertWeights":
+        """The other tensors follow these to their device.
+
+        unshared: they are copied, so that a state that is loaded into the result does not reach these weights.
+        """
         device, scales = matrices[0].device, self.input_scales
+
+        def follow(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(device, copy=True) if unshared else tensor.to(device)
+
         optional = (self.bias13, self.bias2, self.expert_map)
-        bias13, bias2, expert_map = (None if tensor is None else tensor.to(device) for tensor in optional)
+        bias13, bias2, expert_map = (None if tensor is None else follow(tensor) for tensor in optional)
         result = ExpertWeights(
             (matrices[0], matrices[1]) if len(matrices) == 3 else matrices[0],
             matrices[-1],
@@ -271,25 +277,12 @@ class ExpertWeights:
             bias2=bias2,
             interleaved=self.interleaved,
             shared=self.shared,
-            input_scales=None if scales is None else (scales[0].to(device), scales[1].to(device)),
+            input_scales=None if scales is None else (follow(scales[0]), follow(scales[1])),
             expert_map=expert_map,
         )
-        result.router = None if self.router is None else self.router.to(device)
+        result.router = None if self.router is None else self.router._changed(follow)
         result._quant = self._quant if result.format == self.format else None
         return result
-
-    def _unshared(self) -> "ExpertWeights":
-        """With copies of all but the matrices: a state that is loaded into a copy must not reach its source."""
-
-        def clone(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone()
-
-        twin, scales = copy.copy(self), self.input_scales
-        optional = (self.bias13, self.bias2, self.expert_map)
-        twin.bias13, twin.bias2, twin.expert_map = (None if tensor is None else clone(tensor) for tensor in optional)
-        twin.input_scales = None if scales is None else (clone(scales[0]), clone(scales[1]))
-        twin.router = None if self.router is None else self.router._changed(clone)
-        return twin
 
     def _matrices(self) -> list[Matrices]:
         return [*self.w13, self.w2] if isinstance(self.w13, tuple) else [self.w13, self.w2]
