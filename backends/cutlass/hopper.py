@@ -148,8 +148,9 @@ class HopperLayer:
 @functools.lru_cache(maxsize=1024)
 def _most_tokens(problem: Problem, kind: str) -> int:
     """A row of any kind takes at most 2 bytes a value, and 5 where fp32 is kept until its scale is known."""
-    hidden, intermediate = (n + -n % ACTIVATION_GROUP for n in (problem.hidden, problem.intermediate))
-    return tokens_that_fit(problem, 2 * hidden + (5 if kind == "w4a8" else 2) * intermediate + 20, 2 * hidden)
+    hidden = blocks(problem.hidden, schedule.COLUMN) * schedule.COLUMN
+    intermediate = blocks(problem.intermediate, ACTIVATION_GROUP) * ACTIVATION_GROUP
+    return tokens_that_fit(problem, 2 * hidden + (5 if kind == "w4a8" else 2) * intermediate + 24, 2 * hidden)
 
 
 def _optional_fp32(tensor: Tensor | None) -> Tensor | None:

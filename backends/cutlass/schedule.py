@@ -8,18 +8,21 @@ from moe_dispatch.backend import Problem
 MOST_VECTOR_SLOTS = 32
 MOST_REPEATED_BYTES = 24 << 20  # reading more a second time takes longer than sorting
 WHOLE_BYTES = 128 << 20  # of the down projection's rows; more are made and summed half at a time
+CACHED_BYTES = 24 << 20  # of those rows stay in L2 until they are summed
 MOST_TILE_ROWS = 128
+COLUMN = 256  # outputs of a tile of the down projection
 
 
 class Kind(NamedTuple):
     weight_bytes: float
     widest_vector: int  # the inputs that a block of the matrix-vector kernels holds
     short_tiles: dict[int, int]  # up to so many rows for the average expert, tiles have at most so many
+    narrow: int = 0  # up to this I, keeping down's rows in L2 is worth more launches
 
 
 KINDS = {
     "w16a16": Kind(2, 8192, {10: 32, 24: 64}),
-    "fp8": Kind(1, 16384, {}),
+    "fp8": Kind(1, 16384, {}, narrow=512),
     "w4a8": Kind(0.5, 0, {36: 64}),
     "w4a16": Kind(0.5, 16384, {32: 32}),
 }
@@ -51,8 +54,14 @@ def of(problem: Problem, library: str) -> Schedule:
 
 def grouped(problem: Problem, library: str) -> Schedule:
     short_enough = (rows for most, rows in KINDS[library].short_tiles.items() if problem.rows_per_expert <= most)
-    slabs = 1 if 2 * problem.tokens * problem.slots_per_token * problem.hidden <= WHOLE_BYTES else 2
-    return Schedule(matrix_vector=False, tile_rows=next(short_enough, MOST_TILE_ROWS), slabs=slabs)
+    return Schedule(matrix_vector=False, tile_rows=next(short_enough, MOST_TILE_ROWS), slabs=_slabs(problem, library))
+
+
+def _slabs(problem: Problem, library: str) -> int:
+    row_bytes = 2 * problem.tokens * problem.slots_per_token * problem.hidden
+    if row_bytes > WHOLE_BYTES:
+        return 2
+    return max(1, round(row_bytes / CACHED_BYTES)) if problem.intermediate <= KINDS[library].narrow else 1
 
 
 def _repeats(problem: Problem) -> float:

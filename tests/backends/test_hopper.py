@@ -146,12 +146,21 @@ def test_tiny_batches_with_every_option(kind, combine):
 
 @every_kind
 @pytest.mark.parametrize(
-    ("hidden", "intermediate"), [(8, 8), (2880, 192), (192, 2880), (2880, 2880), (7168, 256), (256, 7168)]
+    ("hidden", "intermediate"), [(8, 8), (2880, 192), (192, 2880), (2880, 2880), (7168, 256), (256, 7168), (8320, 64)]
 )
 def test_sizes(kind, hidden, intermediate):
     case = layer(kind, 150, *fitted(kind, hidden, intermediate), experts=2, bias=True)
     case.ids[30:, 1] = -1
     check(kind, case, 1, 9)
+
+
+@kinds("bf16", "fp8", "w4a8", "nvfp4")
+def test_the_most_experts(kind):
+    """Most have no rows, and the last has several blocks of them."""
+    experts = declared_by(kind.backend).most_experts
+    case = layer(kind, 200, 128, 128, experts=experts, k=2)
+    case.ids[:, 1] = experts - 1
+    check(kind, case, 20)
 
 
 @pytest.mark.parametrize("group", [256, 1024, None])
@@ -179,8 +188,8 @@ def test_scales_of_other_types(kind, dtypes):
 
 @pytest.fixture
 def split_into_slabs(monkeypatch):
-    def split():
-        monkeypatch.setattr(schedule, "WHOLE_BYTES", 0)
+    def split(slabs):
+        monkeypatch.setattr(schedule, "_slabs", lambda problem, library: slabs)
         schedule.of.cache_clear()
 
     yield split
@@ -194,10 +203,12 @@ def test_slabs(kind, hidden, combine, split_into_slabs):
     case.ids[::7, 0] = -1
     assert schedule_of(kind, case).slabs == 1
     whole = run(case, kind)
-    split_into_slabs()
-    assert schedule_of(kind, case).slabs > 1
-    check(kind, case)
-    assert same_bits(run(case, kind, out=case.hidden if combine else None), whole)
+    for slabs in (2, 5):
+        split_into_slabs(slabs)
+        assert schedule_of(kind, case).slabs == slabs
+        check(kind, case)
+        in_place = case.but(hidden=case.hidden.clone())
+        assert same_bits(run(in_place, kind, out=in_place.hidden if combine else None), whole)
 
 
 @each_decoder

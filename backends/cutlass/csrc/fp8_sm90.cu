@@ -7,7 +7,7 @@ namespace moe {
 
 struct Fp8Blocks : SharedWeights {
   using Inputs = GroupScaledInputs;
-  static constexpr int kStep = kGroup, kMostStages = 4, kLoaderRegisters = 40;
+  static constexpr int kStep = kGroup, kMostStages = 4, kRowsPerShape = 64, kLoaderRegisters = 56;
 
   struct Scales {
     float inputs[kRows], weights[2];
@@ -16,20 +16,20 @@ struct Fp8Blocks : SharedWeights {
   // Each thread copies a row's scale, and the last two also the halves'.
   class ScaleLoader {
    public:
-    CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile) {
-      const Gemm& gemm = work.gemms[tile.is_down];
+    CUTE_DEVICE ScaleLoader(const Work& work, const Tile& tile, int) {
+      const Gemm& gemm = work.gemms[tile.is_down()];
       const int half = threadIdx.x % 2, block = min(tile.first_output(half), gemm.outputs - 1) / kHalf;
       const Matrices& of = work.layer.matrices[tile.matrix(half)];
       of_row_ = gemm.input_scales + tile.source(work, threadIdx.x) * gemm.scale_row_stride;
       of_half_ = advanced(of.scales + tile.expert * of.scale_expert_bytes, block, of.scale_output_bytes);
-      row_stride_ = gemm.scale_step_stride, half_bytes_ = of.scale_input_bytes, has_row_ = threadIdx.x < tile.rows;
+      row_stride_ = gemm.scale_step_stride, half_bytes_ = of.scale_input_bytes;
       keep(of_half_, row_stride_, half_bytes_);
     }
 
     CUTE_DEVICE void copy_next(const Work&, const Tile&, const Ring<Fp8Blocks>& ring, int) {
       Scales& scales = ring.scales();
-      if (has_row_) copy_async<float>(of_row_, &scales.inputs[threadIdx.x]);
-      if (threadIdx.x >= kWarpgroup - 2) copy_async<float>(of_half_, &scales.weights[threadIdx.x % 2]);
+      copy_async<float>(of_row_, &scales.inputs[thread_]);
+      if (thread_ >= kWarpgroup - 2) copy_async<float>(of_half_, &scales.weights[thread_ % 2]);
       of_row_ += row_stride_, of_half_ += half_bytes_;
     }
 
@@ -37,7 +37,7 @@ struct Fp8Blocks : SharedWeights {
     const float* of_row_;
     const uint8_t* of_half_;
     unsigned row_stride_, half_bytes_;
-    bool has_row_;
+    const int thread_ = opaque(threadIdx.x);
   };
 
   // Swapped, a thread needs the scales of a quarter of the rows; unswapped, of two. So full tiles are not swapped.
@@ -51,9 +51,7 @@ struct Fp8Blocks : SharedWeights {
     int first_row;  // of an unswapped thread
 
     CUTE_DEVICE Multiplier(const Work&, const Tile&, int warpgroup)
-        : first_row(Sums<false, kHalf>{{}, warpgroup}.row(0)) {
-      first_row = __shfl_sync(kWholeWarp, first_row, threadIdx.x);  // or ptxas works it out again between instructions
-    }
+        : first_row(opaque(Sums<false, kHalf>{{}, warpgroup}.row(0))) {}
 
     // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
     template <class Sums>
@@ -92,14 +90,14 @@ struct Fp8Blocks : SharedWeights {
     }
 
     template <class Sums>
-    CUTE_DEVICE void store_activated(const Gemm& gemm, const Tile& tile, Sums& sums, Staging& staging) const {
-      store_quantized(gemm, tile, sums, staging);
+    CUTE_DEVICE void store_activated(const Work& work, const Tile& tile, Sums& sums, Staging& staging) const {
+      store_quantized(work.activated, tile, sums, staging);
     }
 
     template <class Sums>
     CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging& staging) const {
-      if (work.type == Number::bf16) return store_rows<Number::bf16, 2>(work.gemms[1], tile, sums, staging);
-      store_rows<Number::fp16, 2>(work.gemms[1], tile, sums, staging);
+      if (work.call.type == Number::bf16) return store_down_rows<Number::bf16>(work, tile, sums, staging);
+      store_down_rows<Number::fp16>(work, tile, sums, staging);
     }
   };
 };

@@ -8,12 +8,12 @@ namespace moe {
 template <class Element, Number kType>
 struct PlainWeights : SharedWeights {
   using Inputs = PlainInputs;
-  static constexpr int kStep = kPanelWidth / 2, kMostStages = 5, kLoaderRegisters = 56;
+  static constexpr int kStep = kPanelWidth / 2, kMostStages = 5, kRowsPerShape = 32, kLoaderRegisters = 72;
 
   struct Scales {};
 
   struct ScaleLoader {
-    CUTE_DEVICE ScaleLoader(const Work&, const Tile&) {}
+    CUTE_DEVICE ScaleLoader(const Work&, const Tile&, int) {}
     CUTE_DEVICE void copy_next(const Work&, const Tile&, const Ring<PlainWeights>&, int) {}
   };
 
@@ -56,13 +56,15 @@ struct PlainWeights : SharedWeights {
     }
 
     template <class Sums>
-    CUTE_DEVICE void store_activated(const Gemm& gemm, const Tile& tile, Sums& sums, Staging& staging) const {
-      store_rows<kType, 1>(gemm, tile, sums, staging);
+    CUTE_DEVICE void store_activated(const Work& work, const Tile& tile, Sums& sums, Staging& staging) const {
+      const Activated& to = work.activated;
+      store_rows<kType, 1>(to.at<uint16_t>(tile.first_row) + tile.column * kHalf, to.width, work.layer.intermediate,
+                           tile, sums, staging);
     }
 
     template <class Sums>
     CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging& staging) const {
-      store_rows<kType, 2>(work.gemms[1], tile, sums, staging);
+      store_down_rows<kType>(work, tile, sums, staging);
     }
   };
 };

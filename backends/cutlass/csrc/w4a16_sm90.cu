@@ -8,7 +8,7 @@ namespace moe {
 template <class Decoder, int most_rows>
 struct DecodedNibbles : NibbleWeights {
   using Inputs = ReorderedInputs;
-  static constexpr int kMostRows = most_rows, kLoaderRegisters = kMostRows == kShortRows ? 48 : 56;
+  static constexpr int kMostRows = most_rows, kLoaderRegisters = kMostRows == kShortRows ? 48 : 40;
   static constexpr int kStepsPerStage = kMostRows == kShortRows ? 2 : 1, kMostStages = kMostRows == kShortRows ? 2 : 6;
   static constexpr int kScaleWindow = 16;
 
@@ -19,12 +19,15 @@ struct DecodedNibbles : NibbleWeights {
 
   // By TMA: gathering them with cp.async would hold up every load from shared memory.
   struct ScaleLoader {
-    CUTE_DEVICE ScaleLoader(const Work&, const Tile&) {}
+    const int warp;
+
+    CUTE_DEVICE ScaleLoader(const Work&, const Tile&, int warp) : warp(warp) {}
 
     CUTE_DEVICE void copy_next(const Work& work, const Tile& tile, const Ring<DecodedNibbles>& ring, int step) const {
-      if (threadIdx.x != 32) return;
-      const int byte = scale_byte(work.layer.matrices[tile.matrix(0)], step * kStep) / kScaleWindow * kScaleWindow;
-      load_halves<kScaleWindow>(work.scale_maps, tile, byte, Hint::EVICT_NORMAL, ring.full(), ring.scales().windows);
+      as_one_of_warp(warp == 1, [&] {
+        const int byte = scale_byte(work.layer.matrices[tile.matrix(0)], step * kStep) / kScaleWindow * kScaleWindow;
+        load_halves<kScaleWindow>(work.scale_maps, tile, byte, Hint::EVICT_NORMAL, ring.full(), ring.scales().windows);
+      });
     }
   };
 
@@ -38,7 +41,7 @@ struct DecodedNibbles : NibbleWeights {
   class Multiplier {
    public:
     CUTE_DEVICE Multiplier(const Work& work, const Tile& tile, int warpgroup) {
-      const bool is_down = uniform(tile.is_down);
+      const bool is_down = tile.is_down();
       const Matrices& like = work.layer.matrices[2 * is_down];
       first_ = is_down ? first_of_four(warpgroup) + is_swapped() : Inputs::source(own_pair(warpgroup), is_swapped());
       block_bit_ = is_down ? 2 : kHalf, which_bit_ = is_down ? 1 : Inputs::source(0, 1);
@@ -57,7 +60,7 @@ struct DecodedNibbles : NibbleWeights {
     CUTE_DEVICE void add(const Ring<DecodedNibbles>& ring, int step, Sums& sums) const {
       constexpr int kTogether = kMostRows == kShortRows ? 1 : 2;  // blocks that registers hold
       const int part = unsigned(step) % kStepsPerStage;
-      const auto right = Operand<2 * kStepsPerStage>(ring.inputs() + 2 * part * kPanelBytes).agreed();
+      const Operand<2 * kStepsPerStage> right(ring.inputs() + 2 * part * kPanelBytes);
       const uint8_t* scales = ring.scales().windows + step * step_bytes_ % kScaleWindow;
       pin(sums.values);
       CUTE_UNROLL
@@ -106,20 +109,17 @@ struct DecodedNibbles : NibbleWeights {
 
     // Eight lanes fill a sector. Past the edge, a row holds activate(0) = 0.
     template <class Sums>
-    CUTE_DEVICE void store_activated(const Gemm& gemm, const Tile& tile, Sums& sums, Staging&) const {
-      uint16_t* out = static_cast<uint16_t*>(gemm.out) + int64_t(tile.first_row) * gemm.out_width +
-                      tile.column * kHalf + 2 * own_pair(sums.warpgroup);
-      for_each_row(sums, tile.rows, out, gemm.out_width,
+    CUTE_DEVICE void store_activated(const Work& work, const Tile& tile, Sums& sums, Staging&) const {
+      uint16_t* out = work.activated.at<uint16_t>(tile.first_row) + tile.column * kHalf + 2 * own_pair(sums.warpgroup);
+      for_each_row(sums, tile.rows, out, work.activated.width,
                    [&](uint16_t* at, int i) { *reinterpret_cast<uint32_t*>(at) = in_order(sums.values[0] + i); });
     }
 
     // Eight lanes fill two sectors.
     template <class Sums>
     CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging&) const {
-      const Gemm& gemm = work.gemms[1];
-      const int first = first_of_four(sums.warpgroup);
-      const int rows = tile.first_output(0) + first < gemm.outputs ? tile.rows : 0;
-      for_each_row(sums, rows, down_rows(gemm, tile) + first, gemm.out_width, [&](uint16_t* at, int i) {
+      uint16_t* out = work.down_rows.at(tile.column, tile.first_row) + first_of_four(sums.warpgroup);
+      for_each_row(sums, tile.rows, out, work.down_rows.row_stride, [&](uint16_t* at, int i) {
         *reinterpret_cast<uint2*>(at) = {in_order(sums.values[0] + i), in_order(sums.values[1] + i)};
       });
     }

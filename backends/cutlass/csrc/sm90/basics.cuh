@@ -24,6 +24,9 @@ CUTE_HOST_DEVICE constexpr int in_whole_groups(int width) { return blocks(width,
 // Tells the compiler that a warp agrees on it.
 CUTE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// Hides where a thread's value came from, so that ptxas neither makes it anew later nor starts on it earlier.
+CUTE_DEVICE int opaque(int value) { return __shfl_sync(kWholeWarp, value, threadIdx.x); }
+
 // Computes values here and keeps them in registers. The compiler would rather work them out again at each use.
 template <class... Values>
 CUTE_DEVICE void keep(Values&... values) {

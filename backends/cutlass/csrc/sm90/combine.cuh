@@ -5,37 +5,49 @@
 
 namespace moe {
 
-// A range of columns. Each row of `out` is the sum of `terms_per_row` consecutive slots.
-struct Combination {
-  const Term* terms;
-  const uint4* rows;  // in chunks of eight values, as are the strides
-  uint4* out;
-  int row_stride, out_stride, chunks, out_rows, terms_per_row;
+constexpr int kColumn = 256;  // outputs of down that a tile makes, and a warp sums
+
+// Down's results for a slab of whole columns, with a row for each sorted row.
+struct DownRows {
+  uint16_t* start;
+  int row_stride, first_column;
+
+  CUTE_DEVICE uint16_t* at(int column, int row) const {
+    return start + (column - first_column) * kColumn + int64_t(row) * row_stride;
+  }
 };
 
-constexpr int kCombineThreads = 256, kTermsInFlight = 10;
+// Each row of `out` is the sum of `terms_per_row` consecutive slots.
+struct Combination {
+  DownRows rows;
+  const Term* terms;
+  uint16_t* out;
+  int out_rows, width, terms_per_row, columns;
+};
 
+constexpr int kCombineWarps = 8, kTermsInFlight = 10;
+
+// A warp sums one column of one row.
 template <Number kType>
-__global__ void __launch_bounds__(kCombineThreads) combine(const Combination job) {
-  const unsigned index = blockIdx.x * kCombineThreads + threadIdx.x;
-  const unsigned out_row = index / job.chunks, chunk = index % job.chunks;
+__global__ void __launch_bounds__(32 * kCombineWarps) combine(const Combination job) {
+  const unsigned warp = uniform(blockIdx.x * kCombineWarps + threadIdx.x / 32), lane = threadIdx.x % 32;
+  const int out_row = warp / job.columns, column = job.rows.first_column + warp % job.columns;
   if (out_row >= job.out_rows) return;
 
   float sums[8] = {};
-  const Term* terms = job.terms + out_row * job.terms_per_row;
   for (int first = 0; first < job.terms_per_row; first += kTermsInFlight) {
-    Term some[kTermsInFlight];
+    const bool has_term = lane < min(job.terms_per_row - first, kTermsInFlight);
+    const Term own = has_term ? job.terms[out_row * job.terms_per_row + first + lane] : Term{-1};
+    cudaGridDependencySynchronize();  // only the rows come from the launch before
     uint4 eights[kTermsInFlight];
     CUTE_UNROLL
-    for (int i = 0; i < kTermsInFlight; ++i) some[i] = first + i < job.terms_per_row ? terms[first + i] : Term{-1};
-    cudaGridDependencySynchronize();  // only the rows come from the launch before
-    CUTE_UNROLL
     for (int i = 0; i < kTermsInFlight; ++i) {
-      eights[i] = some[i].row < 0 ? uint4{} : __ldcs(job.rows + int64_t(some[i].row) * job.row_stride + chunk);
+      const int row = __shfl_sync(kWholeWarp, own.row, i);
+      eights[i] = row < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(job.rows.at(column, row)) + lane);
     }
     CUTE_UNROLL
     for (int i = 0; i < kTermsInFlight; ++i) {
-      const float weight = some[i].row < 0 ? 0.f : some[i].weight;  // a skipped slot's may be NaN
+      const float weight = __shfl_sync(kWholeWarp, own.row < 0 ? 0.f : own.weight, i);  // a skipped slot's may be NaN
       const uint32_t pairs[] = {eights[i].x, eights[i].y, eights[i].z, eights[i].w};
       CUTE_UNROLL
       for (int pair = 0; pair < 4; ++pair) {
@@ -43,14 +55,25 @@ __global__ void __launch_bounds__(kCombineThreads) combine(const Combination job
         sums[2 * pair] += weight * values.x, sums[2 * pair + 1] += weight * values.y;
       }
     }
+
+    // Or L2 would write them to memory, though nothing reads them again.
+    __syncwarp();
+    CUTE_UNROLL
+    for (int line = 0; line < kColumn; line += 64) {
+      if (own.row >= 0)
+        asm volatile("discard.global.L2 [%0], 128;" ::"l"(job.rows.at(column, own.row) + line) : "memory");
+    }
   }
-  job.out[int64_t(out_row) * job.out_stride + chunk] = {pack(kType, sums[0], sums[1]), pack(kType, sums[2], sums[3]),
-                                                        pack(kType, sums[4], sums[5]), pack(kType, sums[6], sums[7])};
+  if (const int output = column * kColumn + 8 * lane; output < job.width) {
+    const uint4 eight = {pack(kType, sums[0], sums[1]), pack(kType, sums[2], sums[3]), pack(kType, sums[4], sums[5]),
+                         pack(kType, sums[6], sums[7])};
+    __stcs(reinterpret_cast<uint4*>(job.out + int64_t(out_row) * job.width + output), eight);
+  }
 }
 
 inline void launch_combine(Launcher& launch, Number type, const Combination& job) {
   launch(type == Number::bf16 ? combine<Number::bf16> : combine<Number::fp16>,
-         blocks(job.out_rows * job.chunks, kCombineThreads), kCombineThreads, 0, job);
+         blocks(job.out_rows * job.columns, kCombineWarps), 32 * kCombineWarps, 0, job);
 }
 
 }  // namespace moe

@@ -17,15 +17,6 @@ struct Conversion {
   const float* static_scale;  // or null
 
   CUTE_HOST_DEVICE int groups() const { return blocks(width, kGroup); }
-
-  CUTE_DEVICE float4 four(int row, int column) const {
-    const int64_t index = (int64_t(row) * width + column) / 4;
-    if (column >= width) return {};
-    if (type == Number::fp32) return static_cast<const float4*>(from)[index];
-    const uint2 pairs = static_cast<const uint2*>(from)[index];
-    const float2 first = unpack(type, pairs.x), second = unpack(type, pairs.y);
-    return {first.x, first.y, second.x, second.y};
-  }
 };
 
 enum class Scaling { none, by_group, by_row };
@@ -120,36 +111,66 @@ struct RowScaledInputs {
 
   static int parts(const Conversion& job) { return job.rows; }
 
+  // A block takes a row of `hidden`.
   static CUTE_DEVICE void convert(const Conversion& job, int row) {
-    const int words = job.groups() * kGroup / 4, lane = threadIdx.x % 32;
-    const Quantizer quantize = job.static_scale ? Quantizer::at(*job.static_scale) : fitting(job, row);
-    if (threadIdx.x == 0) job.scales[row] = quantize.scale;
-    uint32_t* to = reinterpret_cast<uint32_t*>(job.to) + int64_t(row) * words + lane % 8 * 4 + lane / 8;
-#pragma unroll 4
-    for (int word = threadIdx.x; word < words; word += kInputThreads)
-      to[word - lane] = quantize(job.four(row, 4 * word));
+    constexpr int kWarps = kInputThreads / 32;
+    __shared__ float of_warps[kWarps];
+    convert_together<uint2, kInputThreads>(job, row, [](float largest) {
+      of_warps[threadIdx.x / 32] = as<float>(__reduce_max_sync(kWholeWarp, as<unsigned>(largest)));
+      __syncthreads();
+      return Quantizer::fitting<kWarps>(of_warps[threadIdx.x % kWarps]);
+    });
+  }
+
+  // A warp takes an activated row, which is fp32.
+  static CUTE_DEVICE void convert_activated(const Conversion& job, int row) {
+    convert_together<float4, 32>(job, row, [](float largest) { return Quantizer::fitting<32>(largest); });
   }
 
  private:
-  static CUTE_DEVICE Quantizer fitting(const Conversion& job, int row) {
-    constexpr int kWarps = kInputThreads / 32;
-    __shared__ float of_warps[kWarps];
+  static CUTE_DEVICE float4 widened(Number, float4 four) { return four; }
+  static CUTE_DEVICE float4 widened(Number type, uint2 pairs) {
+    const float2 first = unpack(type, pairs.x), second = unpack(type, pairs.y);
+    return {first.x, first.y, second.x, second.y};
+  }
+
+  // A thread keeps its first kHeld fours of the row in registers, and reads any others twice.
+  template <class Four, int kThreads, class Function>
+  static CUTE_DEVICE void convert_together(const Conversion& job, int row, Function fitting) {
+    constexpr int kHeld = 8;
+    const int words = job.groups() * kGroup / 4, thread = opaque(threadIdx.x % kThreads), lane = threadIdx.x % 32;
+    const Four* from = static_cast<const Four*>(job.from) + int64_t(row) * (job.width / 4);
+    auto load = [&](int first, Four(&fours)[kHeld]) {
+      CUTE_UNROLL
+      for (int i = 0, word = first + thread; i < kHeld; ++i, word += kThreads) {
+        fours[i] = word < job.width / 4 ? from[word] : Four{};
+      }
+    };
+    Four held[kHeld];
+    load(0, held);
+    auto for_each = [&](auto use) {
+      CUTE_UNROLL
+      for (int i = 0; i < kHeld; ++i) use(thread + i * kThreads, widened(job.type, held[i]));
+      for (int first = kHeld * kThreads; first < words; first += kHeld * kThreads) {
+        Four others[kHeld];
+        load(first, others);
+        CUTE_UNROLL
+        for (int i = 0; i < kHeld; ++i) use(first + thread + i * kThreads, widened(job.type, others[i]));
+        __syncwarp();
+      }
+    };
+
     float largest = 0.f;
-#pragma unroll 4
-    for (int column = 4 * threadIdx.x; column < job.width; column += 4 * kInputThreads) {
-      largest = fmaxf(largest, largest_of(job.four(row, column)));
-    }
-    of_warps[threadIdx.x / 32] = as<float>(__reduce_max_sync(kWholeWarp, as<unsigned>(largest)));
-    __syncthreads();
-    return Quantizer::fitting<kWarps>(of_warps[threadIdx.x % kWarps]);
+    for_each([&](int, float4 four) { largest = fmaxf(largest, largest_of(four)); });
+    const Quantizer quantize = job.static_scale ? Quantizer::at(*job.static_scale) : fitting(largest);
+    if (thread == 0) job.scales[row] = quantize.scale;
+
+    uint32_t* to = reinterpret_cast<uint32_t*>(job.to) + int64_t(row) * words + lane % 8 * 4 + lane / 8 - lane;
+    for_each([&](int word, float4 four) {
+      if (word < words) to[word] = quantize(four);
+    });
+    __syncwarp();
   }
 };
-
-// Converts the rows before *live_rows.
-template <class Inputs>
-__global__ void __launch_bounds__(kInputThreads) convert_rows(const Conversion job, const int* live_rows) {
-  cudaGridDependencySynchronize();
-  if (blockIdx.x < *live_rows) Inputs::convert(job, blockIdx.x);
-}
 
 }  // namespace moe

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../interface.cuh"
-#include "combine.cuh"
 #include "grouped_gemm.cuh"
 
 namespace moe {
@@ -45,12 +44,14 @@ class GroupedCall {
  public:
   GroupedCall(const Layer& layer, const Call& call, Arena& arena) : layer_(layer), call_(call) {
     const int experts = expert_count(layer), slots = call.tokens * slots_per_token(layer, call);
-    const int down_columns = blocks(layer.hidden, 2 * kHalf), slab_columns = blocks(down_columns, call.schedule.slabs);
-    const int counters = experts + 2 + call.schedule.slabs;  // warps_done, and tiles_taken for each launch
-    work_.layer = layer, work_.type = call.type, work_.tile_rows = call.schedule.tile_rows;
-    work_.stage_bytes = Shared<Weights>::stage_bytes(work_.tile_rows);
+    const Schedule& cut = call.schedule;
+    work_.layer = layer, work_.call = call;
+    work_.stage_bytes = Shared<Weights>::stage_bytes(cut.tile_rows);
     work_.stages = min(Shared<Weights>::kMostStages, int(sizeof(Shared<Weights>::stages)) / work_.stage_bytes);
-    work_.order = {arena.take<int>(experts + 1),
+
+    const int counters = 2 * (experts + 1) + cut.slabs;  // warps_done of two jobs, and tiles_taken of each launch
+    work_.order = {arena.take<Totals>(1),
+                   arena.take<Run>(slots / cut.tile_rows + experts),
                    arena.take<int>(slots),
                    call.weight_on_input ? arena.take<float>(slots) : nullptr,
                    arena.take<Term>(slots),
@@ -63,44 +64,49 @@ class GroupedCall {
     if (!Inputs::kConverted) activated_.to = arena.take<uint8_t>(slots * int64_t(row_bytes(layer.intermediate)));
     gate_up = reading(hidden_, layer.intermediate), down = reading(activated_, layer.hidden);
 
-    gate_up.columns = blocks(layer.intermediate, kHalf);
-    if (Inputs::kScaling == Scaling::by_row) {  // no tile sees a whole row, so quantizing takes a pass of its own
-      activated_.from = gate_up.out = arena.take<float>(int64_t(slots) * layer.intermediate);
-      gate_up.out_width = layer.intermediate;
-    } else {  // a step's scales of a tile's rows lie side by side
-      gate_up.out = activated_.to, gate_up.out_scales = activated_.scales;
-      gate_up.out_width = down.input_bytes / Inputs::kValueBytes;
-      down.scale_row_stride = 1, down.scale_step_stride = gate_up.out_scale_stride = slots;
+    if (!kConvertsRows<Weights>) {  // a step's scales of a tile's rows lie side by side
+      work_.activated = {activated_.to, activated_.scales, down.input_bytes / Inputs::kValueBytes, slots};
+      down.scale_row_stride = 1, down.scale_step_stride = slots;
+    } else {
+      work_.activated = {arena.take<float>(int64_t(slots) * layer.intermediate), nullptr, layer.intermediate};
+      activated_.from = work_.activated.rows, work_.conversion = activated_;
     }
-    down.out_width = min(slab_columns * 2 * kHalf, layer.hidden);
-    down.out = arena.take<uint16_t>(int64_t(slots) * down.out_width);
+
+    slab_columns_ = blocks(blocks(layer.hidden, kColumn), cut.slabs);
+    work_.down_rows = {arena.take<uint16_t>(int64_t(slab_columns_) * slots * kColumn), slab_columns_ * kColumn};
   }
 
   void start(Launcher& launch) {
-    auto& [gate_up, down] = work_.gemms;
-    work_.tiles_taken = work_.order.counters + expert_count(layer_) + 1;
     launch_sort<Inputs>(launch, layer_, call_, work_.order, hidden_);
     // Only after a launch has a new thread the context that this needs.
     if (!launch.failed && !(describe(0) && describe(1) && describe(2))) launch.failed = "TMA refused the weights";
 
-    if constexpr (Inputs::kScaling == Scaling::by_row) {
+    int* counters = work_.order.counters;
+    Progress last{};
+    auto add = [&](JobName name, int columns) {
+      Job& job = work_.jobs[name];
+      job.cover(0, columns), job.awaited = last, job.warps_done = counters;
+      last = {counters, columns * kMultiplyingWarps}, counters += expert_count(layer_) + 1;
+    };
+    add(kGateUp, blocks(layer_.intermediate, kHalf));
+    if (kConvertsRows<Weights>) add(kConversion, kConversionColumns);
+    work_.jobs[kDown].awaited = last;
+
+    const int columns = blocks(layer_.hidden, kColumn), terms = call_.combine ? slots_per_token(layer_, call_) : 1;
+    for (int first = 0; first < columns; first += slab_columns_) {
+      const int count = min(slab_columns_, columns - first);
+      work_.jobs[kDown].cover(first, count), work_.down_rows.first_column = first, work_.tiles_taken = counters++;
       multiply(launch);
-      const int* live_rows = work_.order.bounds + expert_count(layer_);
-      launch(convert_rows<Inputs>, activated_.rows, kInputThreads, 0, activated_, live_rows);
-    }
-    for (int first = 0; first < layer_.hidden; first += down.out_width) {
-      const int width = min(down.out_width, layer_.hidden - first);
-      down.first_column = first / (2 * kHalf), down.columns = blocks(width, 2 * kHalf);
-      multiply(launch);
-      const int terms = call_.combine ? slots_per_token(layer_, call_) : 1;
       launch_combine(launch, call_.type,
-                     {work_.order.terms, static_cast<uint4*>(down.out), static_cast<uint4*>(call_.out) + first / 8,
-                      down.out_width / 8, layer_.hidden / 8, width / 8, activated_.rows / terms, terms});
+                     {work_.down_rows, work_.order.terms, static_cast<uint16_t*>(call_.out), activated_.rows / terms,
+                      layer_.hidden, terms, count});
+      for (Job& job : work_.jobs) job = {};  // later launches have only down's next slab
     }
   }
 
  private:
   using Inputs = typename Weights::Inputs;
+  static constexpr int kConversionColumns = 4;
 
   static int row_bytes(int width) {
     return (Inputs::kConverted ? in_whole_groups(width) : width) * Inputs::kValueBytes;
@@ -115,11 +121,17 @@ class GroupedCall {
     return {from, type, rows, width, to, arena.take<float>(int64_t(rows) * scales_per_row(width)), scale};
   }
 
+  // Memory is a few percent faster if L2 fetches a long row's lines in pairs. The second must stay until it is read.
+  static bool fetches_pairs(int width) {
+    return Weights::kLoadsFarAhead || width / Weights::kStep * Weights::kStepBytes >= 2048;
+  }
+
   static Gemm reading(const Conversion& inputs, int outputs) {
     Gemm gemm{inputs.to, inputs.scales};
     gemm.input_bytes = row_bytes(inputs.width);
     gemm.scale_row_stride = scales_per_row(inputs.width), gemm.scale_step_stride = 1;
     gemm.outputs = outputs, gemm.width = inputs.width, gemm.steps = blocks(inputs.width, Weights::kStep);
+    gemm.evicts_first = Weights::kLoadsFarAhead || !fetches_pairs(inputs.width);
     return gemm;
   }
 
@@ -135,25 +147,22 @@ class GroupedCall {
                           {groups * of.scale_input_bytes, outputs, experts},
                           {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)},
                           Weights::kScaleWindow};
-    return weights.describe(work_.maps[matrix], CU_TENSOR_MAP_L2_PROMOTION_L2_256B) &&
+    return weights.describe(work_.maps[matrix], fetches_pairs(width) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B) &&
            (Weights::kScaleWindow == 0 ||
             scales.describe(work_.scale_maps[matrix], CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
   }
 
-  // Launches the columns that are still to do.
   void multiply(Launcher& launch) {
     constexpr int kResidents = Shared<Weights>::kResidents, kBytes = sizeof(Shared<Weights>);
     static_assert(kResidents * (kBytes + 1024) <= 228 * 1024);
-    auto& [gate_up, down] = work_.gemms;
-    work_.warps_done = gate_up.columns && down.columns ? work_.order.counters : nullptr;
     launch(grouped_gemm<Weights>, kResidents * layer_.processors, 3 * kWarpgroup, kBytes, work_);
-    gate_up.columns = 0;
-    ++work_.tiles_taken;
   }
 
   const Layer& layer_;
   const Call& call_;
   Work work_{};
+  int slab_columns_;
   Conversion hidden_, activated_;
 };
 

@@ -21,8 +21,8 @@ struct Pace {
   }
 
   CUTE_DEVICE void wait(unsigned started, int live_slots, int slots) const {
-    constexpr int kLatency = 500;
-    const unsigned duration = max(nanoseconds / slots * live_slots - kLatency, 0);
+    constexpr int kLatency = 400;
+    const unsigned duration = kLatency + nanoseconds / slots * live_slots;
     while (now() - started < duration) __nanosleep(200);
   }
 };
@@ -148,7 +148,7 @@ class VectorCall {
     const dim3 up_grid = grid(per_token_ * blocks(layer_.intermediate, up.most_pairs()), call_.tokens);
     const dim3 down_grid = grid(blocks(layer_.hidden / 2, down.most_pairs()), slots / terms);
     const double up_bytes = 2. * slots * layer_.intermediate * (up.row_bytes + up.scale_bytes);
-    const Pace pace{start_time_, int(up_bytes / peak_bytes_per_nanosecond())};
+    const Pace pace{start_time_, int(up_bytes / bytes_per_nanosecond())};
     launch(vector_gate_up<Decoder>, up_grid, up.threads(), kStreamBytes, layer_, call_, up, activated_, pace);
     launch(vector_down<Decoder>, down_grid, down.threads(), kStreamBytes, layer_, call_, down, activated_, terms, pace);
   }
@@ -160,13 +160,14 @@ class VectorCall {
     return dim3(blocks(least, share) * share, rows);
   }
 
-  static double peak_bytes_per_nanosecond() {
+  static double bytes_per_nanosecond() {
     static const double rate = [] {  // of the first card that asks
       int device = 0, kilohertz = 0, bits = 0;
       cudaGetDevice(&device);
       cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, device);
       cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, device);
-      return kilohertz && bits ? 2e-6 * kilohertz * bits / 8 : INFINITY;
+      constexpr double kShareOfPeak = 0.92;
+      return kilohertz && bits ? kShareOfPeak * 2e-6 * kilohertz * bits / 8 : INFINITY;
     }();
     return rate;
   }

@@ -8,8 +8,8 @@ namespace moe {
 
 // Their sums are always swapped, since only wgmma's left operand can come from registers.
 struct NibbleWeights {
-  static constexpr int kStep = kGroup, kStepBytes = kStep / 2;
-  static constexpr bool kEvictsFirst = false;  // measured: up to 19% slower if they do
+  static constexpr int kStep = kGroup, kStepBytes = kStep / 2, kRowsPerShape = 32;
+  static constexpr bool kLoadsFarAhead = false;
 
   struct Staging {};
 };
@@ -18,12 +18,6 @@ struct NibbleWeights {
 template <int kStepsPerStage>
 CUTE_DEVICE unsigned nibbles_at(unsigned row, int n) {
   return kStepsPerStage == 1 ? row * NibbleWeights::kStepBytes + 16 * n : row * kPanelWidth + swizzled(row, n);
-}
-
-// Where a down tile's results start.
-CUTE_DEVICE uint16_t* down_rows(const Gemm& gemm, const Tile& tile) {
-  return static_cast<uint16_t*>(gemm.out) + int64_t(tile.first_row) * gemm.out_width +
-         (tile.column - gemm.first_column) * 2 * kHalf;
 }
 
 // Calls `store` with each of the thread's first `rows` rows in `out`, and the index of the first of its two values.

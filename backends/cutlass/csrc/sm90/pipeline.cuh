@@ -14,6 +14,9 @@ enum Barrier : uint32_t { kLoaders, kMultipliers, kFirstWarpgroup };
 CUTE_DEVICE void sync(uint32_t barrier, int threads) { cutlass::arch::NamedBarrier::sync(threads, barrier); }
 
 template <class Weights>
+constexpr bool kConvertsRows = Weights::Inputs::kScaling == Scaling::by_row;
+
+template <class Weights>
 struct Shared {
   // A stage is a step or two of the tile's weights, and after them the same of its rows.
   static constexpr int kWeightRowBytes = Weights::kStepsPerStage * Weights::kStepBytes;

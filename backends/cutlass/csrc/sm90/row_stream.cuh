@@ -14,7 +14,7 @@
 namespace moe {
 
 constexpr int kStreamWarps = 16, kStreamThreads = 32 * kStreamWarps, kMostPieces = 8 * kStreamWarps;
-constexpr int kMostStreamStages = 5, kMostPartialSums = 1024;
+constexpr int kMostStreamStages = 4, kMostPartialSums = 1024;
 
 // Exactly half of an SM's shared memory. With unequal shares, it becomes too fragmented for two blocks.
 constexpr int kStreamBytes = 113 * 1024;

@@ -13,9 +13,22 @@ struct alignas(8) Term {
   float weight;
 };
 
-// Expert e has the rows from bounds[e] to bounds[e + 1]. Their order varies, which no row's result depends on.
+// An expert's sorted rows, which are cut into blocks as tall as the tiles.
+struct alignas(16) Run {
+  int expert, first_row, rows, first_block;
+};
+
+struct alignas(8) Totals {
+  int rows, row_blocks;
+};
+
+// Tiles are a power of two tall.
+CUTE_DEVICE int row_blocks_of(int rows, int tile_rows) { return (rows + tile_rows - 1) >> (__ffs(tile_rows) - 1); }
+
+// The order within a run varies, which no row's result depends on.
 struct Order {
-  int* bounds;
+  Totals* totals;
+  Run* run_of_block;
   int* token_of_row;
   float* weight_of_row;  // null unless the routing weights multiply the inputs
   Term* terms;           // of each slot
@@ -54,6 +67,8 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, 
   extern __shared__ int counts[];
   const int experts = expert_count(layer), per_token = slots_per_token(layer, call), thread = threadIdx.x;
   int *before = counts, *from_here = counts + experts;
+  auto* starts = reinterpret_cast<Totals*>(counts + 2 * experts);  // of each expert, and of none past the last
+  const int tile_rows = call.schedule.tile_rows;
   const int share = blocks(call.tokens, sorters);
   const int first_token = min(blockIdx.x * share, call.tokens), end_token = min(first_token + share, call.tokens);
 
@@ -73,16 +88,20 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, 
   int* next_row = before;
   if (thread < 32) {  // a lane has a run of experts
     const int run = blocks(experts, 32), first = thread * run, end = min(first + run, experts);
-    int rows = 0;
-    for (int expert = first; expert < end; ++expert) rows += before[expert] + from_here[expert];
-    int row = sum_up_to_lane(rows) - rows;
+    Totals own{};
     for (int expert = first; expert < end; ++expert) {
-      next_row[expert] += row;
-      row = next_row[expert] + from_here[expert];
-      if (blockIdx.x == 0) order.bounds[expert + 1] = row;
+      const int rows = before[expert] + from_here[expert];
+      own.rows += rows, own.row_blocks += row_blocks_of(rows, tile_rows);
     }
+    Totals start{sum_up_to_lane(own.rows) - own.rows, sum_up_to_lane(own.row_blocks) - own.row_blocks};
+    for (int expert = first; expert < end; ++expert) {
+      const int rows = before[expert] + from_here[expert];
+      starts[expert] = start, next_row[expert] += start.rows;
+      start.rows += rows, start.row_blocks += row_blocks_of(rows, tile_rows);
+    }
+    if (thread == 31) starts[experts] = start;
+    if (thread == 31 && blockIdx.x == 0) *order.totals = start;
   } else if (blockIdx.x == 0) {
-    if (thread == 32) order.bounds[0] = 0;
     for (int i = thread - 32; i < order.counter_count; i += kInputThreads - 32) order.counters[i] = 0;
   }
   __syncthreads();
@@ -95,6 +114,11 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, 
     if (row < 0) continue;
     order.token_of_row[row] = token;
     if (order.weight_of_row) order.weight_of_row[row] = slot.input_weight;
+    const Totals start = starts[slot.expert];
+    if (const int in_run = row - start.rows; (in_run & (tile_rows - 1)) == 0) {
+      order.run_of_block[start.row_blocks + row_blocks_of(in_run, tile_rows)] = {
+          slot.expert, start.rows, starts[slot.expert + 1].rows - start.rows, start.row_blocks};
+    }
   }
 }
 
@@ -114,7 +138,7 @@ template <class Inputs>
 void launch_sort(Launcher& launch, const Layer& layer, const Call& call, const Order& order, const Conversion& hidden) {
   const int sorters = min(blocks(call.tokens * slots_per_token(layer, call), kInputThreads), kMostSorters);
   launch(sort_and_convert<Inputs>, sorters + Inputs::parts(hidden), kInputThreads,
-         2 * expert_count(layer) * sizeof(int), layer, call, order, hidden, sorters);
+         (4 * expert_count(layer) + 2) * sizeof(int), layer, call, order, hidden, sorters);
 }
 
 }  // namespace moe

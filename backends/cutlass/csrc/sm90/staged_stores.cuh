@@ -14,16 +14,16 @@ struct alignas(128) Staging {
 struct SharedWeights {
   using Staging = moe::Staging;
   static constexpr int kStepBytes = kPanelWidth, kStepsPerStage = 1, kMostRows = kRows, kScaleWindow = 0;
-  static constexpr bool kEvictsFirst = true;
+  static constexpr bool kLoadsFarAhead = true;
 };
 
 // Stores the activated values as e4m3. A tile's row is one scale group; past the edge it holds activate(0) = 0.
 template <class Sums>
-CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums, Staging& staging) {
+CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Sums& sums, Staging& staging) {
   const auto& values = sums.values[0];
   const int lane = threadIdx.x % 32;
-  uint8_t* out = static_cast<uint8_t*>(gemm.out) + int64_t(tile.first_row) * gemm.out_width + tile.column * kHalf;
-  float* scales = gemm.out_scales + tile.column * gemm.out_scale_stride + tile.first_row;
+  uint8_t* out = to.at<uint8_t>(tile.first_row) + tile.column * kHalf;
+  float* scales = to.scales + tile.column * to.scale_stride + tile.first_row;
 
   if constexpr (Sums::kSwapped) {  // a row is spread over both warpgroups, so it is put together first
     static_assert(Sums::kWidth * kHalf * sizeof(float) <= sizeof staging);
@@ -32,11 +32,11 @@ CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums,
     CUTE_UNROLL
     for (int i = 0; i < Sums::kValues; ++i) rows[sums.row(i)][sums.weight_row(0, i)] = values[i];
     sync(kMultipliers, 2 * kWarpgroup);
-    for (int row = threadIdx.x / 32 % 8; row < tile.rows; row += 8) {
+    for (int row = uniform(threadIdx.x / 32 % 8); row < tile.rows; row += 8) {
       const float4 four = reinterpret_cast<float4*>(rows[row])[lane];
       const auto quantize = Quantizer::fitting<32>(largest_of(four));
       if (lane == 0) scales[row] = quantize.scale;
-      reinterpret_cast<uint32_t*>(out + row * gemm.out_width)[lane] = quantize(four);
+      reinterpret_cast<uint32_t*>(out + row * to.width)[lane] = quantize(four);
     }
     sync(kMultipliers, 2 * kWarpgroup);
   } else {  // a row lies in four lanes, and a warp stores its own 16 rows
@@ -61,7 +61,7 @@ CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums,
     for (int turn = 0; turn < 4; ++turn) {
       const int row = sums.first_row() + threadIdx.x / 32 % 4 * 16 + turn * 4 + lane / 8, chunk = lane % 8;
       if (row < tile.rows) {
-        reinterpret_cast<uint4*>(out + row * gemm.out_width)[chunk] =
+        reinterpret_cast<uint4*>(out + row * to.width)[chunk] =
             *reinterpret_cast<uint4*>(rows[row] + swizzled(row, chunk));
       }
     }
@@ -72,7 +72,7 @@ CUTE_DEVICE void store_quantized(const Gemm& gemm, const Tile& tile, Sums& sums,
 // Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, and copies them
 // out.
 template <Number kType, int kBlocks, class Sums>
-CUTE_DEVICE void store_rows(const Gemm& gemm, const Tile& tile, Sums& sums, Staging& staging) {
+CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile& tile, Sums& sums, Staging& staging) {
   auto* rows = reinterpret_cast<uint8_t (*)[2 * kHalf]>(staging.bytes[sums.warpgroup]);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   auto stage = [&](auto instruction, const float* eight, int row, int chunk) {
@@ -106,16 +106,21 @@ CUTE_DEVICE void store_rows(const Gemm& gemm, const Tile& tile, Sums& sums, Stag
     const int first_row = Sums::kSwapped ? 64 * pass : sums.first_row(), chunk = lane % 16;
     const int block = Sums::kSwapped ? chunk / 8 : pass;
     const int in_tile = sums.first_weight_row(block) + 8 * (Sums::kSwapped ? chunk % 8 : chunk);
-    const bool inside = block < kBlocks && tile.column * kBlocks * kHalf + in_tile < gemm.outputs;
-    uint16_t* out = static_cast<uint16_t*>(gemm.out) + int64_t(tile.first_row + first_row) * gemm.out_width +
-                    (tile.column - gemm.first_column) * kBlocks * kHalf + in_tile;
+    const bool inside = block < kBlocks && tile.column * kBlocks * kHalf + in_tile < outputs;
+    uint16_t* out = corner + first_row * width + in_tile;
     CUTE_UNROLL
     for (int turn = 0; turn < height / 8; ++turn) {
       const int row = 8 * turn + 2 * warp + lane / 16;
       const uint4 eight = *reinterpret_cast<uint4*>(rows[row] + swizzled(row, chunk));
-      if (inside && first_row + row < tile.rows) *reinterpret_cast<uint4*>(out + row * gemm.out_width) = eight;
+      if (inside && first_row + row < tile.rows) *reinterpret_cast<uint4*>(out + row * width) = eight;
     }
   }
+}
+
+template <Number kType, class Sums>
+CUTE_DEVICE void store_down_rows(const Work& work, const Tile& tile, Sums& sums, Staging& staging) {
+  uint16_t* corner = work.down_rows.at(tile.column, tile.first_row);
+  store_rows<kType, 2>(corner, work.down_rows.row_stride, work.layer.hidden, tile, sums, staging);
 }
 
 }  // namespace moe

@@ -26,13 +26,6 @@ class Operand {
  public:
   CUTE_DEVICE explicit Operand(const uint8_t* rows) : start_(uint32_t(__cvta_generic_to_shared(rows)) / 16) {}
 
-  // Where the compiler does not see that a warp agrees on it, it would convert it anew for each instruction.
-  CUTE_DEVICE Operand agreed() const {
-    Operand same = *this;
-    same.start_ = uniform(start_);
-    return same;
-  }
-
   CUTE_DEVICE uint64_t operator[](int instruction) const {
     constexpr uint64_t kSwizzle = uint64_t(1) << 62, kStride = uint64_t(kPanels * kPanelBytes / 16) << 32;
     const int byte = instruction / kInstructionsPerPanel * kPanelBytes + instruction % kInstructionsPerPanel * 32;
