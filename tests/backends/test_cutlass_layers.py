@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moe_dispatch import Activation, Format
+from moe_dispatch import Activation, ExpertWeights, Format, explain
 from moe_dispatch.backend import Target
 from moe_dispatch.testing.cases import make_case, same_bits
 from moe_dispatch.testing.suite.checks import check_accepted
@@ -205,6 +205,24 @@ def test_a_schedule_has_the_fields_of_its_struct():
     assert list(schedule.Schedule._fields) == [
         name for name, _ in declared(source_of("sm90/arguments.cuh"), "Schedule")
     ]
+
+
+@pytest.mark.parametrize(
+    ("quant", "intermediate", "tokens", "slabs"),
+    [
+        ("fp8", 512, 128, 1),
+        ("fp8", 512, 1152, 3),
+        ("fp8", 640, 1152, 1),
+        ("w4a16", 512, 1152, 1),
+        ("fp8", 512, 2049, 2),
+    ],
+)
+def test_slabs_keep_narrow_fp8_rows_in_l2_and_halve_long_batches(quant, intermediate, tokens, slabs):
+    """A token's eight rows take 64 KiB."""
+    shapes = ((2 * intermediate, 4096), (4096, intermediate))
+    weights = ExpertWeights(*(torch.empty(16, *shape, dtype=torch.bfloat16, device="meta") for shape in shapes))
+    problem = explain(weights, tokens=tokens, k=8, quant=quant, device="sm90").problem
+    assert schedule.of(problem, quant).slabs == slabs
 
 
 def test_types_have_the_numbers_of_the_enum():

@@ -48,9 +48,10 @@ def test_every_option_reaches_the_op(combine, dynamic):
         weight_on_input=True,
         combine=combine,
     )
-    wanted = case.run()
+    backends = ["triton", "torch"]
+    wanted = case.run(backends)
     out = torch.zeros_like(wanted)
-    torch.compile(lambda: case.run(["triton", "torch"], out=out), fullgraph=True, dynamic=dynamic, backend=COMPILER)()
+    torch.compile(lambda: case.run(backends, out=out), fullgraph=True, dynamic=dynamic, backend=COMPILER)()
     assert same_bits(out, wanted)
 
 
@@ -59,8 +60,9 @@ def test_w4a8_reaches_the_op(static):
     case = make_case()
     case.weights.input_scales = (normal().abs() / 400, normal().abs() / 400) if static else None
     case.weights = case.weights.quantize("w4a8").prepare()
-    assert same_bits(torch.compile(case.run, fullgraph=True, backend=COMPILER)(), case.run(None))
-    assert not same_bits(case.run(None), case.but(quant="w4a16").run(None))
+    wanted = case.run("torch")  # others may leave a small batch's activations unquantized
+    assert same_bits(torch.compile(case.run, fullgraph=True, backend=COMPILER)("torch"), wanted)
+    assert not same_bits(wanted, case.but(quant="w4a16").run("torch"))
 
 
 def test_routing_options_reach_the_op():

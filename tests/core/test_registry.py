@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from moe_dispatch import InvalidInputError, registry
+from moe_dispatch import InvalidInputError, registry, winners
 from moe_dispatch.testing.cases import make_case
 
 MODULES = ("a_plugin", "b_plugin", "c_plugin")
@@ -46,7 +46,8 @@ def install_plugin(tmp_path, monkeypatch):
         sys.modules.pop(module, None)
 
 
-def test_a_plugin_is_found_and_chosen(install_plugin):
+def test_a_plugin_is_found_and_chosen(install_plugin, monkeypatch):
+    monkeypatch.setattr(winners, "find", lambda *_: None)  # a measured winner comes before priority
     assert next(iter(install_plugin(PLUGIN).backends)) == "sevens"
     assert (make_case().run() == 7).all()
 

@@ -119,7 +119,8 @@ def test_the_example_passes_the_suite_whatever_the_folder_holds(suite, tmp_path)
     passed, failed, _ = tally(done)["sorted"]
     assert passed > 140 and not failed
     assert re.search(r"\d+ skipped: does not support combine=False", done.stdout)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["conftest.py", "pytest.ini"]
+    left = {path.name for path in tmp_path.iterdir()} - {".benchmarks"}  # pytest-benchmark's, where that is installed
+    assert left == {"conftest.py", "pytest.ini"}
 
 
 def test_subtly_wrong_backends_fail_and_a_narrow_one_is_tested(suite):
