@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from moe_dispatch.backend import Problem
 
+from ..common.sizes import blocks
+
 MOST_VECTOR_SLOTS = 32
 MOST_REPEATED_BYTES = 24 << 20  # reading more a second time takes longer than sorting
 WHOLE_BYTES = 128 << 20  # of the down projection's rows; more are made and summed half at a time
@@ -59,9 +61,10 @@ def grouped(problem: Problem, library: str) -> Schedule:
 
 def _slabs(problem: Problem, library: str) -> int:
     row_bytes = 2 * problem.tokens * problem.slots_per_token * problem.hidden
-    if row_bytes > WHOLE_BYTES:
-        return 2
-    return max(1, round(row_bytes / CACHED_BYTES)) if problem.intermediate <= KINDS[library].narrow else 1
+    is_narrow = problem.intermediate <= KINDS[library].narrow
+    wanted = 2 if row_bytes > WHOLE_BYTES else max(1, round(row_bytes / CACHED_BYTES)) if is_narrow else 1
+    columns = blocks(problem.hidden, COLUMN)
+    return blocks(columns, blocks(columns, wanted))  # all but the last have equally many whole columns
 
 
 def _repeats(problem: Problem) -> float:

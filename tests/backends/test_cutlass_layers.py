@@ -214,11 +214,12 @@ def test_a_schedule_has_the_fields_of_its_struct():
         ("fp8", 512, 1152, 3),
         ("fp8", 640, 1152, 1),
         ("w4a16", 512, 1152, 1),
+        ("fp8", 512, 2048, 4),
         ("fp8", 512, 2049, 2),
     ],
 )
 def test_slabs_keep_narrow_fp8_rows_in_l2_and_halve_long_batches(quant, intermediate, tokens, slabs):
-    """A token's eight rows take 64 KiB."""
+    """A token's eight rows take 64 KiB. They have 16 columns, which don't make five slabs."""
     shapes = ((2 * intermediate, 4096), (4096, intermediate))
     weights = ExpertWeights(*(torch.empty(16, *shape, dtype=torch.bfloat16, device="meta") for shape in shapes))
     problem = explain(weights, tokens=tokens, k=8, quant=quant, device="sm90").problem

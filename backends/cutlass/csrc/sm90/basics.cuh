@@ -108,15 +108,16 @@ CUTE_DEVICE float largest_of(float4 four) {
 }
 
 // Starts kernels, each set up while the one before it drains, and remembers the first failure.
-// So every kernel calls cudaGridDependencySynchronize before it reads what another wrote.
+// So a kernel calls cudaGridDependencySynchronize before it reads what the last one wrote. It may read older data
+// sooner, if that one lets it start only after its own wait.
 struct Launcher {
   cudaStream_t stream;
   const char* failed = nullptr;
 
   template <class... Parameters, class... Arguments>
   void operator()(void (*kernel)(Parameters...), dim3 grid, dim3 threads, int shared_bytes, const Arguments&... given) {
-    if (shared_bytes > 32 * 1024) {
-      note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    if (shared_bytes > 32 * 1024) {  // threads share a kernel's limit, so the sort's must not vary with the layer
+      note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max(shared_bytes, 96 * 1024)));
     }
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

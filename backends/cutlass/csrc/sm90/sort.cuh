@@ -126,7 +126,7 @@ template <class Inputs>
 __global__ void __launch_bounds__(kInputThreads)
     sort_and_convert(const Layer layer, const Call call, const Order order, const Conversion hidden, int sorters) {
   cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
+  cudaTriggerProgrammaticLaunchCompletion();  // only now, since the GEMM reads the ids before its own wait
   if (blockIdx.x < sorters) {
     sort(layer, call, order, sorters);
   } else {
