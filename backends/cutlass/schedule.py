@@ -60,9 +60,13 @@ def grouped(problem: Problem, library: str) -> Schedule:
 
 
 def _slabs(problem: Problem, library: str) -> int:
-    row_bytes = 2 * problem.tokens * problem.slots_per_token * problem.hidden
-    is_narrow = problem.intermediate <= KINDS[library].narrow
-    wanted = 2 if row_bytes > WHOLE_BYTES else max(1, round(row_bytes / CACHED_BYTES)) if is_narrow else 1
+    down_bytes = 2 * problem.tokens * problem.slots_per_token * problem.hidden
+    if down_bytes > WHOLE_BYTES:
+        wanted = 2
+    elif problem.intermediate <= KINDS[library].narrow:
+        wanted = max(1, round(down_bytes / CACHED_BYTES))
+    else:
+        return 1
     columns = blocks(problem.hidden, COLUMN)
     return blocks(columns, blocks(columns, wanted))  # all but the last have equally many whole columns
 

@@ -93,7 +93,7 @@ struct Int4Groups : NibbleWeights {
     // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero for every group.
     template <class Sums>
     CUTE_DEVICE void add(const Ring<Int4Groups>& ring, int, Sums& sums) const {
-      const auto right = Operand<kGroups>(ring.inputs());
+      const Operand<kGroups> right(ring.inputs());
       const unsigned first_own = __cvta_generic_to_shared(ring.weights()) + own_bytes_;  // a stage is whole panels
       float products[Sums::kValues];
       auto add_products = [&](int turn) {

@@ -19,6 +19,13 @@ struct Conversion {
   CUTE_HOST_DEVICE int groups() const { return blocks(width, kGroup); }
 };
 
+// Four values as they are stored, in fp32.
+CUTE_DEVICE float4 widened(Number, float4 four) { return four; }
+CUTE_DEVICE float4 widened(Number type, uint2 pairs) {
+  const float2 first = unpack(type, pairs.x), second = unpack(type, pairs.y);
+  return {first.x, first.y, second.x, second.y};
+}
+
 enum class Scaling { none, by_group, by_row };
 
 // 16-bit floats, read where they are.
@@ -89,9 +96,7 @@ struct GroupScaledInputs {
     CUTE_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint4 half = halves[i / 2];
-      const float2 first = unpack(job.type, i % 2 ? half.z : half.x),
-                   second = unpack(job.type, i % 2 ? half.w : half.y);
-      fours[i] = {first.x, first.y, second.x, second.y};
+      fours[i] = widened(job.type, i % 2 ? uint2{half.z, half.w} : uint2{half.x, half.y});
       largest = fmaxf(largest, largest_of(fours[i]));
     }
     const auto quantize = Quantizer::fitting<kLanes>(largest);
@@ -128,12 +133,6 @@ struct RowScaledInputs {
   }
 
  private:
-  static CUTE_DEVICE float4 widened(Number, float4 four) { return four; }
-  static CUTE_DEVICE float4 widened(Number type, uint2 pairs) {
-    const float2 first = unpack(type, pairs.x), second = unpack(type, pairs.y);
-    return {first.x, first.y, second.x, second.y};
-  }
-
   // A thread keeps its first kHeld fours of the row in registers, and reads any others twice.
   template <class Four, int kThreads, class Function>
   static CUTE_DEVICE void convert_together(const Conversion& job, int row, Function fitting) {

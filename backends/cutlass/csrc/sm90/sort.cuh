@@ -86,8 +86,8 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, 
   __syncthreads();
 
   int* next_row = before;
-  if (thread < 32) {  // a lane has a run of experts
-    const int run = blocks(experts, 32), first = thread * run, end = min(first + run, experts);
+  if (thread < 32) {  // a lane has some neighbouring experts
+    const int per_lane = blocks(experts, 32), first = thread * per_lane, end = min(first + per_lane, experts);
     Totals own{};
     for (int expert = first; expert < end; ++expert) {
       const int rows = before[expert] + from_here[expert];
