@@ -13,7 +13,7 @@ from ..common import steps
 from ..common.kernels.rows import Rows
 from ..common.kernels.slots import Slots
 from ..common.kernels.sort import Sorted
-from ..common.launch import Launch, compile_all, constants, pointers, start_all
+from ..common.launch import INTERPRETED, Launch, compile_all, constants, pointers, start_all
 from ..common.sizes import ACTIVATION_GROUP, blocks
 from . import hardware, plan, tiles
 from .kernels import grouped, matmul, vector
@@ -132,8 +132,9 @@ def _cut(problem: Problem, tile: Tile, step: Step) -> tuple[tuple[int], matmul.T
     width = tile.n // tiles.weights_per_tile(problem, step)
     columns = blocks(tiles.matrix_shape(problem, step)[0], width * tile.span)
     run = tiles.scale_run(problem, tile.k)
-    shape = matmul.Tile(*constants(tile.m, width, tile.k, run, tile.group_m, tile.span, tile.stages, tile.swap))
-    return (row_blocks * columns,), shape
+    drain = tiles.must_drain(tile, problem) and not INTERPRETED
+    shape = constants(tile.m, width, tile.k, run, tile.group_m, tile.span, tile.stages, tile.swap, drain)
+    return (row_blocks * columns,), matmul.Tile(*shape)
 
 
 @functools.lru_cache(maxsize=1024)

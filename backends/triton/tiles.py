@@ -118,6 +118,15 @@ def multiplies_quantized(problem: Problem) -> bool:
     return stored.element == "int8" or hardware.has_fp8(problem.target)
 
 
+def must_drain(tile: Tile, problem: Problem) -> bool:
+    """Whether wgmma takes decoded weights from registers, and adds to the total with nothing waiting for it.
+
+    Triton 3.6 to 3.8 then let the next step overwrite those registers while they are read (its issue 9433).
+    """
+    scaled_first = is_packed(problem) or scale_run(problem, tile.k) < tile.k
+    return problem.target.architecture == "sm90" and tile.warps >= 4 and tile.swap and scaled_first
+
+
 def is_packed(problem: Problem) -> bool:
     return problem.format is not None and problem.format.element in ("int4", "e2m1")
 

@@ -24,8 +24,9 @@ def test_compiles_and_fits(architecture, pytestconfig):
     )
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
-    assert {name for name, _, _ in kernels} - {"quantize_rows", "quantize_activated"} == set(KERNELS.split())
-    assert max(shared for _, shared, _ in kernels) <= SHARED_MEMORY[architecture]
-    without_tensor_cores = [name for name, _, products in kernels if name.startswith("grouped") and not products]
+    assert {kernel["name"] for kernel in kernels} - {"quantize_rows", "quantize_activated"} == set(KERNELS.split())
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[architecture]
+    assert [kernel for kernel in kernels if kernel["may_overwrite_operand"]] == []
+    without_tensor_cores = [k for k in kernels if k["name"].startswith("grouped") and not k["tensor_cores"]]
     # fp32 must not use TF32. Without an fp8 type, fp32 tokens times fp8 weights is an fp32 product too.
     assert len(without_tensor_cores) == (4 if architecture == "sm80" else 2)

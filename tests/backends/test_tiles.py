@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_dispatch.testing import compare
 from moe_dispatch.testing.cases import make_case
 from moe_dispatch.testing.suite.checks import check, each_quant
 from moe_dispatch_backends.triton import hardware, plan, tables, tiles
@@ -34,6 +35,16 @@ def test_every_shipped_tile(quant, step, tile, monkeypatch):
     stock = plan.tiling
     monkeypatch.setattr(plan, "tiling", tiling)
     check(ragged_case(quant, tile.m), "triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(128, 128), (64, 64)])
+def test_decoded_weights_outlast_their_products(n, k, monkeypatch):
+    """Triton 3.6 gets nearly every row wrong with these tiles, unless each step is drained."""
+    stock, tile = plan.tiling, Tile(128, n, k, 16, 4, 4, swap=True, tma=True)
+    monkeypatch.setattr(plan, "tiling", lambda p: replace(stock(p), down=tiles.legalize(tile, p, "down")))
+    case = make_case(1024, hidden=7168, intermediate=256, experts=8, k=4, quant="w4a16")
+    assert compare(case.hidden, case.weights, (case.scores, case.ids), "w4a16", backend="triton").wrong_rows == 0
 
 
 @each_quant

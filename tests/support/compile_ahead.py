@@ -4,6 +4,7 @@ It is a program because a process that has Triton's interpreter on can't compile
 """
 
 import json
+import re
 import sys
 from dataclasses import replace
 from unittest.mock import Mock
@@ -13,6 +14,7 @@ import triton
 
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain
 from moe_dispatch.backend import RoutingRule, Target
+from moe_dispatch.quantized import quantize
 from moe_dispatch_backends.common import steps
 from moe_dispatch_backends.common.kernels.rows import Rows
 from moe_dispatch_backends.common.launch import Launch, sample_call
@@ -42,9 +44,12 @@ def launches(architecture):
     int4 = plain.dequantize(torch.float16).quantize("w4a16")
     by_row = Format("e4m3", (1, None))
     data = (empty(8, 1024, 1536, dtype=torch.float8_e4m3fn).mT, empty(8, 768, 1024, dtype=torch.float8_e4m3fn).mT)
+    small_blocks = Format("e4m3", (1, 16))
+    fine_fp8 = ExpertWeights(*(quantize(matrices, small_blocks) for matrices in (plain.w13, plain.w2)))
     transposed_fp8 = ExpertWeights(*(QuantizedTensor(d, empty(*d.shape[:2], 1), by_row) for d in data))
     for weights, batches in (
         (transposed_fp8, (4096,)),
+        (fine_fp8, (16,)),
         (plain, (1, 16, 256, 4096)),
         (plain.quantize("fp8"), (1, 16, 256, 4096)),
         (gpt_oss, (1, 4096)),
@@ -95,8 +100,24 @@ def of_ops(with_e4m3):
         yield steps.quantize_rows(rows, steps.new_quantized(rows, 8, 200, whole_row=True), None, whole_row=True)
 
 
+def branches_while_reading_registers(ptx):
+    """Whether a wgmma that takes its left operand from registers can outlast its turn of a loop."""
+    marks = re.finditer(r"(?P<R>mma_async\S* \{[^}]*\}, \{)|(?P<W>wait_group\S*aligned\s+0)|(?P<B>bra\S*\s+\$L)", ptx)
+    return "RB" in "".join(mark.lastgroup for mark in marks)
+
+
+def facts_of(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "tensor_cores": "mma" in ptx,
+        "may_overwrite_operand": branches_while_reading_registers(ptx),
+    }
+
+
 if __name__ == "__main__":
     target = Target(architecture=sys.argv[1])
     triton.runtime.driver.set_active(AbsentGPU(target.capability))
     kernels = [launch.start(target, only_compile=True) for launch in launches(target.architecture)]
-    json.dump([(kernel.name, kernel.metadata.shared, kernel.asm["ptx"].count("mma")) for kernel in kernels], sys.stdout)
+    json.dump(list(map(facts_of, kernels)), sys.stdout)

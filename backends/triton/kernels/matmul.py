@@ -19,6 +19,7 @@ class Tile(NamedTuple):
     SPAN: tl.constexpr  # tiles along N that one program does
     STAGES: tl.constexpr
     SWAP: tl.constexpr  # weights as the left operand: wgmma needs 64 rows there, but only 8 on the right
+    DRAIN: tl.constexpr  # each step waits for its products
 
 
 @triton.jit
@@ -64,6 +65,8 @@ def multiply(
         sum_a = _accumulate(sum_a, x_tile, x_scales, a, a_tile, expert, n, k, tile)
         if WITH_B:
             sum_b = _accumulate(sum_b, x_tile, x_scales, b, b_tile, expert, n, k, tile)
+        if tile.DRAIN:
+            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
     sum_a *= load_global_scale(a, expert, True)
     if WITH_B:

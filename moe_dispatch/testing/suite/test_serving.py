@@ -90,6 +90,15 @@ def test_prepare_leaves_nothing_to_compile(capturable, quant, monkeypatch):
 
 
 @every_quant
+def test_a_batch_that_fills_the_card(backend, quant):
+    """Some races show only while several blocks contend for each SM."""
+    case = case_for(backend, 4096, hidden=1024, intermediate=1024, experts=8, k=4, quant=quant)
+    decision, out = accepted(case, backend), case.run(backend)
+    assert_within(out, *expected(case, decision, DEVICE))
+    assert all(same_bits(case.run(backend), out) for _ in range(5))
+
+
+@every_quant
 @tiny_and_sorted
 def test_streams(backend, tokens, quant):
     case = case_for(backend, tokens, quant=quant)
