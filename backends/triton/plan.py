@@ -10,7 +10,7 @@ from . import strips, tables, tiles
 from .strips import Strip
 from .tiles import STEPS, Tile
 
-MOST_VECTOR_SLOTS = 16
+MOST_VECTOR_SLOTS = 32
 FORMULA = "the formula"
 
 

@@ -40,13 +40,15 @@ def legalize(strip: Strip, problem: Problem, step: Step) -> Strip:
 
 
 def _widest(problem: Problem, step: Step, transposed: bool) -> Strip:
-    _, inputs = matrix_shape(problem, step)
+    outputs, inputs = matrix_shape(problem, step)
     if transposed:
         return Strip(n=32, k=128, run=1, warps=4, stages=1)
     most_k = max(64, padded(inputs))
-    if is_packed(problem):
-        k = min(2048 if step == "up" else 1024, most_k)
-        return Strip(n=4, k=k, run=16, warps=max(1, k // 1024), stages=1 if step == "up" else 4)
+    if is_packed(problem):  # few outputs need narrow strips to fill the card
+        if step == "down":
+            return Strip(n=2 if outputs <= 2048 else 4, k=min(1024, most_k), run=16, warps=1, stages=4)
+        k = min(1024 if inputs % 2048 else 2048, most_k)
+        return Strip(n=2 if outputs < 512 else 4, k=k, run=16, warps=2 if k >= 1024 else 1, stages=1)
     if step == "up":  # many short programs hide each other's waits
         k, run = min(1024, most_k), 16 // problem.dtype.itemsize
         return Strip(n=2, k=k, run=run, warps=max(1, min(4, k // (32 * run))), stages=1)
