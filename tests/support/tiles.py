@@ -2,6 +2,7 @@
 
 from importlib import resources
 
+from moe_dispatch.schemes import SCHEMES
 from moe_dispatch_backends.triton import tables
 from moe_dispatch_backends.triton.tiles import Tile
 
@@ -18,6 +19,6 @@ def shipped():
     """(quant, step, tile) for each distinct tile."""
     found = {}
     for path in sorted(resources.files("moe_dispatch_configs").glob("triton_*/*.json")):
-        table, quant = tables.read(path), "fp8" if "fp8" in path.name else None
+        table, quant = tables.read(path), next((name for name in SCHEMES if name in path.name), None)
         found |= {(quant, step, tile): None for step in ("up", "down") for tile in getattr(table, step).values()}
     return list(found)
