@@ -7,7 +7,7 @@ from moe_dispatch.backend import Target
 from moe_dispatch.devices import target_of
 from moe_dispatch.selection import obstacles
 from moe_dispatch.testing.cases import DEVICE
-from moe_dispatch_backends.triton import TritonBackend
+from moe_dispatch_backends.triton import TritonBackend, tiles
 
 
 class TritonAs(TritonBackend):
@@ -38,10 +38,13 @@ class TritonAs(TritonBackend):
         return super().route(logits, bias, self.moved(rule))
 
 
-UNDER_TEST = {name: b for name, b in registry.installed().backends.items() if not obstacles(b, target_of(DEVICE))}
+TARGET = target_of(DEVICE)
+UNDER_TEST = {name: b for name, b in registry.installed().backends.items() if not obstacles(b, TARGET)}
 UNDER_TEST["triton-sm80"] = TritonAs("triton-sm80", "sm80", 1)
 if DEVICE.type == "cpu":
     from tests.support import interpreter
 
     interpreter.correct()
     UNDER_TEST["triton"] = TritonAs("triton", "sm90", TritonBackend.priority)
+else:  # whatever a kernel is planned for, it is compiled for this card
+    tiles.must_drain = lambda tile, problem, stock=tiles.must_drain: stock(tile, replace(problem, target=TARGET))

@@ -162,7 +162,7 @@ def test_both_sides_of_every_threshold(backend, quant):
         check(case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens], ids=case.ids[:tokens]), backend)
 
 
-@pytest.mark.parametrize("tokens", [8, 9])
+@pytest.mark.parametrize("tokens", [16, 17])
 def test_both_sides_of_the_largest_tiny_batch(backend, quant, tokens):
     check(case_for(backend, tokens, hidden=64, intermediate=32, experts=128, quant=quant), backend)
 
