@@ -121,9 +121,19 @@ class GroupedCall {
     return {from, type, rows, width, to, arena.take<float>(int64_t(rows) * scales_per_row(width)), scale};
   }
 
-  // Memory is a few percent faster if L2 fetches a long row's lines in pairs. The second must stay until it is read.
-  static bool fetches_pairs(int width) {
-    return Weights::kLoadsFarAhead || width / Weights::kStep * Weights::kStepBytes >= 2048;
+  struct Caching {
+    CUtensorMapL2promotion fetch;
+    bool evicts_first;
+  };
+
+  // What L2 fetches of the weights beyond a stage's own bytes must stay until it is read, or it is fetched twice.
+  static Caching caching_of(int width) {
+    const int bytes = width * Weights::kStepBytes / Weights::kStep;
+    // Memory is a few percent faster if lines come in pairs.
+    if (Weights::kLoadsFarAhead || bytes >= 2048) return {CU_TENSOR_MAP_L2_PROMOTION_L2_256B, Weights::kLoadsFarAhead};
+    if (bytes % 128 == 0) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};
+    // Half lines are the least that memory gives. Tall tiles are not bound by it, and need L2 for their rows.
+    return {CU_TENSOR_MAP_L2_PROMOTION_L2_64B, bytes % 64 == 0 || Weights::kMostRows > kShortRows};
   }
 
   static Gemm reading(const Conversion& inputs, int outputs) {
@@ -131,7 +141,7 @@ class GroupedCall {
     gemm.input_bytes = row_bytes(inputs.width);
     gemm.scale_row_stride = scales_per_row(inputs.width), gemm.scale_step_stride = 1;
     gemm.outputs = outputs, gemm.width = inputs.width, gemm.steps = blocks(inputs.width, Weights::kStep);
-    gemm.evicts_first = Weights::kLoadsFarAhead || !fetches_pairs(inputs.width);
+    gemm.evicts_first = caching_of(inputs.width).evicts_first;
     return gemm;
   }
 
@@ -147,8 +157,7 @@ class GroupedCall {
                           {groups * of.scale_input_bytes, outputs, experts},
                           {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)},
                           Weights::kScaleWindow};
-    return weights.describe(work_.maps[matrix], fetches_pairs(width) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B) &&
+    return weights.describe(work_.maps[matrix], caching_of(width).fetch) &&
            (Weights::kScaleWindow == 0 ||
             scales.describe(work_.scale_maps[matrix], CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
   }
