@@ -41,8 +41,9 @@ def by_formula(problem: Problem, step: Step) -> Tile:
     narrow = step == "down" and quantized and problem.intermediate <= 4 * k
     if is_packed(problem):  # on the left, decoded weights stay in registers
         m = 16 if rows <= 8 else 32 if rows <= 24 else 64 if rows <= 96 or narrow else 128
-        is_mxfp4 = problem.format is not None and problem.format.scale == "e8m0"
-        k = 64 if m == 128 or (is_mxfp4 if step == "up" else m == 64 and not narrow) else 128
+        mxfp4_up = step == "up" and problem.format is not None and problem.format.scale == "e8m0"
+        wide_down = step == "down" and not narrow
+        k = 64 if m == 128 or mxfp4_up or (m == 64 and wide_down) else 128
         return Tile(m, 128, k, 16, 4, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
     if rows <= 16:  # memory is the bound
         stages = 5 if step == "up" and quantized else 3

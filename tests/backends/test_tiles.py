@@ -40,7 +40,7 @@ def test_every_shipped_tile(quant, step, tile, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "k"), [(128, 128), (64, 64)])
 def test_decoded_weights_outlast_their_products(n, k, monkeypatch):
-    """Triton 3.6 gets nearly every row wrong with these tiles, unless each step is drained."""
+    """Undrained on Triton 3.6, both tiles got rows wrong on a whole layer. On this small one, only 64x64 did."""
     stock, tile = plan.tiling, Tile(128, n, k, 16, 4, 4, swap=True, tma=True)
     monkeypatch.setattr(plan, "tiling", lambda p: replace(stock(p), down=tiles.legalize(tile, p, "down")))
     case = make_case(1024, hidden=7168, intermediate=256, experts=8, k=4, quant="w4a16")

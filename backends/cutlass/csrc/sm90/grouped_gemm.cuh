@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, Shared<Weights>::kResidents)
   __syncthreads();
   const unsigned warp = uniform(threadIdx.x / 32);
   if (warp == 4 && work.jobs[kGateUp].columns > 0) {
-    prefetch_first_weights(work, work.layer.hidden * Weights::kStepBytes / Weights::kStep);
+    prefetch_first_weights(work, weight_bytes<Weights>(work.layer.hidden));
   }
   __syncwarp();
   cudaGridDependencySynchronize();

@@ -128,7 +128,7 @@ class GroupedCall {
 
   // What L2 fetches of the weights beyond a stage's own bytes must stay until it is read, or it is fetched twice.
   static Caching caching_of(int width) {
-    const int bytes = width * Weights::kStepBytes / Weights::kStep;
+    const int bytes = weight_bytes<Weights>(width);
     // Memory is a few percent faster if lines come in pairs.
     if (Weights::kLoadsFarAhead || bytes >= 2048) return {CU_TENSOR_MAP_L2_PROMOTION_L2_256B, Weights::kLoadsFarAhead};
     if (bytes % 128 == 0) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};
@@ -150,7 +150,7 @@ class GroupedCall {
     const cuuint64_t width = work_.gemms[matrix / 2].width, outputs = work_.gemms[matrix / 2].outputs;
     const cuuint64_t experts = expert_count(layer_), groups = blocks(width, 1 << of.scale_shift);
     const ByteRows weights{of.data,
-                           {width * Weights::kStepBytes / Weights::kStep, outputs, experts},
+                           {weight_bytes<Weights>(width), outputs, experts},
                            {of.row_bytes, cuuint64_t(of.expert_bytes)},
                            Shared<Weights>::kWeightRowBytes};
     const ByteRows scales{of.scales,

@@ -16,6 +16,12 @@ CUTE_DEVICE void sync(uint32_t barrier, int threads) { cutlass::arch::NamedBarri
 template <class Weights>
 constexpr bool kConvertsRows = Weights::Inputs::kScaling == Scaling::by_row;
 
+// Of a weight row with so many inputs.
+template <class Weights, class Size>
+CUTE_HOST_DEVICE Size weight_bytes(Size width) {
+  return width * Weights::kStepBytes / Weights::kStep;
+}
+
 template <class Weights>
 struct Shared {
   // A stage is a step or two of the tile's weights, and after them the same of its rows.
