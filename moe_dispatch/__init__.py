@@ -1,18 +1,18 @@
 """Runs a Mixture-of-Experts layer with one call, on the fastest backend that fits."""
 
 from . import ops
-from .activations import Activation
+from .api.module import MoELayer
+from .api.router import Router
+from .api.routing import TopK, route
+from .api.run import explain, run
+from .api.weights import ExpertWeights
+from .base.activations import Activation
+from .base.errors import BuildError, InvalidInputError, MoEDispatchError, UnsupportedError
 from .checkpoints import load
-from .errors import BuildError, InvalidInputError, MoEDispatchError, UnsupportedError
-from .formats import Format
-from .layer import explain, run
-from .module import MoELayer
-from .quantized import QuantizedTensor
-from .registry import hookimpl
-from .router import Router
-from .routing import TopK, route
-from .selection import Decision
-from .weights import ExpertWeights
+from .quant.formats import Format
+from .quant.tensor import QuantizedTensor
+from .runtime.registry import hookimpl
+from .runtime.selection import Decision
 
 __all__ = [
     "Activation",

@@ -9,8 +9,8 @@ if not torch.cuda.is_available():
 os.environ.pop("MOE_DISPATCH_SHIPPED_TABLES", None)
 os.environ["MOE_DISPATCH_CONFIG_DIR"] = os.path.join(os.path.dirname(__file__), "support")  # it holds no tables
 
-from moe_dispatch import registry
-from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.quant.schemes import SCHEMES
+from moe_dispatch.runtime import registry
 from tests.support import backends
 
 pytest_plugins = ["moe_dispatch.testing.suite.fixtures"]

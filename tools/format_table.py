@@ -3,8 +3,8 @@
 import torch
 
 import moe_dispatch
-from moe_dispatch import registry
-from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.quant.schemes import SCHEMES
+from moe_dispatch.runtime import registry
 
 ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "sm103", "sm107", "sm120")  # the others are like sm80 or sm120
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import moe_dispatch
-from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.transformers.reading import read_weights, tensors_of
 
 SCORED_TOKENS, CALIBRATION_TOKENS = 2048, 512

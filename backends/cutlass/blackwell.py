@@ -10,12 +10,12 @@ from torch import Tensor
 
 from moe_dispatch import Activation, ExpertWeights, QuantizedTensor
 from moe_dispatch.backend import Call, Problem, Target
+from moe_dispatch.ops import steps
+from moe_dispatch.ops.kernels.rows import Rows
+from moe_dispatch.ops.kernels.sort import Sorted
+from moe_dispatch.ops.launch import Launch, compile_all
+from moe_dispatch.ops.sizes import tokens_that_fit
 
-from ..common import steps
-from ..common.kernels.rows import Rows
-from ..common.kernels.sort import Sorted
-from ..common.launch import Launch, compile_all
-from ..common.sizes import tokens_that_fit
 from .native import address, as_fp32, launch, processors
 
 # For CUTLASS's tensor maps, and each expert's sizes, pointers and layouts. The launcher checks that it is enough.

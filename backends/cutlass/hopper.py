@@ -11,8 +11,8 @@ from torch import Tensor
 
 from moe_dispatch import Activation, ExpertWeights, QuantizedTensor
 from moe_dispatch.backend import Call, Problem, Projection
+from moe_dispatch.ops.sizes import ACTIVATION_GROUP, blocks, tokens_that_fit
 
-from ..common.sizes import ACTIVATION_GROUP, blocks, tokens_that_fit
 from . import schedule
 from .native import address, as_fp32, conformed, launch, processors
 

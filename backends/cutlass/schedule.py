@@ -4,8 +4,7 @@ import functools
 from typing import NamedTuple
 
 from moe_dispatch.backend import Problem
-
-from ..common.sizes import blocks
+from moe_dispatch.ops.sizes import blocks
 
 MOST_VECTOR_SLOTS = 32
 MOST_REPEATED_BYTES = 24 << 20  # reading more a second time takes longer than sorting

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.backend import Call
-
-from ..common.with_torch import local_experts
+from moe_dispatch.ops.with_torch import local_experts
 
 
 def distinct_slots(call: Call) -> tuple[Tensor, Tensor]:

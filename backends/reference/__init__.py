@@ -4,8 +4,7 @@ import torch
 
 from moe_dispatch import ExpertWeights, hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities
-
-from .layer import Rounding, run_layer
+from moe_dispatch.ops.reference import Rounding, run_layer
 
 SCRATCH_BYTES = 1 << 30
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moe_dispatch import ExpertWeights, Format, hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities, Problem, RoutingRule, Tuning
+from moe_dispatch.ops.sizes import ACTIVATION_GROUP
 
-from ..common.sizes import ACTIVATION_GROUP
 from . import plan
 from .hardware import SHARED_MEMORY
 

@@ -14,8 +14,8 @@ from triton.backends.compiler import GPUTarget
 
 from moe_dispatch import ExpertWeights
 from moe_dispatch.backend import Problem
+from moe_dispatch.ops.launch import sample_call
 
-from ..common.launch import sample_call
 from .layer import Layer
 from .plan import Cut
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from moe_dispatch import Activation, ExpertWeights
 from moe_dispatch.backend import Call, Problem
+from moe_dispatch.ops import steps
+from moe_dispatch.ops.kernels.rows import Rows
+from moe_dispatch.ops.kernels.slots import Slots
+from moe_dispatch.ops.kernels.sort import Sorted
+from moe_dispatch.ops.launch import INTERPRETED, Launch, compile_all, constants, pointers, start_all
+from moe_dispatch.ops.sizes import ACTIVATION_GROUP, blocks
 
-from ..common import steps
-from ..common.kernels.rows import Rows
-from ..common.kernels.slots import Slots
-from ..common.kernels.sort import Sorted
-from ..common.launch import INTERPRETED, Launch, compile_all, constants, pointers, start_all
-from ..common.sizes import ACTIVATION_GROUP, blocks
 from . import hardware, plan, tiles
 from .kernels import grouped, matmul, vector
 from .kernels.operands import Matrices

@@ -4,8 +4,8 @@ import functools
 from dataclasses import dataclass
 
 from moe_dispatch.backend import Problem, config_dir
+from moe_dispatch.ops.sizes import tokens_that_fit
 
-from ..common.sizes import tokens_that_fit
 from . import strips, tables, tiles
 from .strips import Strip
 from .tiles import STEPS, Tile

@@ -11,8 +11,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_dispatch import Format
 from moe_dispatch.backend import Projection
+from moe_dispatch.ops.launch import constants, pointers
 
-from ..common.launch import constants, pointers
 from .kernels.operands import Matrices, Strided
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from moe_dispatch.backend import RoutingRule
+from moe_dispatch.ops.launch import Launch, constants, pointers, start_all
+from moe_dispatch.ops.sizes import padded
 
-from ..common.launch import Launch, constants, pointers, start_all
-from ..common.sizes import padded
 from .kernels import route as kernel
 
 

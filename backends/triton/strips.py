@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from moe_dispatch.backend import Problem
+from moe_dispatch.ops.sizes import padded
 
-from ..common.sizes import padded
 from .tiles import Step, is_packed, matrix_shape, power_between, scale_run, weights_per_tile
 
 MOST_VALUES_PER_THREAD = 256

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 
 from moe_dispatch.backend import Problem
+from moe_dispatch.ops.sizes import ACTIVATION_GROUP, padded
 
-from ..common.sizes import ACTIVATION_GROUP, padded
 from . import hardware
 
 Step = Literal["up", "down"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..errors import InvalidInputError, UnsupportedError
+from ..base.errors import InvalidInputError, UnsupportedError
 from .layouts import Layout
 from .matrices import Matrix, Stack
 from .quantization import Quantization
@@ -36,7 +36,7 @@ class ExpertReader:
         slots = len(experts) + shared
 
         height = format.block[0] if format else 1
-        shares_grid = height is not None and intermediate % height == 0 and not (format and format._has_global_scale)
+        shares_grid = height is not None and intermediate % height == 0 and not (format and format.has_global_scale)
         if shares_grid:
             first = [Stack(slots, len(self.roles), device)]
             places = [(first[0], section) for section in range(len(self.roles))]

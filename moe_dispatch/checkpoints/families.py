@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..activations import Activation
-from ..errors import InvalidInputError, UnsupportedError
+from ..base.activations import Activation
+from ..base.errors import InvalidInputError, UnsupportedError
 from . import routers
 from .config import Config
 

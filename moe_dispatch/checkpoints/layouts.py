@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..errors import InvalidInputError, UnsupportedError, dtype_name, summary
+from ..base.errors import InvalidInputError, UnsupportedError, dtype_name, summary
 from .config import Config
 from .files import Files
 

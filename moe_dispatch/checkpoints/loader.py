@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..activations import Activation
-from ..devices import find_device
-from ..errors import FLOAT_DTYPES, InvalidInputError, check_count, dtype_name, summary
-from ..weights import ExpertWeights
+from ..api.weights import ExpertWeights
+from ..base.activations import Activation
+from ..base.devices import find_device
+from ..base.errors import FLOAT_DTYPES, InvalidInputError, check_count, dtype_name, summary
 from .config import Config
 from .experts import ExpertReader, Stacks
 from .families import check_adds_shared, check_gating, find_family

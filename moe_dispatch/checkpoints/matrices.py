@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..elements import ELEMENTS
-from ..errors import InvalidInputError, UnsupportedError, dtype_name
-from ..formats import Format
-from ..quantized import QuantizedTensor
+from ..base.errors import InvalidInputError, UnsupportedError, dtype_name
+from ..quant.elements import ELEMENTS
+from ..quant.formats import Format
+from ..quant.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True)

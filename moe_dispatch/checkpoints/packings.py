@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..elements import ELEMENTS
-from ..errors import FLOAT_DTYPES, summary
-from ..formats import Format
+from ..base.errors import FLOAT_DTYPES, summary
+from ..quant.elements import ELEMENTS
+from ..quant.formats import Format
 from .layouts import Stored
 
 Parts = dict[str, Tensor]
@@ -155,7 +155,7 @@ def _with_float_scales(stored: Stored, format: Format, data: Tensor, suffix: str
 def _scales(stored: Stored, suffix: str, scales: Tensor, format: Format, data: Tensor) -> Tensor:
     """Checked against the grid that the config's block gives: the shapes alone can't tell where blocks end."""
     shape = (len(data), data.shape[1] * ELEMENTS[format.element].per_item)
-    grid = format._grid_of(*shape)
+    grid = format.grid_of(*shape)
     is_flattened = scales.dim() < 2 and grid == (scales.numel(), 1)
     if scales.shape != grid and not is_flattened:
         raise stored.wrong(suffix, f"must be {list(grid)} for {list(shape)} of {format}, got {list(scales.shape)}")

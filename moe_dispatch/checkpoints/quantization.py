@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from ..errors import FLOAT_DTYPES, InvalidInputError, dtype_name
-from ..formats import Format
-from ..schemes import MXFP4, NVFP4, PER_TENSOR, PER_TOKEN, SCHEMES
+from ..base.errors import FLOAT_DTYPES, InvalidInputError, dtype_name
+from ..quant.formats import Format
+from ..quant.schemes import MXFP4, NVFP4, PER_TENSOR, PER_TOKEN, SCHEMES
 from . import packings
 from .config import Config
 from .layouts import Stored

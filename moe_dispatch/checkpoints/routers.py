@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..errors import FLOAT_DTYPES, InvalidInputError, summary
-from ..router import Router
+from ..api.router import Router
+from ..base.errors import FLOAT_DTYPES, InvalidInputError, summary
 from .config import Config
 from .layouts import Layout
 

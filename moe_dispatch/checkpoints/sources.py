@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..errors import InvalidInputError, UnsupportedError, summary
+from ..base.errors import InvalidInputError, UnsupportedError, summary
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 

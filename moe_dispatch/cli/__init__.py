@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ..errors import MoEDispatchError
+from ..base.errors import MoEDispatchError
 from . import bench, build, demo, explain, info, parity, presets, tune
 from .memory import is_out_of_memory
 

@@ -10,7 +10,7 @@ import torch
 import typer
 from rich.table import Table
 
-from ..weights import ExpertWeights
+from ..api.weights import ExpertWeights
 from . import timing
 from .layers import Batch, Layer
 from .limits import Demand, Limits

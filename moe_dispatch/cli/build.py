@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from .. import registry
-from ..devices import default_device, find_target
-from ..errors import InvalidInputError
+from ..base.devices import default_device, find_target
+from ..base.errors import InvalidInputError
+from ..runtime import registry
 from .options import backend_names
 from .terminal import Report, progress, reports
 

@@ -8,11 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError
-from ..formats import Format
-from ..problem import Call
-from ..selection import Decision
-from ..weights import ExpertWeights
+from ..api.weights import ExpertWeights
+from ..backend.problem import Call
+from ..base.errors import UnsupportedError
+from ..quant.formats import Format
+from ..runtime.selection import Decision
 from . import timing
 from .lineup import REFERENCE, Lineup
 from .memory import is_out_of_memory

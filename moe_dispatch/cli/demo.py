@@ -6,7 +6,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ..devices import default_device
+from ..base.devices import default_device
 from .explain import decision_fields
 from .layers import Batch
 from .options import BackendNames, backend_names

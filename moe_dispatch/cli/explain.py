@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..devices import Target, default_device
-from ..selection import Decision
+from ..base.devices import Target, default_device
+from ..runtime.selection import Decision
 from .layers import Layer
 from .naming import takes_layer
 from .options import MOST_TOKENS, BackendNames, backend_names

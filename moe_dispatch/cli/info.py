@@ -6,10 +6,10 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from .. import registry
-from ..capabilities import Backend
-from ..devices import Target, default_device, target_of
-from ..selection import obstacles
+from ..backend.capabilities import Backend
+from ..base.devices import Target, default_device, target_of
+from ..runtime import registry
+from ..runtime.selection import obstacles
 from .explain import device_fields
 from .terminal import Report, reports
 

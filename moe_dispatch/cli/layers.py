@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..activations import Activation
-from ..errors import dtype_name
-from ..layer import explain, run
-from ..quantized import Matrices, QuantizedTensor, quantize
-from ..routing import TopK
-from ..selection import Decision
-from ..weights import ExpertWeights
+from ..api.routing import TopK
+from ..api.run import explain, run
+from ..api.weights import ExpertWeights
+from ..base.activations import Activation
+from ..base.errors import dtype_name
+from ..quant.tensor import Matrices, QuantizedTensor, quantize
+from ..runtime.selection import Decision
 from .memory import check_fits, in_units
 
 META = torch.device("meta")
@@ -49,7 +49,7 @@ class Layer:
 
     @property
     def quant(self) -> str | None:
-        scheme = self.outline._scheme(None)
+        scheme = self.outline.scheme(None)
         return scheme.name if scheme else None
 
     def fields(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Layer:
 
     def check_fits(self, device: torch.device, tokens: int = 0, token_bytes: int = 0) -> None:
         """token_bytes: what the command holds for each token, besides its logits."""
-        largest = max(matrices.shape[1:].numel() for matrices in self.outline._matrices())
+        largest = max(matrices.shape[1:].numel() for matrices in self.outline.matrices())
         needed = self.outline.nbytes + self.source_bytes + SCRATCH_PER_VALUE * largest
         check_fits("the layer", needed, device, "take one rank's share, as with --ep 8")
         needed += tokens * (token_bytes + 8 * self.experts)
@@ -117,7 +117,7 @@ class Shape:
         outline = self._assemble([w13, w13.new_empty(held, self.hidden, self.intermediate)])
         if device == META:
             return outline
-        return self._assemble([_random_like(matrices, device) for matrices in outline._matrices()])
+        return self._assemble([_random_like(matrices, device) for matrices in outline.matrices()])
 
     def _assemble(self, matrices: list[Matrices]) -> ExpertWeights:
         *w13, w2 = matrices
@@ -167,9 +167,9 @@ def _random_like(outline: Matrices, device: torch.device) -> Matrices:
 
     if not isinstance(outline, QuantizedTensor):
         return floats(experts)
-    parts: dict[str, Any] = {name: torch.empty_like(part, device=device) for name, part in outline._parts().items()}
+    parts: dict[str, Any] = {name: torch.empty_like(part, device=device) for name, part in outline.parts().items()}
     at_once = max(1, VALUES_AT_ONCE // (rows * columns))
     for first in range(0, experts, at_once):
-        for name, part in quantize(floats(min(at_once, experts - first)), outline.format)._parts().items():
+        for name, part in quantize(floats(min(at_once, experts - first)), outline.format).parts().items():
             parts[name][first : first + at_once] = part
     return replace(outline, **parts)

@@ -7,8 +7,8 @@ from functools import partial
 
 import torch
 
-from ..errors import dtype_name
-from ..problem import Problem
+from ..backend.problem import Problem
+from ..base.errors import dtype_name
 from .layers import Batch, Layer
 from .memory import free_bytes
 from .timing import Work, elapsed_microseconds
@@ -30,7 +30,7 @@ class Demand:
     def of(cls, layer: Layer, batches: Sequence[Batch]) -> "Demand":
         """The products, and one pass over the input, the output and the weights of each expert that is used."""
         weights, hidden = layer.outline, batches[0].hidden
-        values_per_expert = sum(matrices.shape[1:].numel() for matrices in weights._matrices())
+        values_per_expert = sum(matrices.shape[1:].numel() for matrices in weights.matrices())
         used = statistics.mean(batch.topk.ids.unique().numel() for batch in batches) + weights.shared
         return cls(
             flops=2 * len(hidden) * (layer.k + weights.shared) * values_per_expert,

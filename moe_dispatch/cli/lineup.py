@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import registry
-from ..capabilities import objections
-from ..devices import target_of
+from ..backend.capabilities import objections
+from ..base.devices import target_of
+from ..runtime import registry
 from .explain import device_fields
 from .layers import Layer
 from .memory import is_out_of_memory

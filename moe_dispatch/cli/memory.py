@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import UnsupportedError
+from ..base.errors import UnsupportedError
 
 MEMINFO, CONTAINER_LIMIT = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeVar
 import torch
 import typer
 
-from ..activations import FUNCTIONS, Activation
-from ..errors import InvalidInputError
-from ..schemes import SCHEMES
+from ..base.activations import FUNCTIONS, Activation
+from ..base.errors import InvalidInputError
+from ..quant.schemes import SCHEMES
 from .layers import Layer, Shape, calibrated
 from .options import FLOATS, check_known
 from .presets import ALIASES, PRESETS

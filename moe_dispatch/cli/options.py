@@ -7,10 +7,10 @@ from typing import Annotated
 import torch
 import typer
 
-from .. import registry
-from ..devices import default_device, find_device
-from ..errors import InvalidInputError
-from ..selection import parse_request
+from ..base.devices import default_device, find_device
+from ..base.errors import InvalidInputError
+from ..runtime import registry
+from ..runtime.selection import parse_request
 
 MOST_TOKENS = 1 << 31
 FLOATS = "none"  # as --quant

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..activations import Activation
+from ..base.activations import Activation
 from .layers import Shape
 from .terminal import Report, reports, table
 

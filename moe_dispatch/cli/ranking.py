@@ -7,10 +7,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from .. import winners
-from ..configs import update_config
-from ..problem import Problem
-from ..selection import AUTOMATIC, decide, reread_tables
+from ..backend.problem import Problem
+from ..base.tables import update_config
+from ..runtime import winners
+from ..runtime.selection import AUTOMATIC, decide, reread_tables
 from .contest import MARGIN
 
 SIZES = tuple(1 << power for power in range(14))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..errors import InvalidInputError
+from ..base.errors import InvalidInputError
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
+from ..api.weights import ExpertWeights
+from ..base.errors import InvalidInputError
 from ..checkpoints import load
 from ..checkpoints.config import Config
-from ..errors import InvalidInputError
-from ..weights import ExpertWeights
 from .layers import META, Layer
 from .options import FLOATS
 from .shares import Share
@@ -59,6 +59,6 @@ def _check_share(stored: ExpertWeights, share: Share) -> None:
 
 def _check_quant(stored: ExpertWeights, quant: str | None) -> None:
     try:
-        stored._scheme(quant if stored.format else None)
+        stored.scheme(quant if stored.format else None)
     except InvalidInputError:
         raise InvalidInputError(f"--quant is {quant} but the checkpoint is {stored.format}; leave it out") from None

@@ -11,13 +11,14 @@ import torch
 import typer
 from rich.table import Table
 
-from .. import configs, registry
-from ..capabilities import Backend
-from ..devices import target_of
-from ..errors import UnsupportedError
-from ..layer import run
-from ..problem import Call, Tuning
-from ..selection import reconsider
+from ..api.run import run
+from ..backend.capabilities import Backend
+from ..backend.problem import Call, Tuning
+from ..base import tables
+from ..base.devices import target_of
+from ..base.errors import UnsupportedError
+from ..runtime import registry
+from ..runtime.selection import reconsider
 from . import ranking, timing
 from .contest import FINAL_ROUNDS, Contest, Key, Runner, Search
 from .layers import Layer
@@ -51,7 +52,7 @@ def tune(
     names = backend_names(backend)
     if not target_of(where).card:
         raise UnsupportedError(f"tune needs a GPU, since tables are filed by card; the device is {where}")
-    folder = configs.writable_folder()
+    folder = tables.writable_folder()
     problem = layer.explain(1, where).problem  # a malformed table is refused now, not after the search
     lineup = Lineup(layer, where, names)
     if not names and REFERENCE in lineup.running:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..activations import Activation
-from ..errors import InvalidInputError, check_count, check_dtype
-from ..layer import explain, run
-from ..schemes import SCHEMES
-from ..selection import Decision, Preference
-from ..weights import ExpertWeights
+from ..api.run import explain, run
+from ..api.weights import ExpertWeights
+from ..base.activations import Activation
+from ..base.errors import InvalidInputError, check_count, check_dtype
+from ..quant.schemes import SCHEMES
+from ..runtime.selection import Decision, Preference
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -127,7 +127,7 @@ def map_weights(weights: ExpertWeights, change: Callable[[Tensor], Tensor]) -> E
             return tuple(map(of, matrices))
         if torch.is_tensor(matrices):
             return change(matrices)
-        parts = matrices._parts().items()  # torch does little with some one-byte floats
+        parts = matrices.parts().items()  # torch does little with some one-byte floats
         return replace(
             matrices, **{n: change(p.view(torch.uint8) if p.itemsize == 1 else p).view(p.dtype) for n, p in parts}
         )

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# mypy knows that package only by the name of its folder.
-from moe_dispatch_backends.reference.layer import Rounding, run_layer  # type: ignore[import-not-found]
+from moe_dispatch.ops.reference import Rounding, run_layer
 
-from .. import arguments
-from ..dispatch import output_shape
-from ..elements import ELEMENTS
-from ..errors import InvalidInputError, summary
-from ..formats import SMALLEST_SCALE, Format
-from ..problem import Call
-from ..quantized import Matrices
-from ..selection import Decision, Preference
-from ..weights import ExpertWeights
+from ..api.weights import ExpertWeights
+from ..backend.problem import Call
+from ..base.errors import InvalidInputError, summary
+from ..quant.elements import ELEMENTS
+from ..quant.formats import SMALLEST_SCALE, Format
+from ..quant.tensor import Matrices
+from ..runtime import arguments
+from ..runtime.dispatch import output_shape
+from ..runtime.selection import Decision, Preference
 from .cases import Case
 
 FP32_ROUNDOFF = 2.0**-24
@@ -79,7 +78,7 @@ def compare(
 
 
 @dataclass(frozen=True)
-class Nudged(Rounding):  # type: ignore[misc]
+class Nudged(Rounding):
     """Rounds the intermediate as if a backend's sums had all erred to one side."""
 
     format: Format

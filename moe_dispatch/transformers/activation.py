@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..activations import Activation
-from ..probing import recognize
+from ..base.activations import Activation
+from .probing import recognize
 
 Fields = tuple[tuple[str, Any], ...]  # of an Activation, in a form that torch.compile takes for a constant
 

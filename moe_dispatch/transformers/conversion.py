@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, summary
-from ..module import MoELayer
-from ..registry import logger
-from ..schemes import find_scheme
-from ..weights import ExpertWeights
+from ..api.module import MoELayer
+from ..api.weights import ExpertWeights
+from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, summary
+from ..quant.schemes import find_scheme
+from ..runtime.registry import logger
 from .activation import activation_of
 from .hook import CONVERTED, NAME
 from .reading import check_plain, read_weights, tensors_of, uses_hook
@@ -97,7 +97,7 @@ def _matches(weights: ExpertWeights, quant: str) -> bool:
     if weights.format and quant == "fp4":
         return weights.format.element == "e2m1"
     scheme = find_scheme(quant, None, has_zero_points=False, has_input_scales=False)
-    return bool(scheme and weights.format and scheme.matches(weights.format, weights._has_zero_points()))
+    return bool(scheme and weights.format and scheme.matches(weights.format, weights.has_zero_points()))
 
 
 def _converted(weights: ExpertWeights, quant: str) -> ExpertWeights:

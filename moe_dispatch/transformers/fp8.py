@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..derived import derived
-from ..errors import UnsupportedError, dtype_name
-from ..formats import Format
-from ..quantized import QuantizedTensor
-from ..schemes import MXFP4
+from ..backend.derived import derived
+from ..base.errors import UnsupportedError, dtype_name
+from ..quant.formats import Format
+from ..quant.schemes import MXFP4
+from ..quant.tensor import QuantizedTensor
 
 STATIC_SCALES = ("gate_up_proj_activation_scale", "down_proj_activation_scale")  # so named even without a gate
 
@@ -75,7 +75,7 @@ def _has_scales_by_half(module: Any, format: Format, width: int, scale_rows: int
 
 def _as_grid(scales: Tensor, data: Tensor, format: Format) -> Tensor:
     """A checkpoint may leave out axes of size 1, as those that transformers 5.17 saves do."""
-    _, across = format._grid_of(*data.shape[1:])
+    _, across = format.grid_of(*data.shape[1:])
     is_flat = scales.dim() < 3 and scales.numel() % (len(data) * across) == 0
     return scales.reshape(len(data), -1, across) if is_flat else scales
 

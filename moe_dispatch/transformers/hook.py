@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import layer
-from ..activations import Activation
-from ..derived import fingerprint, refresh
-from ..gradients import needs_grad
-from ..weights import ExpertWeights
+from ..api.run import run
+from ..api.weights import ExpertWeights
+from ..backend.derived import fingerprint, refresh
+from ..base.activations import Activation
+from ..base.gradients import needs_grad
 from .activation import activation_of
 from .reading import check_plain, read_weights, tensors_of
 
@@ -37,12 +37,12 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
     if module.__dict__.get("has_post_expert_norm"):  # getattr is slow where it is missing
         unweighted = (torch.ones_like(top_k_weights), top_k_index)
-        rows = layer.run(hidden_states, weights, unweighted, expert_map=expert_map, combine=False)
+        rows = run(hidden_states, weights, unweighted, expert_map=expert_map, combine=False)
         normed = module._apply_post_expert_norm(rows.flatten(0, -2), top_k_index.flatten().clamp(0, experts - 1))
         held = ((top_k_index >= 0) & (top_k_index < experts))[..., None]
         out: Tensor = (normed.view_as(rows).float() * top_k_weights[..., None]).where(held, 0).sum(-2)
     else:
-        out = layer.run(hidden_states, weights, (top_k_weights, top_k_index), expert_map=expert_map)
+        out = run(hidden_states, weights, (top_k_weights, top_k_index), expert_map=expert_map)
     return out if out.dtype == dtype else out.to(dtype)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError
-from ..quantized import Matrices
-from ..weights import ExpertWeights
+from ..api.weights import ExpertWeights
+from ..base.errors import UnsupportedError
+from ..quant.tensor import Matrices
 from . import fp8
 from .activation import activation_of
 

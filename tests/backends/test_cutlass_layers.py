@@ -42,9 +42,9 @@ def on_blackwell(gemm, dtype):
         if not (rows := bounds[expert + 1] - first):
             continue
         weight_scales = at(gemm.weight_scales + 4 * expert * (n // 128) * (k // 128), torch.float32, n // 128, k // 128)
-        weights = BLOCKS._decode(at(gemm.weights + expert * n * k, E4M3, n, k), weight_scales)
+        weights = BLOCKS.decode(at(gemm.weights + expert * n * k, E4M3, n, k), weight_scales)
         scales = at(gemm.input_scales + 4 * first * k // 128, torch.float32, rows, k // 128)  # as they are
-        inputs = GROUPS._decode(at(gemm.inputs + first * k, E4M3, rows, k), scales)
+        inputs = GROUPS.decode(at(gemm.inputs + first * k, E4M3, rows, k), scales)
         at(gemm.out + first * n * dtype.itemsize, dtype, rows, n).copy_(inputs @ weights.T)
 
 

@@ -1,6 +1,7 @@
 """`flashinfer_fp4` through flashinfer's real Python layer and autotuner, over stand-ins for its native modules."""
 
 import gc
+import importlib
 import logging
 import weakref
 from dataclasses import replace
@@ -9,13 +10,14 @@ import pytest
 import torch
 
 import moe_dispatch
-from moe_dispatch import Activation, ExpertWeights, InvalidInputError, UnsupportedError, devices, dispatch
-from moe_dispatch import derived as keeping
+from moe_dispatch import Activation, ExpertWeights, InvalidInputError, UnsupportedError
 from moe_dispatch.backend import Target, Tuning
+from moe_dispatch.base import devices
+from moe_dispatch.ops.launch import sample_call
+from moe_dispatch.runtime import dispatch
 from moe_dispatch.testing.cases import make_case, same_bits, uneven
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import assert_within
-from moe_dispatch_backends.common.launch import sample_call
 from moe_dispatch_backends.flashinfer import FlashinferFp4, layout, native
 from moe_dispatch_backends.reference import TorchBackend
 from tests.support.backends import DEVICE
@@ -40,12 +42,12 @@ class Plain(TorchBackend):
     name, priority = "plain", 1
 
     def prepare(self, weights):
-        return weights._with([replace(matrices, layout=None) for matrices in weights._matrices()])
+        return weights.with_matrices([replace(matrices, layout=None) for matrices in weights.matrices()])
 
 
 def as_blackwell(monkeypatch, install):
     """The CPU as an sm100 whose modules are built."""
-    for module in (devices, dispatch, moe_dispatch.layer):
+    for module in (devices, dispatch, moe_dispatch.api.run):
         monkeypatch.setattr(module, "target_of", lambda device: Target(architecture="sm100"))
     monkeypatch.setattr(native, "_built", {"sm100"})
     install(FlashinferFp4(), Plain(), TorchBackend())
@@ -66,7 +68,7 @@ def packed_case(quant, tokens=4, *, hidden=512, intermediate=128, **options):
     for matrices in (floats.w13, floats.w2):
         sizes = 1 + torch.arange(len(matrices))[:, None, None] % 4 / 3
         matrices.copy_(uneven(*matrices.shape, block=(1, 1, 32)) * sizes * matrices.shape[2] ** -0.5)
-    floats.w13[:, floats._halves()[1]] *= 4
+    floats.w13[:, floats.halves()[1]] *= 4
     sample = (case.hidden, (case.scores, case.ids % (len(floats.w2) - floats.shared)))
     weights = floats.quantize(quant, calibration=sample if quant == "nvfp4" else None)
     if weights.input_scales:
@@ -168,7 +170,7 @@ def test_long_batches_go_in_chunks_even_in_place(kernels, monkeypatch, bound, va
 @each_format
 def test_odd_addresses_and_strides_give_the_same_bits_and_inputs_stay(quant):
     case = packed_case(quant, 1)
-    inputs = [case.hidden, case.scores, case.ids, *(torch.atleast_1d(t) for t in case.weights._tensors())]
+    inputs = [case.hidden, case.scores, case.ids, *(torch.atleast_1d(t) for t in case.weights.tensors())]
     before, wanted = [tensor.clone() for tensor in inputs], case.run(NAME)
     shifted = torch.cat([case.hidden[0, :1], case.hidden[0]])[1:].view(1, -1)
     assert same_bits(case.but(hidden=shifted).run(NAME, out=shifted), wanted)
@@ -324,7 +326,7 @@ def test_tune_saves_the_tactics_and_a_new_process_finds_them(kernels, monkeypatc
 def test_prepared_weights_hold_one_copy(kernels, quant):
     case = packed_case(quant)
     wanted, size = check(case), case.weights.nbytes
-    plain = [weakref.ref(t.untyped_storage()) for m in case.weights._matrices() for t in (m.data, m.scales)]
+    plain = [weakref.ref(t.untyped_storage()) for m in case.weights.matrices() for t in (m.data, m.scales)]
     case = case.but(weights=case.weights.prepare())
     gc.collect()
     assert not any(storage() for storage in plain) and case.weights.nbytes == size
@@ -365,9 +367,15 @@ def test_saving_undoes_the_layout(quant, tmp_path):
 def test_sharding_undoes_the_layout_and_keeps_no_plain_copy(quant, by):
     case = packed_case(quant, hidden=160, intermediate=192, interleaved=True, bias=quant == "mxfp4")
     prepared = case.weights.prepare()
-    kept = {storage: len(entries) for storage, entries in keeping._entries.items()}
+    kept = {
+        storage: len(entries)
+        for storage, entries in importlib.import_module("moe_dispatch.backend.derived")._entries.items()
+    }
     shards = shards_of(prepared, 2, by)
-    assert {storage: len(entries) for storage, entries in keeping._entries.items()} == kept
+    assert {
+        storage: len(entries)
+        for storage, entries in importlib.import_module("moe_dispatch.backend.derived")._entries.items()
+    } == kept
     for shard, wanted in zip(shards, shards_of(case.weights, 2, by), strict=True):
         assert shard.w2.layout is None and shard.nbytes == wanted.nbytes
         check(
@@ -396,7 +404,7 @@ def test_compiled_calls_rearrange_nothing_again(monkeypatch, prepared):
 def test_a_write_to_any_tensor_is_seen_and_frees_the_old_copy(kernels):
     case = packed_case("nvfp4")
     before, old = check(case), weakref.ref(kernels.launches.pop().gemm1_weights)
-    for tensor in case.weights._tensors():
+    for tensor in case.weights.tensors():
         tensor.copy_(tensor.roll(1, 0) if tensor.dim() else tensor * 0.7)
         after = check(case)
         assert not same_bits(after, before)
@@ -409,7 +417,7 @@ def test_a_write_to_any_tensor_is_seen_and_frees_the_old_copy(kernels):
 def test_capture_needs_prepared_weights(monkeypatch):
     case = packed_case("mxfp4", bias=True, activation=GPT_OSS)
     cold, prepared = packed_case("mxfp4"), case.but(weights=case.weights.prepare())
-    for module in (dispatch, keeping):
+    for module in (dispatch, importlib.import_module("moe_dispatch.backend.derived")):
         monkeypatch.setattr(module, "is_capturing", lambda device: True)
     check(prepared, None, like=case)
     with pytest.raises(UnsupportedError, match="during CUDA graph capture"):

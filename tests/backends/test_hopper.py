@@ -228,5 +228,5 @@ def test_preparing_copies_no_weights(kind):
     weights = layer(kind, 1, 2048, 1024, experts=8).weights
     before = torch.cuda.memory_allocated()
     prepared = weights.prepare(kind.backend)
-    assert [tensor.data_ptr() for tensor in prepared._tensors()] == [tensor.data_ptr() for tensor in weights._tensors()]
+    assert [tensor.data_ptr() for tensor in prepared.tensors()] == [tensor.data_ptr() for tensor in weights.tensors()]
     assert torch.cuda.memory_allocated() - before <= 0.05 * weights.nbytes

@@ -140,10 +140,10 @@ def test_a_layout(tmp_path, case):
     write, format, quant, is_static = CASES[case]
     checkpoint = write()
     weights = load(checkpoint.save(tmp_path), 1)
-    assert (weights.format, weights._scheme(None).name) == (format, quant)
+    assert (weights.format, weights.scheme(None).name) == (format, quant)
     for projection, name in zip(weights.projections(), PROJECTIONS, strict=True):
         assert_decodes_to(projection.weight, checkpoint.stacked(name))
-    assert all(tensor.is_contiguous() for tensor in weights._tensors())
+    assert all(tensor.is_contiguous() for tensor in weights.tensors())
     assert (weights.input_scales is not None) == is_static
     if is_static:
         wanted = [largest_input_scale(checkpoint, names) for names in ("gate_proj|up_proj|w1|w3", "down_proj|w2")]
@@ -199,7 +199,7 @@ def test_the_config_group_is_the_one_that_targets_the_experts(tmp_path, target):
     other = "re:.*self_attn" if target == "Linear" else "Linear"
     groups["group_1"] = groups["group_0"] | {"targets": [target]}
     groups["group_0"] = groups["group_0"] | {"targets": [other], "input_activations": None}
-    assert load(checkpoint.save(tmp_path), 1)._scheme(None).name == "int8"
+    assert load(checkpoint.save(tmp_path), 1).scheme(None).name == "int8"
 
 
 def test_a_quantization_config_under_text_config(tmp_path):

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from moe_dispatch import registry
 from moe_dispatch.backend import Target
-from moe_dispatch.devices import target_of
-from moe_dispatch.selection import obstacles
+from moe_dispatch.base.devices import target_of
+from moe_dispatch.runtime import registry
+from moe_dispatch.runtime.selection import obstacles
 from moe_dispatch.testing.cases import DEVICE
 from moe_dispatch_backends.triton import TritonBackend, tiles
 

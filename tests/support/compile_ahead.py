@@ -14,10 +14,10 @@ import triton
 
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain
 from moe_dispatch.backend import RoutingRule, Target
-from moe_dispatch.quantized import quantize
-from moe_dispatch_backends.common import steps
-from moe_dispatch_backends.common.kernels.rows import Rows
-from moe_dispatch_backends.common.launch import Launch, sample_call
+from moe_dispatch.ops import steps
+from moe_dispatch.ops.kernels.rows import Rows
+from moe_dispatch.ops.launch import Launch, sample_call
+from moe_dispatch.quant.tensor import quantize
 from moe_dispatch_backends.cutlass.blackwell import BlackwellLayer
 from moe_dispatch_backends.triton import routing, tiles
 from moe_dispatch_backends.triton.compilers import AbsentGPU

@@ -13,8 +13,10 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import moe_dispatch
-from moe_dispatch import Activation, ExpertWeights, dispatch, routing
+from moe_dispatch import Activation, ExpertWeights
+from moe_dispatch.api import routing
 from moe_dispatch.backend import Target
+from moe_dispatch.runtime import dispatch
 from tests.support import absent_gpu
 
 

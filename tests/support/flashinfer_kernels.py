@@ -144,7 +144,7 @@ def check_launch(given):
 
 
 def decode(format, data, scales):
-    return format._decode(data, scales.view(E4M3 if format.scale == "e4m3" else E8M0))
+    return format.decode(data, scales.view(E4M3 if format.scale == "e4m3" else E8M0))
 
 
 def project(rows, format, data, scales, bias, expert, source_rows):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_dispatch import ExpertWeights, Format
-from moe_dispatch.quantized import quantize
+from moe_dispatch.quant.tensor import quantize
 from moe_dispatch.testing.cases import DEVICE, Case, make_topk
 
 

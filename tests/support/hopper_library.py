@@ -98,9 +98,9 @@ def weights_of(kind, dtype, matrices, expert, outputs, inputs):
     first = matrices.scales + expert * matrices.scale_expert_bytes
     strides = (matrices.scale_output_bytes, scale_type.itemsize if kind == "w4a16" else matrices.scale_input_bytes)
     check_scales(kind, matrices, first)
-    scales = at(first, scale_type, *format._grid_of(outputs, inputs), byte_strides=strides)
+    scales = at(first, scale_type, *format.grid_of(outputs, inputs), byte_strides=strides)
     whole = at(matrices.global_scales + 4 * expert, torch.float32, 1) if matrices.global_scales else 1
-    values = format._decode(at(start, storage, outputs, items, byte_strides=(matrices.row_bytes, 1)), scales)
+    values = format.decode(at(start, storage, outputs, items, byte_strides=(matrices.row_bytes, 1)), scales)
     return (values.to(dtype).float() if kind == "w4a16" else values) * whole
 
 

@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moe_dispatch_backends.common import launch
+from moe_dispatch.ops import launch
 from moe_dispatch_backends.triton import strips
 
 TORCH_DTYPES = {"fp8e4nv": torch.float8_e4m3fn, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

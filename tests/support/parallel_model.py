@@ -20,7 +20,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     folder, tokens = sys.argv[1], torch.arange(3, 15).view(2, 6)
     wanted = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")(tokens).logits
-    calls = count_calls(pytest.MonkeyPatch(), moe_dispatch.registry.installed().backends["torch"])
+    calls = count_calls(pytest.MonkeyPatch(), moe_dispatch.runtime.registry.installed().backends["torch"])
     for options in ({"tp_plan": ALONG_I}, {"enable_expert_parallel": True}):
         split = DistributedConfig(tp_size=2, **options)
         model = AutoModelForCausalLM.from_pretrained(

@@ -15,7 +15,7 @@ def assert_shards_hold_the_layer(weights, ranks, by):
     """Put together again, they decode to the same bits, and they run by the same name and static scales."""
     shards = shards_of(weights, ranks, by)
     for shard in shards:
-        assert shard._scheme(None) == weights._scheme(None) and shard.format == weights.format
+        assert shard.scheme(None) == weights.scheme(None) and shard.format == weights.format
         assert list(map(float, shard.input_scales or ())) == list(map(float, weights.input_scales or ()))
 
     decoded = (part.dequantize(torch.float32).projections() for part in (weights, *shards))
@@ -32,7 +32,7 @@ def assert_shards_hold_the_layer(weights, ranks, by):
 
 def assert_shards_sum_to_the_layer(case, ranks, by):
     """In fp32 on the reference, where only the order of the sums differs."""
-    scheme = case.weights._scheme(None)
+    scheme = case.weights.scheme(None)
     per_token = scheme and scheme.activations and scheme.activations.block == (1, None)
     if by == "intermediate" and per_token and case.weights.input_scales is None:
         # Each rank would scale its part of the intermediate by itself, so compare without that rounding.

@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch_backends.triton import tables
 from moe_dispatch_backends.triton.tiles import Tile
 

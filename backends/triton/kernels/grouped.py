@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from ...common.kernels.activation import Activation, activate, activate_gated
-from ...common.kernels.ordering import follow_previous_kernel
-from ...common.kernels.quantize import quantize_groups
-from ...common.kernels.rows import GROUP, Rows, within
-from ...common.kernels.slots import Slots, input_weight
-from ...common.kernels.sort import Sorted
+from moe_dispatch.ops.kernels.activation import Activation, activate, activate_gated
+from moe_dispatch.ops.kernels.ordering import follow_previous_kernel
+from moe_dispatch.ops.kernels.quantize import quantize_groups
+from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
+from moe_dispatch.ops.kernels.slots import Slots, input_weight
+from moe_dispatch.ops.kernels.sort import Sorted
+
 from .matmul import Tile, multiply
 from .operands import Matrices, load_bias
 from .schedule import find_expert, find_tile

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...common.kernels.rows import GROUP, Rows, within
+from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
+
 from .decode import decode
 from .operands import Matrices, by_runs, load_global_scale, load_grid, load_weights
 

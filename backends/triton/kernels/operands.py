@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...common.kernels.rows import within
+from moe_dispatch.ops.kernels.rows import within
 
 
 class Strided(NamedTuple):

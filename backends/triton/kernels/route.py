@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...common.kernels.activation import soft_cap
-from ...common.kernels.ordering import follow_previous_kernel
+from moe_dispatch.ops.kernels.activation import soft_cap
+from moe_dispatch.ops.kernels.ordering import follow_previous_kernel
 
 INFINITY = tl.constexpr(float("inf"))
 SMALLEST_SUM = tl.constexpr(2.0**-126)

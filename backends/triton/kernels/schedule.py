@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...common.kernels.sort import Sorted
+from moe_dispatch.ops.kernels.sort import Sorted
 
 
 @triton.jit

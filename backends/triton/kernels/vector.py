@@ -5,10 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...common.kernels.activation import Activation, activate, activate_gated
-from ...common.kernels.ordering import follow_previous_kernel
-from ...common.kernels.rows import within
-from ...common.kernels.slots import Slots, expert_of, input_weight, output_weight
+from moe_dispatch.ops.kernels.activation import Activation, activate, activate_gated
+from moe_dispatch.ops.kernels.ordering import follow_previous_kernel
+from moe_dispatch.ops.kernels.rows import within
+from moe_dispatch.ops.kernels.slots import Slots, expert_of, input_weight, output_weight
+
 from .decode import decode
 from .operands import Matrices, by_runs, load_bias, load_global_scale, load_grid, load_weights
 

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from moe_dispatch import Activation, registry
-from moe_dispatch.devices import target_of
-from moe_dispatch.schemes import SCHEMES
+from moe_dispatch import Activation
+from moe_dispatch.base.devices import target_of
+from moe_dispatch.quant.schemes import SCHEMES
+from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import DEVICE, make_case
 from moe_dispatch.testing.oracle import expected
 

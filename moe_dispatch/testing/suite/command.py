@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from moe_dispatch import InvalidInputError, registry
-from moe_dispatch.devices import target_of
-from moe_dispatch.selection import obstacles, parse_request
+from moe_dispatch import InvalidInputError
+from moe_dispatch.base.devices import target_of
+from moe_dispatch.runtime import registry
+from moe_dispatch.runtime.selection import obstacles, parse_request
 from moe_dispatch.testing.cases import DEVICE
 
 pytest_plugins = ["moe_dispatch.testing.suite.fixtures"]

@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_dispatch
-from moe_dispatch import registry
+from moe_dispatch.ops import sizes
+from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import DEVICE, Case, is_4_bit, make_topk, map_weights, normal, same_bits
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import (
@@ -17,7 +18,6 @@ from moe_dispatch.testing.suite.checks import (
     every_quant,
     tiny_and_sorted,
 )
-from moe_dispatch_backends.common import sizes
 from moe_dispatch_backends.triton import plan
 
 pytestmark = every_quant
@@ -250,7 +250,7 @@ def test_callers_tensors_are_untouched(backend, quant, tokens):
     case = case_for(
         backend, tokens, quant=quant, extras={"bias": True, "expert_map": torch.tensor([1, 0, -1, 2], device=DEVICE)}
     )
-    inputs = [case.hidden, case.scores, case.ids, *case.options.values(), *case.weights._tensors()]
+    inputs = [case.hidden, case.scores, case.ids, *case.options.values(), *case.weights.tensors()]
     before = [tensor.clone() for tensor in inputs]
     out = check(case, backend)
     assert all(map(same_bits, inputs, before)), "it changed one of its inputs"

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from moe_dispatch import ExpertWeights, Format, QuantizedTensor
-from moe_dispatch.elements import ELEMENTS
-from moe_dispatch.quantized import quantize
-from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.quant.elements import ELEMENTS
+from moe_dispatch.quant.schemes import SCHEMES
+from moe_dispatch.quant.tensor import quantize
 from moe_dispatch.testing.cases import DEVICE, make_case, make_topk, map_weights, same_bits, uneven
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import (

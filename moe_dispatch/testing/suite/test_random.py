@@ -6,7 +6,7 @@ from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
 from moe_dispatch import Activation
-from moe_dispatch.schemes import SCHEMES
+from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.testing.cases import DEVICE
 from moe_dispatch.testing.suite.checks import ACTIVATIONS, case_for, check, declared_by, declares, must_accept
 

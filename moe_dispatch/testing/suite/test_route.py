@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe_dispatch
-from moe_dispatch import routing
+from moe_dispatch.api import routing
 from moe_dispatch.testing.cases import DEVICE, normal, same_bits
 from moe_dispatch.testing.suite.checks import declared_by, must_accept
 

@@ -1,0 +1,1 @@
+"""What users call. `moe_dispatch` exports it."""

@@ -1,0 +1,75 @@
+"""A layer's own router."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..base.errors import InvalidInputError, check_device, check_dtype, check_tensor, summary
+from .routing import TopK, route
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Router:
+    """A linear map to logits, then `route` with the other fields."""
+
+    weight: Tensor  # [E, H]
+    logit_bias: Tensor | None = None  # [E]
+    k: int
+    scoring: str = "softmax"
+    renormalize: bool = True
+    bias: Tensor | None = None
+    softcap: float | None = None
+    groups: int | None = None
+    top_groups: int | None = None
+    routed_scaling_factor: float = 1.0
+
+    def __call__(self, hidden: Tensor) -> TopK:
+        check_tensor("hidden", hidden)
+        check_dtype("hidden", hidden.dtype)
+        check_device("hidden", hidden.device, "the router", self.weight.device)
+        if hidden.shape[-1:] != self.weight.shape[1:]:
+            raise InvalidInputError(f"hidden must be [..., {self.weight.shape[1]}] to be routed, got {summary(hidden)}")
+        dtype = torch.promote_types(hidden.dtype, self.weight.dtype)
+        logit_bias = None if self.logit_bias is None else self.logit_bias.to(dtype)
+        with _without_autocast(hidden.device.type):  # narrower logits would choose other experts
+            logits = functional.linear(hidden.to(dtype), self.weight.to(dtype), logit_bias)
+        return route(
+            logits,
+            self.k,
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            bias=self.bias,
+            softcap=self.softcap,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            routed_scaling_factor=self.routed_scaling_factor,
+        )
+
+    def _check(self) -> None:
+        """Raises what a call would, and for tensors that it would broadcast."""
+        check_tensor("the router's weight", self.weight)
+        check_dtype("the router's weight", self.weight.dtype)
+        if self.weight.dim() != 2:
+            raise InvalidInputError(f"the router's weight must be [E, H], got {summary(self.weight)}")
+        if self.logit_bias is not None:
+            check_tensor("logit_bias", self.logit_bias)
+            check_device("logit_bias", self.logit_bias.device, "the router's weight", self.weight.device)
+            if self.logit_bias.shape != self.weight.shape[:1]:
+                raise InvalidInputError(f"logit_bias must be [{len(self.weight)}], got {summary(self.logit_bias)}")
+        self(self.weight[:0])
+
+    def to(self, device: torch.device | str | int) -> "Router":
+        return self._changed(lambda tensor: tensor.to(device=device))
+
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Router":
+        logit_bias, bias = (None if part is None else change(part) for part in (self.logit_bias, self.bias))
+        return replace(self, weight=change(self.weight), logit_bias=logit_bias, bias=bias)
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[object]:
+    is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if is_on else nullcontext()

@@ -1,0 +1,27 @@
+"""What the author of a backend may use."""
+
+from ..api.weights import Projection
+from ..base.devices import Target, target_of
+from ..base.tables import config_dir, config_folders, read_config, update_config
+from ..base.validation import validate
+from .capabilities import Backend, Capabilities
+from .derived import derived
+from .problem import Call, Problem, RoutingRule, Tuning
+
+__all__ = [
+    "Backend",
+    "Call",
+    "Capabilities",
+    "Problem",
+    "Projection",
+    "RoutingRule",
+    "Target",
+    "Tuning",
+    "config_dir",
+    "config_folders",
+    "derived",
+    "read_config",
+    "target_of",
+    "update_config",
+    "validate",
+]

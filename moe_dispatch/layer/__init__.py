@@ -1,0 +1,1 @@
+"""A layer's tensors and settings, as data."""

@@ -1,0 +1,94 @@
+"""Checks that the tensors of an `ExpertWeights` fit together."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..base.activations import Activation
+from ..base.errors import (
+    InvalidInputError,
+    check_count,
+    check_device,
+    check_dtype,
+    check_expert_map,
+    check_tensor,
+    summary,
+)
+from ..quant.tensor import Matrices, QuantizedTensor, format_of, layout_of
+
+if TYPE_CHECKING:
+    from ..api.weights import ExpertWeights
+
+
+def check_weights(weights: "ExpertWeights") -> None:
+    if not isinstance(weights.activation, Activation) and not callable(weights.activation):
+        raise InvalidInputError(f"set .activation to an Activation or a callable, got {summary(weights.activation)}")
+    if isinstance(weights.w13, tuple) and len(weights.w13) != 2:
+        raise InvalidInputError(f"w13 must be one tensor or a pair (gate, up), got {len(weights.w13)} items")
+    *w13, w2 = weights.matrices()
+    _check_matrices("w2", w2, w2)
+    for part in w13:
+        _check_matrices("w13", part, w2)
+    _check_layouts([*w13, w2])
+
+    experts, hidden, intermediate = w2.shape
+    rows = intermediate * (2 if weights.is_gated() else 1)
+    if not weights.is_gated() and (weights.interleaved or len(w13) == 2):
+        raise InvalidInputError("w13 is interleaved or a pair (gate, up), but the activation is ungated")
+    for part in w13:
+        if part.shape != (experts, rows // len(w13), hidden):
+            layout = "[E, 2I, H]" if rows // len(w13) > intermediate else "[E, I, H]"
+            raise InvalidInputError(
+                f"w13 must be {layout} = {[experts, rows // len(w13), hidden]} to go with w2 [E, H, I] = "
+                f"{list(w2.shape)} and {'a gated' if weights.is_gated() else 'an ungated'} activation, "
+                f"got {list(part.shape)}"
+            )
+    for name, bias, width in (("bias13", weights.bias13, rows), ("bias2", weights.bias2, hidden)):
+        if bias is not None:
+            check_tensor(name, bias)
+            check_dtype(name, bias.dtype)
+            check_device(name, bias.device, "w2", w2.device)
+            if bias.shape != (experts, width):
+                raise InvalidInputError(f"{name} must be {[experts, width]}, got {list(bias.shape)}")
+    if weights.expert_map is not None:
+        check_expert_map(weights.expert_map)
+        check_device("expert_map", weights.expert_map.device, "w2", w2.device)
+    if weights.input_scales is not None:
+        _check_input_scales(weights.input_scales, w2.device)
+    check_count("shared", weights.shared, 0)
+    if weights.shared >= experts:
+        raise InvalidInputError(f"shared must leave a routed expert among the {experts}, got {weights.shared}")
+
+
+def _check_layouts(matrices: list[Matrices]) -> None:
+    projections = [layout.projection for layout in map(layout_of, matrices) if layout is not None]
+    if projections and (
+        projections != ["gate", "up", "down"] or matrices[0].data.data_ptr() != matrices[1].data.data_ptr()
+    ):
+        raise InvalidInputError("w13 and w2 that prepare() has rearranged must be passed together, as it gave them")
+
+
+def _check_matrices(name: str, matrices: Any, w2: Matrices) -> None:
+    if not isinstance(matrices, Tensor | QuantizedTensor) or len(matrices.shape) != 3 or 0 in matrices.shape:
+        raise InvalidInputError(f"{name} must be a tensor of [experts, rows, columns], got {summary(matrices)}")
+    if matrices.dtype.itemsize == 1:
+        raise InvalidInputError(f"{name} is {matrices.dtype}; pass it with its scales, as a QuantizedTensor")
+    check_dtype(name, matrices.dtype)
+    check_device(name, matrices.device, "w2", w2.device)
+    kind, wanted = format_of(matrices) or matrices.dtype, format_of(w2) or w2.dtype
+    if kind != wanted:
+        raise InvalidInputError(f"{name} is {kind} but w2 is {wanted}; give both in one format")
+
+
+def _check_input_scales(scales: Any, device: torch.device) -> None:
+    if not isinstance(scales, tuple) or len(scales) != 2:
+        raise InvalidInputError(f"input_scales must be a pair of tensors, for w13 and w2, got {summary(scales)}")
+    for scale in scales:
+        check_tensor("each of input_scales", scale)
+        check_dtype("input_scales", scale.dtype)
+        check_device("input_scales", scale.device, "w2", device)
+        if scale.numel() != 1:
+            raise InvalidInputError(
+                f"each of input_scales must hold one value, got {summary(scale)}; of a scale per expert, pass .max()"
+            )

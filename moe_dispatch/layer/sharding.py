@@ -1,0 +1,140 @@
+"""Cuts a layer into shards whose results sum to the layer's."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..base.activations import Activation
+from ..base.errors import InvalidInputError, UnsupportedError, check_count, summary
+from ..quant.elements import ELEMENTS
+from ..quant.tensor import Matrices
+from .checks import check_weights
+
+if TYPE_CHECKING:
+    from ..api.weights import ExpertWeights
+
+EXPERTS, ROWS, COLUMNS = range(3)
+KERNEL_MULTIPLE = 32  # of I: it keeps rows aligned for the kernels, and lets a float shard be packed later
+
+
+@torch.no_grad()
+def shard(weights: "ExpertWeights", rank: int, ranks: int, by: str) -> "ExpertWeights":
+    check_count("ranks", ranks, 1)
+    check_count("rank", rank, 0)
+    if rank >= ranks:
+        raise InvalidInputError(f"rank must be from 0 to {ranks - 1} for {ranks} ranks, got {rank}")
+    if not isinstance(by, str) or by not in ("experts", "intermediate"):
+        raise InvalidInputError(f'by must be "experts" or "intermediate", got {summary(by)}')
+    check_weights(weights)
+
+    return (_by_experts if by == "experts" else _by_intermediate)(weights, rank, ranks)
+
+
+def _by_experts(weights: "ExpertWeights", rank: int, ranks: int) -> "ExpertWeights":
+    routed = weights.w2.shape[0] - weights.shared
+    mine = _share(routed, rank, ranks)
+    shared = _share(weights.shared, ranks - 1 - rank, ranks)  # the last ranks have the fewest routed experts
+    # Backends need a routed expert, so a rank that has none holds one that no id leads to.
+    runs = [mine or range(1), range(routed + shared.start, routed + shared.stop)]
+
+    slots = weights.expert_map
+    if slots is None:
+        slots = torch.arange(routed, dtype=torch.int32, device=weights.device)
+    rest = copy.copy(weights)
+    rest.expert_map = (slots - mine.start).where((slots >= mine.start) & (slots < mine.stop), -1)
+    rest.shared = len(shared)
+    rest.bias13, rest.bias2 = (
+        None if bias is None else _gather(bias, EXPERTS, runs) for bias in (weights.bias13, weights.bias2)
+    )
+    return rest.with_matrices([_cut(matrices, EXPERTS, runs) for matrices in weights.matrices()], unshared=True)
+
+
+def _by_intermediate(weights: "ExpertWeights", rank: int, ranks: int) -> "ExpertWeights":
+    width = weights.w2.shape[COLUMNS]
+    step = width if ranks == 1 else _step(weights, ranks)
+    steps = _share(-(-width // step), rank, ranks)
+    mine = range(steps.start * step, min(steps.stop * step, width))
+    if ranks == 1 or weights.interleaved:
+        per_column = 2 if weights.is_gated() else 1
+        fused = [range(per_column * mine.start, per_column * mine.stop)]
+    else:
+        fused = [mine, range(width + mine.start, width + mine.stop)] if weights.is_gated() else [mine]
+
+    *w13, w2 = weights.matrices()
+    rest = copy.copy(weights)
+    rest.bias13 = None if weights.bias13 is None else _gather(weights.bias13, ROWS, fused)
+    rest.bias2 = weights.bias2 if rank == 0 else None
+    first = [_cut(matrices, ROWS, fused if len(w13) == 1 else [mine]) for matrices in w13]
+    return rest.with_matrices([*first, _cut(w2, COLUMNS, [mine])], unshared=True)
+
+
+def _step(weights: "ExpertWeights", ranks: int) -> int:
+    """I is cut at multiples of this."""
+    if not isinstance(weights.activation, Activation):
+        raise UnsupportedError(
+            'by="intermediate" needs an activation that is known to treat each column alone, but it is a callable; '
+            'give a name or an Activation, or use by="experts"'
+        )
+    width, step = weights.w2.shape[COLUMNS], _block_width(weights)
+    if (blocks := -(-width // step)) < ranks:
+        pieces = f"{weights.format} can be cut only at multiples of {step}, so " if step > 1 else ""
+        floats = ", or shard float weights and quantize each shard" if step > 1 else ""
+        raise InvalidInputError(
+            f'{pieces}ranks must be at most {blocks} for I={width}, got {ranks}; use by="experts"{floats}'
+        )
+    rounder = math.lcm(step, KERNEL_MULTIPLE)
+    return rounder if width % (ranks * step) and width >= ranks * rounder else step
+
+
+def _block_width(weights: "ExpertWeights") -> int:
+    """The fewest columns of I that share no block and no byte with others. A scale of a whole axis is copied."""
+    if weights.format is None:
+        return 1
+    width, (rows, columns) = weights.w2.shape[COLUMNS], (size or 1 for size in weights.format.block)
+    if weights.is_gated() and not isinstance(weights.w13, tuple):
+        if weights.interleaved:
+            rows //= math.gcd(rows, 2)
+        elif width % rows:
+            raise InvalidInputError(
+                f'by="intermediate" needs whole scale blocks, but with I={width}, a block of {weights.format} '
+                'spans gate and up; use by="experts", or shard float weights and quantize each shard'
+            )
+    return math.lcm(rows, columns, ELEMENTS[weights.format.element].per_item)
+
+
+def _share(count: int, rank: int, ranks: int) -> range:
+    """A rank's run of `count` things. The first ranks get the remainder."""
+    each, extra = divmod(count, ranks)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+def _cut(matrices: Matrices, axis: int, runs: Sequence[range]) -> Matrices:
+    if isinstance(matrices, Tensor):
+        return _gather(matrices, axis, runs)
+    matrices = matrices.restored()
+    block = (1, *matrices.format.block)[axis]
+    values_per_entry = {
+        "data": ELEMENTS[matrices.format.element].per_item if axis == COLUMNS else 1,
+        "scales": block,
+        "zero_points": block,
+        "global_scales": 1 if axis == EXPERTS else None,
+    }
+    parts: dict[str, Any] = {}
+    for name, part in matrices.parts().items():
+        if (size := values_per_entry[name]) is None:  # one entry serves the whole axis
+            parts[name] = part.clone(memory_format=torch.contiguous_format)
+        else:
+            parts[name] = _gather(part, axis, [range(run.start // size, -(-run.stop // size)) for run in runs])
+    return replace(matrices, **parts)
+
+
+def _gather(tensor: Tensor, axis: int, runs: Sequence[range]) -> Tensor:
+    """A contiguous copy: a view would keep the whole layer's storage alive."""
+    movable = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # torch does little with one-byte floats
+    return torch.cat([movable.narrow(axis, run.start, len(run)) for run in runs], axis).view(tensor.dtype)

@@ -1,0 +1,171 @@
+"""The steps around a grouped GEMM, for backends of your own. They run as kernels on NVIDIA GPUs, else in torch.
+
+A slot is one use of an expert by a token: each token has its K routed slots, then one for each shared expert.
+No step waits for the GPU, so every result has room for all the slots; past the last expert's rows it is undefined.
+"""
+
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..base.devices import target_of
+from ..base.errors import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
+    InvalidInputError,
+    check_count,
+    check_device,
+    check_expert_map,
+    check_number,
+    check_tensor,
+    dtype_name,
+    summary,
+)
+
+__all__ = ["Alignment", "align", "expand", "finalize", "permute", "problem_sizes", "quantize", "transpose_scales"]
+
+_MOST_INDICES = 2**31 - 2**16  # 32 bits, less the last block's overhang
+_MOST_EXPERTS = 1 << 16
+_ROW_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.int8, torch.uint8, torch.int32)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Alignment:
+    """The slots in the order of their experts, and within an expert in their own order. Made by `align`; all int32."""
+
+    offsets: Tensor  # [experts + shared + 1]: expert e has the rows from offsets[e] to offsets[e + 1]
+    slot_of_row: Tensor  # [slots], -1 past the last expert's rows
+    row_of_slot: Tensor  # [T, K + shared], -1 for a skipped slot
+    shared: int
+
+
+def align(topk_ids: Tensor, experts: int, *, shared: int = 0, expert_map: Tensor | None = None) -> Alignment:
+    """Sorts the slots of `topk_ids` [T, K] among `experts` local routed experts and the `shared` ones after them.
+
+    A slot is skipped if its id is out of range, or `expert_map` says that its expert is held elsewhere.
+    """
+    _check_matrix("topk_ids", topk_ids, ID_DTYPES)
+    check_count("experts", experts, 1)
+    check_count("shared", shared, 0)
+    if experts + shared > _MOST_EXPERTS:
+        raise InvalidInputError(f"experts and shared must add up to at most {_MOST_EXPERTS}, got {experts + shared}")
+    _check_indices("topk_ids", len(topk_ids) * (topk_ids.shape[1] + shared), "slots")
+    if expert_map is not None:
+        check_expert_map(expert_map)
+        check_device("expert_map", expert_map.device, "topk_ids", topk_ids.device)
+        expert_map = expert_map.contiguous()
+    offsets, slot_of_row, row_of_slot = _steps(topk_ids).align(topk_ids.contiguous(), experts, shared, expert_map)
+    return Alignment(offsets=offsets, slot_of_row=slot_of_row, row_of_slot=row_of_slot, shared=shared)
+
+
+def problem_sizes(alignment: Alignment, outputs: int, inputs: int, *, swap: bool = False) -> Tensor:
+    """int32 [experts + shared, 3]: each expert's (rows, outputs, inputs), or with `swap` (outputs, rows, inputs)."""
+    _check_alignment(alignment)
+    for name, size in (("outputs", outputs), ("inputs", inputs)):
+        check_count(name, size, 1)
+        _check_indices(name, size, "columns")
+    sizes: Tensor = _steps(alignment.offsets).problem_sizes(alignment, outputs, inputs, bool(swap))
+    return sizes
+
+
+def expand(token_rows: Tensor, alignment: Alignment) -> Tensor:
+    """[T, width] becomes [slots, width] in the experts' order: a token's row is copied for each of its slots."""
+    _check_alignment(alignment)
+    tokens, per_token = alignment.row_of_slot.shape
+    _check_rows("token_rows", token_rows, _ROW_DTYPES, tokens, "token", alignment)
+    rows: Tensor = _steps(token_rows).permute(token_rows.contiguous(), alignment, per_token)
+    return rows
+
+
+def permute(slot_rows: Tensor, alignment: Alignment) -> Tensor:
+    """[slots, width] goes from the slots' order into the experts'."""
+    _check_alignment(alignment)
+    _check_rows("slot_rows", slot_rows, _ROW_DTYPES, len(alignment.slot_of_row), "slot", alignment)
+    rows: Tensor = _steps(slot_rows).permute(slot_rows.contiguous(), alignment, 1)
+    return rows
+
+
+def quantize(rows: Tensor, *, group: int | None = 128) -> tuple[Tensor, Tensor]:
+    """e4m3 [rows, width], and fp32 scales [rows, groups]. `group` is 128 columns, or None for the whole row."""
+    _check_matrix("rows", rows, FLOAT_DTYPES)
+    if group not in (128, None):
+        raise InvalidInputError(f"group must be 128 or None, got {summary(group)}")
+    _check_indices("rows", len(rows) * -(-rows.shape[1] // 128), "groups")
+    data, scales = _steps(rows, least_capability=89).quantize(rows.detach().contiguous(), group is None)
+    return data, scales
+
+
+def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
+    """fp32 [slots, groups] in the experts' order becomes flat, each expert's own stretch holding [groups, its rows].
+
+    That is how Hopper's block-scaled GEMMs read them.
+    """
+    _check_alignment(alignment)
+    _check_rows("scales", scales, (torch.float32,), len(alignment.slot_of_row), "slot", alignment)
+    _check_indices("scales", scales.numel(), "values")
+    transposed: Tensor = _steps(scales).transpose_scales(scales.contiguous(), alignment)
+    return transposed
+
+
+def finalize(
+    rows: Tensor,
+    alignment: Alignment,
+    topk_weights: Tensor | None,
+    *,
+    routed_scaling_factor: float = 1.0,
+    combine: bool = True,
+) -> Tensor:
+    """Gathers [slots, H] from the experts' order, weights the routed slots, and sums each token's in fp32: [T, H].
+
+    topk_weights: [T, K], or None if they have multiplied the inputs.
+    combine: False returns the weighted rows unsummed, [T, K + shared, H]; skipped slots are zero.
+    """
+    _check_alignment(alignment)
+    tokens, per_token = alignment.row_of_slot.shape
+    _check_rows("rows", rows, FLOAT_DTYPES, tokens * per_token, "slot", alignment)
+    _check_indices("rows", len(rows) * -(-rows.shape[1] // 1024), "runs of 1024 values")
+    check_number("routed_scaling_factor", routed_scaling_factor)
+    k = per_token - alignment.shared
+    if topk_weights is None:
+        topk_weights = rows.new_ones((tokens, k))
+    _check_rows("topk_weights", topk_weights, (*FLOAT_DTYPES, torch.float64), tokens, "token", alignment)
+    if topk_weights.shape[1] != k:
+        raise InvalidInputError(f"topk_weights must be {[tokens, k]}, as the ids were, got {summary(topk_weights)}")
+    tensors = (rows.detach().contiguous(), topk_weights.detach().contiguous())
+    out: Tensor = _steps(rows).finalize(*tensors, alignment, float(routed_scaling_factor), bool(combine))
+    return out
+
+
+def _steps(tensor: Tensor, least_capability: int = 80) -> ModuleType:
+    on_gpu = tensor.numel() and (target_of(tensor.device).capability or 0) >= least_capability
+    return importlib.import_module(f"moe_dispatch.ops.{'with_kernels' if on_gpu else 'with_torch'}")
+
+
+def _check_alignment(alignment: Alignment) -> None:
+    if not isinstance(alignment, Alignment):
+        raise InvalidInputError(f"alignment must be what ops.align returned, got {summary(alignment)}")
+
+
+def _check_matrix(name: str, matrix: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    check_tensor(name, matrix)
+    if matrix.dim() != 2 or not matrix.shape[1] or matrix.dtype not in dtypes:
+        kinds = " or ".join(map(dtype_name, dtypes))
+        raise InvalidInputError(f"{name} must be a matrix of {kinds} with at least one column, got {summary(matrix)}")
+    _check_indices(name, matrix.shape[1], "columns")
+
+
+def _check_rows(
+    name: str, matrix: Tensor, dtypes: tuple[torch.dtype, ...], count: int, unit: str, alignment: Alignment
+) -> None:
+    _check_matrix(name, matrix, dtypes)
+    if len(matrix) != count:
+        raise InvalidInputError(f"{name} must have {count} rows, one for each {unit}, got {summary(matrix)}")
+    check_device(name, matrix.device, "alignment", alignment.offsets.device)
+
+
+def _check_indices(name: str, count: int, things: str) -> None:
+    if count > _MOST_INDICES:
+        raise InvalidInputError(f"{name} has {count} {things}, but 32-bit indices allow {_MOST_INDICES}; split it")

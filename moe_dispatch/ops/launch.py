@@ -1,0 +1,119 @@
+"""A kernel launch as a value, so that it can be started or only compiled."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import CompiledKernel
+
+from ..backend import Call, Problem, Target
+from .sizes import LONGEST_BUILT_BATCH
+
+INTERPRETED = triton.knobs.runtime.interpret
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]  # all but the last one, OVERLAP
+    warps: int = 4
+    stages: int = 1
+
+    def start(self, target: Target, *, only_compile: bool = False) -> Any:
+        overlap = has_dependent_launch(target)
+        return self.kernel.run(
+            *self.arguments,
+            overlap,
+            grid=self.grid,
+            warmup=only_compile,
+            num_warps=self.warps,
+            num_stages=self.stages,
+            launch_pdl=overlap,
+            enable_fp_fusion=True,  # Triton 3.9 warns unless it is named
+        )
+
+
+def start_all(launches: Iterable[Launch], target: Target, signature: Hashable) -> None:
+    """Starts launches. Once a signature is known it skips Triton's search for their binaries, which is slow.
+
+    signature: differs whenever the target or the launches' kernels, options, constants, integers or `pointers` do.
+    Tensors fresh from torch's allocator are always aligned, so their addresses need not count.
+    """
+    if INTERPRETED or _is_watched():
+        for launch in launches:
+            launch.start(target)
+        return
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    if known := _binaries(signature, device):
+        stream = driver.get_current_stream(device)
+        for launch, (binary, overlap) in zip(launches, known, strict=True):
+            (x, y, z), arguments = (*launch.grid, 1, 1)[:3], launch.arguments
+            # The last line of JITFunction.run, with None for the hooks and what they would be told.
+            binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, overlap)
+    else:
+        binaries, overlap = [launch.start(target) for launch in launches], has_dependent_launch(target)
+        if all(isinstance(binary, CompiledKernel) for binary in binaries):  # a hook may have stopped the compiler
+            known[:] = [(binary, overlap) for binary in binaries]
+
+
+@functools.lru_cache(maxsize=4096)
+def _binaries(signature: Hashable, device: int) -> list[tuple[CompiledKernel, bool]]:
+    return []
+
+
+def _is_watched() -> bool:
+    """Whether a profiler or a debugging mode needs launches to take Triton's own way."""
+    runtime = triton.knobs.runtime
+    enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook  # chains, unless a user has replaced them
+    hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+    return bool(hooked or runtime.debug or triton.knobs.compilation.instrumentation_mode)
+
+
+def pointers(*tensors: torch.Tensor | None) -> Hashable:
+    """All that Triton compiles for in these arguments."""
+    return tuple([None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors])
+
+
+def constants(*values: Any) -> list[Any]:
+    """Marks fields of a tuple argument as known at compile time."""
+    return [None if value is None else tl.constexpr(value) for value in values]
+
+
+def has_dependent_launch(target: Target) -> bool:
+    return (target.capability or 0) >= 90
+
+
+def compile_all(launches: Callable[[Call], Iterable[Any]], problem: Problem, more_sizes: Iterable[int] = ()) -> None:
+    """Compiles, in parallel, the Triton kernels of a plain call at every batch size."""
+    sizes = {1 << power for power in range(LONGEST_BUILT_BATCH.bit_length())}
+    sizes |= {min(tokens, LONGEST_BUILT_BATCH) for tokens in more_sizes}
+    # Triton compiles anew for an integer that is 1, and for one that is a multiple of 16.
+    kinds = {(k == 1, k % 16 == 0, (k + problem.shared) % 16 == 0): k for k in range(min(problem.experts, 16), 0, -1)}
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+        for tokens, k in product(sizes, kinds.values()):
+            for launch in launches(sample_call(replace(problem, tokens=tokens, k=k))):
+                if isinstance(launch, Launch):
+                    launch.start(problem.target, only_compile=True)
+
+
+def sample_call(problem: Problem) -> Call:
+    """A call with default options and no memory: enough to compile for."""
+    hidden = torch.empty(problem.tokens, problem.hidden, dtype=problem.dtype, device="meta")
+    return Call(
+        problem=problem,
+        hidden=hidden,
+        topk_weights=hidden.new_empty((problem.tokens, problem.k), dtype=torch.float32),
+        topk_ids=hidden.new_empty((problem.tokens, problem.k), dtype=torch.int32),
+        expert_map=None,
+        routed_scaling_factor=1.0,
+        weight_on_input=False,
+        combine=True,
+        out=hidden,
+    )

@@ -1,0 +1,68 @@
+"""The layer in plain torch and fp32, one expert at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..api.weights import ExpertWeights
+from ..backend import Call, Projection
+from ..quant.formats import Format
+from .with_torch import local_experts
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Imitates a backend that quantizes the input of each projection to `format`."""
+
+    format: Format | None
+
+    def of_input(self, rows: Tensor, static: Tensor | None) -> Tensor:
+        return rows if self.format is None else self.format.round(rows, static)
+
+    def of_intermediate(self, rows: Tensor, static: Tensor | None) -> Tensor:
+        return self.of_input(rows, static)
+
+
+def run_layer(weights: ExpertWeights, call: Call, rounding: Rounding) -> Tensor:
+    """The result in fp32, in the shape of `call.out`."""
+    gate, up, down = weights.projections()
+    experts, input_weights, output_weights = _slots(call)
+    is_static = rounding.format is not None and (
+        rounding.format.block == (None, None) or rounding.format.scale == "e4m3"
+    )
+    static = (up.input_scale, down.input_scale) if is_static else (None, None)
+    inputs = rounding.of_input(call.hidden.float(), static[0])
+    rows = inputs.new_zeros(*experts.shape, call.problem.hidden)
+    with torch.autocast(inputs.device.type, enabled=False):
+        for expert in experts[experts >= 0].unique().tolist():
+            token, slot = (experts == expert).nonzero(as_tuple=True)
+            x = inputs[token] * input_weights[token, slot, None]
+            x = weights.activate(_project(gate, expert, x) if gate else None, _project(up, expert, x))
+            x = _project(down, expert, rounding.of_intermediate(x, static[1]))
+            rows[token, slot] = x * output_weights[token, slot, None]
+    return rows.sum(1) if call.combine else rows
+
+
+def _slots(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """For [T, K + shared] slots: the local expert, or -1 to skip, and the factors on its input and output."""
+    problem, routing = call.problem, call.topk_weights.float()
+    on_input, on_output = (
+        (routing, torch.ones_like(routing)) if call.weight_on_input else (torch.ones_like(routing), routing)
+    )
+    unweighted = routing.new_ones(len(routing), problem.shared)
+    return (
+        local_experts(call.topk_ids, problem.experts, problem.shared, call.expert_map),
+        torch.cat([on_input, unweighted], 1),
+        torch.cat([on_output * call.routed_scaling_factor, unweighted], 1),
+    )
+
+
+def _project(projection: Projection, expert: int, x: Tensor) -> Tensor:
+    weight = projection.weight
+    matrix = weight[expert] if isinstance(weight, Tensor) else weight.decode(expert)
+    # The caller may have allowed TF32 or bf16 for fp32 products; no such setting touches fp64.
+    settings = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
+    exact = torch.float32 if settings.matmul.fp32_precision in ("none", "ieee") else torch.float64
+    product = (x.to(exact) @ matrix.to(exact).T).float()
+    return product if projection.bias is None else product + projection.bias[expert].float()

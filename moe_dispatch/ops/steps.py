@@ -1,0 +1,118 @@
+"""The launches of the shared steps. Nothing is checked here: `moe_dispatch.ops` does that for plugins."""
+
+import torch
+from torch import Tensor
+
+from ..backend import Call
+from ..base.activations import Activation
+from .kernels import activation, combine, permute, quantize, sort
+from .kernels.quantize import Scaling
+from .kernels.rows import Rows
+from .kernels.slots import Slots
+from .kernels.sort import Sorted
+from .launch import Launch, constants
+from .sizes import ACTIVATION_GROUP, blocks, padded, sort_block
+
+YES, NO = constants(True, False)
+GROUPS_PER_PROGRAM = 32
+
+
+def make_slots(
+    ids: Tensor,
+    weights: Tensor,
+    experts: int,
+    shared: int,
+    expert_map: Tensor | None = None,
+    scaling_factor: float = 1.0,
+    weight_on_input: bool = False,
+) -> Slots:
+    k, known_ids = ids.shape[1], 0 if expert_map is None else len(expert_map)
+    flags = (YES if shared else NO, YES if weight_on_input else NO)
+    return Slots(ids, weights, expert_map, known_ids, experts, k, k + shared, scaling_factor, *flags)
+
+
+def slots_of(call: Call) -> Slots:
+    options = (call.expert_map, call.routed_scaling_factor, call.weight_on_input)
+    return make_slots(call.topk_ids, call.topk_weights, call.problem.experts, call.problem.shared, *options)
+
+
+def form_of(form: Activation) -> activation.Activation:
+    numbers = (form.alpha, form.limit, form.clamp_after, form.up_offset, form.gate_cap, form.up_cap)
+    return activation.Activation(*constants(form.name, form.gated, *numbers))
+
+
+def new_order(slots: Slots, *, inverse: bool = False, counters: bool = False) -> Sorted:
+    def indices(length: int) -> Tensor:
+        return slots.ids.new_empty(length, dtype=torch.int32)  # type: ignore[no-any-return]
+
+    count, experts = len(slots.ids) * slots.per_token, slots.routed_experts + slots.per_token - slots.k
+    optional = (indices(count) if inverse else None, indices(sort.COUNTERS.value) if counters else None)
+    return Sorted(indices(count), indices(experts + 1), *optional, *constants(experts, padded(experts)))
+
+
+def new_quantized(
+    like: Tensor, rows: int, width: int, *, whole_row: bool = False, dtype: torch.dtype = torch.float8_e4m3fn
+) -> Rows:
+    scales = like.new_empty((rows, 1 if whole_row else blocks(width, ACTIVATION_GROUP)), dtype=torch.float32)
+    return Rows(like.new_empty((rows, width), dtype=dtype), scales)
+
+
+def sort_and_quantize(
+    slots: Slots, order: Sorted, hidden: Tensor, out: Rows, *, whole_row: bool = False, static: Tensor | None = None
+) -> Launch:
+    """It only sorts if `out` has no scales."""
+    block, groups, warps = sort_block(len(order.slot_of_row))
+    scaling, programs = _scaling(out, whole_row, static, groups)
+    arguments = (slots, order, hidden, out, len(hidden), scaling, block)
+    return Launch(sort.sort_and_quantize, (order.EXPERTS.value + programs,), arguments, warps)
+
+
+def problem_sizes(order: Sorted, out: Tensor, outputs: int, inputs: int, swap: bool) -> Launch:
+    return Launch(sort.problem_sizes, (blocks(len(out), 128),), (order, out, outputs, inputs, swap, 128))
+
+
+def quantize_rows(
+    source: Tensor, out: Rows, order: Sorted | None, *, whole_row: bool = False, static: Tensor | None = None
+) -> Launch:
+    """Of sorted rows, only those of some expert."""
+    scaling, programs = _scaling(out, whole_row, static, GROUPS_PER_PROGRAM)
+    live_rows = None if order is None else _live_rows(order)
+    return Launch(quantize.quantize_rows, (programs,), (source, out, len(source), live_rows, scaling))
+
+
+def quantize_activated(gate_up: Tensor, out: Rows, order: Sorted, form: activation.Activation) -> Launch:
+    scaling, programs = _scaling(out, False, None, GROUPS_PER_PROGRAM)
+    return Launch(quantize.quantize_activated, (programs,), (gate_up, out, _live_rows(order), form, scaling))
+
+
+def permute_rows(source: Tensor, out: Tensor, order: Sorted, slots_per_source: int) -> Launch:
+    if source.itemsize == 1:  # not every card has a type for e4m3
+        source, out = source.view(torch.uint8), out.view(torch.uint8)
+    width = source.shape[1]
+    arguments = (source, out, order, slots_per_source, width, min(padded(width), 2048))
+    return Launch(permute.permute_rows, (len(out),), arguments)
+
+
+def transpose_scales(scales: Tensor, out: Tensor, order: Sorted, of_tokens: Slots | None) -> Launch:
+    groups, rows = scales.shape[1], 32
+    arguments = (scales, out, order, of_tokens, of_tokens is not None, groups, rows, min(padded(groups), 64))
+    return Launch(permute.transpose_scales, (blocks(len(order.slot_of_row), rows),), arguments)
+
+
+def finalize(rows: Tensor, out: Tensor, slots: Slots, row_of_slot: Tensor | None, summed: bool) -> Launch:
+    """Without `row_of_slot`, the rows are in the slots' order."""
+    count, width = rows.shape
+    terms, block = slots.per_token if summed else 1, min(1024, padded(width))
+    arguments = (rows, row_of_slot, out, slots, terms, width, block, 4)
+    return Launch(combine.combine, (count // terms * blocks(width, block),), arguments)
+
+
+def _scaling(out: Rows, whole_row: bool, static: Tensor | None, groups: int) -> tuple[Scaling, int]:
+    """And the number of programs."""
+    width = out.data.shape[1]
+    scaling = Scaling(static, *constants(whole_row, width, min(padded(width), 8192) if whole_row else groups))
+    return scaling, 0 if out.scales is None else blocks(out.scales.numel(), 1 if whole_row else groups)
+
+
+def _live_rows(order: Sorted) -> Tensor:
+    return order.bounds[-1:]  # type: ignore[no-any-return]

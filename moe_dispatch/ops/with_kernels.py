@@ -1,0 +1,58 @@
+"""`moe_dispatch.ops` on an NVIDIA GPU: each function allocates its result and starts one kernel."""
+
+import torch
+from torch import Tensor
+
+from ..backend import target_of
+from . import Alignment, steps
+from .kernels.rows import Rows
+from .kernels.sort import Sorted
+from .launch import Launch, constants
+from .sizes import padded
+
+
+def align(ids: Tensor, experts: int, shared: int, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    slots = steps.make_slots(ids, ids, experts, shared, expert_map)  # sorting reads no weights
+    order = steps.new_order(slots, inverse=True)
+    order.slot_of_row.fill_(-1)
+    _start(steps.sort_and_quantize(slots, order, ids, Rows(ids, None)), ids)
+    assert order.row_of_slot is not None
+    return order.bounds, order.slot_of_row, order.row_of_slot.view(len(ids), -1)
+
+
+def problem_sizes(alignment: Alignment, outputs: int, inputs: int, swap: bool) -> Tensor:
+    sizes = alignment.offsets.new_empty((len(alignment.offsets) - 1, 3))
+    return _start(steps.problem_sizes(_order(alignment), sizes, outputs, inputs, swap), sizes)
+
+
+def permute(source: Tensor, alignment: Alignment, slots_per_source: int) -> Tensor:
+    rows = source.new_empty((len(alignment.slot_of_row), source.shape[1]))
+    return _start(steps.permute_rows(source.detach(), rows, _order(alignment), slots_per_source), rows)
+
+
+def quantize(rows: Tensor, whole_row: bool) -> tuple[Tensor, Tensor]:
+    out = steps.new_quantized(rows, *rows.shape, whole_row=whole_row)
+    return _start(steps.quantize_rows(rows, out, None, whole_row=whole_row), out.data), out.scales
+
+
+def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
+    out = scales.new_empty(scales.numel())
+    return _start(steps.transpose_scales(scales, out, _order(alignment), None), out)
+
+
+def finalize(rows: Tensor, weights: Tensor, alignment: Alignment, scaling_factor: float, combine: bool) -> Tensor:
+    tokens, per_token = alignment.row_of_slot.shape
+    out = rows.new_empty((tokens, rows.shape[1]) if combine else (tokens, per_token, rows.shape[1]))
+    slots = steps.make_slots(weights, weights, 0, alignment.shared, None, scaling_factor)  # it reads no ids
+    return _start(steps.finalize(rows, out, slots, alignment.row_of_slot, combine), out)
+
+
+def _order(alignment: Alignment) -> Sorted:
+    experts = len(alignment.offsets) - 1
+    return Sorted(alignment.slot_of_row, alignment.offsets, None, None, *constants(experts, padded(experts)))
+
+
+def _start(launch: Launch, result: Tensor) -> Tensor:
+    with torch.cuda.device_of(result):
+        launch.start(target_of(result.device))
+    return result

@@ -1,0 +1,197 @@
+"""A stack of quantized matrices, one per expert."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backend.derived import derived
+from ..base.devices import find_device
+from ..base.errors import InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
+from .elements import ELEMENTS
+from .formats import SCALE_DTYPES, Format
+from .schemes import check_runnable
+
+VALUES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Says that data and scales are in a backend's own order, and what they stand for. Gate and up share theirs."""
+
+    backend: str
+    projection: str  # "gate", "up" or "down"
+    rows: int
+    columns: int
+
+    @classmethod
+    def of_layer(cls, backend: str, hidden: int, intermediate: int) -> list["Layout"]:
+        halves = [cls(backend, half, intermediate, hidden) for half in ("gate", "up")]
+        return [*halves, cls(backend, "down", hidden, intermediate)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """[experts, rows, columns] values, each `data` times its block's entry in `scales`.
+
+    dtype: the float type that they stand for, and the one that `dequantize` gives by default.
+    zero_points: for int4, int8 in the shape of `scales`. A block's entry is subtracted from its data first.
+    global_scales: for e4m3 scales, fp32 [experts]. An expert's entry multiplies all its values.
+    layout: set by `ExpertWeights.prepare` if it has put `data` and `scales` in an order that only one backend reads.
+    """
+
+    data: Tensor
+    scales: Tensor
+    format: Format
+    _: KW_ONLY
+    dtype: torch.dtype = torch.bfloat16
+    zero_points: Tensor | None = None
+    global_scales: Tensor | None = None
+    layout: Layout | None = None
+
+    def __post_init__(self) -> None:
+        check_tensor("data", self.data)
+        if not isinstance(self.format, Format):
+            example = 'Format("e4m3", (128, 128))'
+            raise InvalidInputError(f"format must be a Format, such as {example}, got {summary(self.format)}")
+        check_runnable(self.format)
+        storage = ELEMENTS[self.format.element].storage
+        if self.data.dim() != 3 or self.data.dtype != storage or 0 in self.data.shape:
+            wanted = f"{dtype_name(storage)} [experts, rows, columns]"
+            raise InvalidInputError(f"data must be {wanted} for {self.format}, got {summary(self.data)}")
+        check_dtype("dtype", self.dtype)
+        if not isinstance(self.layout, Layout | None):
+            raise InvalidInputError(f"layout must be None, as only prepare() sets it; got {summary(self.layout)}")
+        experts, rows, items = self.data.shape
+        grid = (experts, *self.format.grid_of(rows, items * ELEMENTS[self.format.element].per_item))
+        self._check_part("scales", self.scales, grid, SCALE_DTYPES[self.format.scale])
+        if self.zero_points is not None:
+            if self.format.element != "int4":
+                raise InvalidInputError(f"zero_points must be None for {self.format}; only int4 takes them")
+            self._check_part("zero_points", self.zero_points, grid, (torch.int8,))
+        if self.format.has_global_scale:
+            self._check_part("global_scales", self.global_scales, (experts,), (torch.float32,))
+        elif self.global_scales is not None:
+            raise InvalidInputError(f"global_scales must be None for {self.format}; multiply the scales by them")
+
+    def _check_part(self, name: str, part: Any, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> None:
+        check_tensor(name, part)
+        if part.dtype not in dtypes:
+            wanted = " or ".join(map(dtype_name, dtypes))
+            raise InvalidInputError(f"{name} must be {wanted} for {self.format}, got {dtype_name(part.dtype)}")
+        check_device(name, part.device, "data", self.data.device)
+        if part.shape != shape:
+            raise InvalidInputError(
+                f"{name} must be {list(shape)} for {list(self.shape)} values of {self.format}, got {list(part.shape)}"
+            )
+
+    def __repr__(self) -> str:
+        return f"QuantizedTensor({list(self.shape)}, {self.format}, {self.device})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self.restored())
+
+    @property
+    def shape(self) -> torch.Size:
+        experts, rows, items = self.data.shape
+        if self.layout is not None:
+            return torch.Size((experts, self.layout.rows, self.layout.columns))
+        return torch.Size((experts, rows, items * ELEMENTS[self.format.element].per_item))
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+        device = find_device(device, "call dequantize() to change the dtype")
+        if self.layout is not None:
+            return self if device == self.device else self.restored().to(device)
+        moved: dict[str, Any] = {name: part.to(device=device) for name, part in self.parts().items()}
+        return replace(self, **moved)
+
+    def parts(self) -> dict[str, Tensor]:
+        parts = {"data": self.data, "scales": self.scales}
+        optional = {"zero_points": self.zero_points, "global_scales": self.global_scales}
+        return parts | {name: part for name, part in optional.items() if part is not None}
+
+    def restored(self) -> "QuantizedTensor":
+        """In the plain layout: a copy, unless it is so already."""
+        if self.layout is None:
+            return self
+        from ..runtime.registry import installed  # it imports this module
+
+        data, scales = installed().backends[self.layout.backend].restore(self)
+        return replace(self, data=data, scales=scales, layout=None)
+
+    def decode(self, expert: int) -> Tensor:
+        """One expert's matrix in fp32."""
+        if self.layout is not None:
+            alone: dict[str, Any] = {name: part[expert, None] for name, part in self.parts().items()}
+            return replace(self, **alone).restored().decode(0)
+        zero_points = None if self.zero_points is None else self.zero_points[expert]
+        values = self.format.decode(self.data[expert], self.scales[expert], zero_points)
+        return values if self.global_scales is None else values * self.global_scales[expert]
+
+    @torch.no_grad()
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        check_dtype("dtype", dtype or self.dtype)
+        values = torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device)
+        for expert in range(len(values)):
+            values[expert] = self.decode(expert)
+        return values
+
+
+Matrices = Tensor | QuantizedTensor
+
+
+def format_of(matrices: Matrices) -> Format | None:
+    return matrices.format if isinstance(matrices, QuantizedTensor) else None
+
+
+def layout_of(matrices: Matrices) -> Layout | None:
+    return matrices.layout if isinstance(matrices, QuantizedTensor) else None
+
+
+@torch.no_grad()
+def quantize(values: Tensor, format: Format) -> QuantizedTensor:
+    """Goes a few experts at a time, so that the fp32 temporaries stay small."""
+    experts, rows, columns = values.shape
+    element = ELEMENTS[format.element]
+    format.check_packable(columns)
+    data = values.new_empty((experts, rows, columns // element.per_item), dtype=element.storage)
+    scales = values.new_empty((experts, *format.grid_of(rows, columns)), dtype=format.scale_dtype)
+    global_scales = values.new_empty(experts, dtype=torch.float32) if format.has_global_scale else None
+    at_once = max(1, VALUES_AT_ONCE // (rows * columns))
+    for first in range(0, 0 if values.is_meta else experts, at_once):
+        some = slice(first, first + at_once)
+        if global_scales is not None:
+            global_scales[some] = format.scale_for(values[some].abs().amax((1, 2)))
+        data[some], scales[some] = format.encode(values[some], None if global_scales is None else global_scales[some])
+    return QuantizedTensor(data, scales, format, dtype=values.dtype, global_scales=global_scales)
+
+
+def take_rows(matrices: Matrices, rows: slice) -> Matrices:
+    """A view of some rows of every expert. Rows that cut across scale blocks get scales of their own."""
+    if isinstance(matrices, Tensor):
+        return matrices[:, rows]
+    matrices = matrices.restored()
+    start, stop, step = rows.indices(matrices.shape[1])
+    height, width = matrices.format.block
+    keeps_blocks = height is None or height == 1 or (step == 1 and start % height == 0)
+
+    def of_rows(grid: Tensor) -> Tensor:
+        if height is None:
+            return grid
+        if keeps_blocks:
+            return grid[:, start // height : -(-stop // height) : step]
+        tag = ("row scales", height, start, stop, step)
+        return derived(grid, tag, lambda: grid.repeat_interleave(height, 1)[:, start:stop:step].contiguous())
+
+    return replace(
+        matrices,
+        data=matrices.data[:, rows],
+        scales=of_rows(matrices.scales),
+        zero_points=None if matrices.zero_points is None else of_rows(matrices.zero_points),
+        format=matrices.format if keeps_blocks else replace(matrices.format, block=(1, width)),
+    )

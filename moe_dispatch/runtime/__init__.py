@@ -1,0 +1,1 @@
+"""The way of a call: check, describe, select, prepare and launch."""

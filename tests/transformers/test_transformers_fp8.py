@@ -1,0 +1,157 @@
+"""transformers' FP8Experts, which has a registry of its own. Its kernels need a GPU, so a float model is the oracle."""
+
+import inspect
+
+import pytest
+import torch
+from transformers import FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, FP8Experts, replace_with_fp8_linear
+
+import moe_dispatch
+from moe_dispatch import ExpertWeights, Format, UnsupportedError
+from moe_dispatch.quant.tensor import quantize
+from moe_dispatch.runtime import registry
+from moe_dispatch.testing.cases import make_topk, normal, same_bits, uneven
+from moe_dispatch.transformers import quantize_experts
+from tests.support.backends import DEVICE
+from tests.support.models import count_calls, experts_of, tiny_model
+
+E, H = 8, 256
+BLOCKS, WHOLE, MXFP4 = Format("e4m3", (128, 128)), Format("e4m3", (None, None)), Format("e2m1", (1, 32), "e8m0")
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def fp8_model(format=BLOCKS, width=128, *, by_half=True, scale_dtype=None, scheme="dynamic"):
+    """A model whose first experts transformers has replaced, that module, and the weights that it was filled with."""
+    model = tiny_model("mixtral", hidden_size=H, intermediate_size=width, num_hidden_layers=1)
+    config = FineGrainedFP8Config(activation_scheme=scheme, weight_block_size=None if format == WHOLE else (128, 128))
+    if format == MXFP4:
+        in_config = "expert_dtype" in inspect.signature(FP8Experts).parameters
+        (config if in_config else model.config).expert_dtype = "fp4"
+    replace_with_fp8_linear(model, ["lm_head", *(f"{x}_proj" for x in "qkvo")], config)
+    model.set_experts_implementation("moe_dispatch")
+    (module,) = experts_of(model)
+
+    def packed(rows, columns):
+        values = quantize(uneven(E, rows, columns, block=(1, 32, 32)) * columns**-0.5, format)
+        if scale_dtype == torch.float8_e8m0fnu and format != MXFP4:
+            values.scales.copy_(values.scales.to(scale_dtype))
+        return values
+
+    w13, w2 = (packed(width, H), packed(width, H)) if by_half else (packed(2 * width, H),), packed(H, width)
+    for name, parts in (("gate_up_proj", w13), ("down_proj", (w2,))):
+        data = torch.cat([part.data.view(torch.int8) for part in parts], 1).view(getattr(module, name).dtype)
+        scales = torch.cat([part.scales.float() for part in parts], 1).to(scale_dtype or w2.scales.dtype)
+        setattr(module, name, torch.nn.Parameter(data, requires_grad=False))
+        setattr(module, f"{name}_scale_inv", torch.nn.Parameter(scales))
+    for name in ("gate_up_proj", "down_proj") if scheme == "static" else ():
+        setattr(module, f"{name}_activation_scale", torch.nn.Parameter(torch.full((E,), 0.001, device=DEVICE)))
+    return model, module, ExpertWeights(w13 if by_half else w13[0], w2)
+
+
+def batch():
+    scores, ids = make_topk(6, E + 1, 3)  # with expert parallelism's sentinel
+    return normal(6, H).bfloat16(), ids.long(), scores
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        (BLOCKS, {}),
+        (BLOCKS, {"scale_dtype": torch.float8_e8m0fnu}),
+        (BLOCKS, {"width": 192}),
+        (BLOCKS, {"width": 192, "by_half": False}),
+        (BLOCKS, {"scheme": "static"}),
+        (WHOLE, {}),
+        (WHOLE, {"by_half": False}),
+        (MXFP4, {}),
+        (MXFP4, {"scale_dtype": torch.float32}),
+    ],
+    ids=str,
+)
+def test_packed_experts_run_as_stored(format, options, monkeypatch):
+    monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")
+    calls = count_calls(monkeypatch, registry.installed().backends["torch"])
+    (_, module, weights), (hidden, ids, scores) = fp8_model(format, **options), batch()
+    assert same_bits(module(hidden, ids, scores), moe_dispatch.run(hidden, weights, (scores, ids)))
+    assert [call.problem.format for call in calls] == [format] * 2
+
+
+@pytest.mark.parametrize("format", [BLOCKS, WHOLE], ids=str)
+def test_scales_may_lack_their_axes_of_size_1(format):
+    (_, module, _), arguments = fp8_model(format), batch()
+    wanted = module(*arguments)
+    for scales in (module.gate_up_proj_scale_inv, module.down_proj_scale_inv):
+        scales.data = scales.flatten(1).squeeze()  # gate's and up's, each squeezed and then joined
+    assert module.down_proj_scale_inv.dim() < 3 and same_bits(module(*arguments), wanted)
+
+
+def test_fp4_experts_mean_what_transformers_expands_them_to():
+    (_, module, _), (hidden, ids, scores) = fp8_model(MXFP4), batch()
+    plain = experts_of(tiny_model("mixtral", hidden_size=H, intermediate_size=128))[0]
+    for name in ("gate_up_proj", "down_proj"):
+        data, scales = getattr(module, name), getattr(module, f"{name}_scale_inv")
+        getattr(plain, name).copy_(Fp8Dequantize(None)._dequantize_one(data, scales.float()))
+    got, wanted = (experts(hidden.float(), ids % E, scores) for experts in (module, plain))
+    assert (got - wanted).abs().max() <= 2.0**-16 * wanted.abs().max()
+
+
+def test_static_scales_are_the_largest_of_the_experts_and_follow_updates(monkeypatch):
+    monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")
+    (_, module, weights), (hidden, ids, scores) = fp8_model(WHOLE, scheme="static"), batch()
+    module.gate_up_proj_activation_scale = torch.nn.Parameter(torch.linspace(0.001, 0.004, E, device=DEVICE))
+    module.down_proj_activation_scale = torch.nn.Parameter(torch.linspace(0.03, 0.01, E, device=DEVICE))
+    for scale2 in (0.03, 0.5):
+        module.down_proj_activation_scale[0] = scale2
+        weights.input_scales = (module.gate_up_proj_activation_scale[-1], torch.tensor(scale2, device=DEVICE))
+        assert same_bits(module(hidden, ids, scores), moe_dispatch.run(hidden, weights, (scores, ids)))
+
+
+@pytest.mark.parametrize("format", [BLOCKS, MXFP4], ids=str)
+def test_compiles_whole(format):
+    (_, module, _), arguments = fp8_model(format, scale_dtype=torch.float8_e8m0fnu), batch()
+    assert same_bits(torch.compile(module, fullgraph=True, backend="aot_eager")(*arguments), module(*arguments))
+
+
+def test_what_could_be_misread_is_refused():
+    _, unclear, _ = fp8_model(width=224)
+    _, cut, _ = fp8_model(width=192)
+    cut.intermediate_dim *= 4
+    _, cast, _ = fp8_model()
+    _, inexact, _ = fp8_model(MXFP4, scale_dtype=torch.float32)
+    inexact.down_proj_scale_inv[3, 5, 1] = 0.3
+    reasons = {unclear: "share a block", cut: "cuts the scale blocks", cast.bfloat16(): "a cast", inexact: "of two"}
+    for module, reason in reasons.items():
+        with pytest.raises(UnsupportedError, match=reason):
+            module(*batch())
+
+
+def test_converting_keeps_what_is_packed_already_and_warns_of_rounding_twice(caplog, monkeypatch):
+    monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")  # on a GPU, preparing would run nvcc
+    (model, module, weights), (hidden, ids, scores) = fp8_model(), batch()
+    before, address = module(hidden, ids, scores), module.down_proj.data_ptr()
+    quantize_experts(model, "fp8")
+    assert module.quantized.w2.data_ptr() == address and same_bits(module(hidden, ids, scores), before)
+    assert "second time" not in caplog.text
+    quantize_experts(model, "w4a16")
+    wanted = moe_dispatch.run(hidden, weights.dequantize(torch.float32).quantize("w4a16"), (scores, ids))
+    assert same_bits(module(hidden, ids, scores), wanted) and caplog.text.count("second time") == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"format": WHOLE, "scheme": "static"}, {"scale_dtype": torch.float8_e8m0fnu}], ids=str
+)
+@torch.inference_mode()
+def test_a_model_made_in_inference_mode_follows_a_loaded_state(options):
+    (_, module, _), (_, other, _), arguments = fp8_model(**options), fp8_model(**options), batch()
+    for name, tensor in other.named_parameters():
+        if "activation_scale" in name:
+            tensor.fill_(0.02)
+    module(*arguments)
+    torch.nn.Sequential(module).load_state_dict(torch.nn.Sequential(other).state_dict())
+    assert same_bits(module(*arguments), other(*arguments))
