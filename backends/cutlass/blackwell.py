@@ -12,7 +12,7 @@ from moe_dispatch import Activation, ExpertWeights, QuantizedTensor
 from moe_dispatch.backend import Call, Problem, Target
 from moe_dispatch.ops import steps
 from moe_dispatch.ops.kernels.rows import Rows
-from moe_dispatch.ops.kernels.sort import Sorted
+from moe_dispatch.ops.kernels.sort import SortedRouting
 from moe_dispatch.ops.launch import Launch, compile_all
 from moe_dispatch.ops.sizes import tokens_that_fit
 
@@ -65,7 +65,7 @@ class BlackwellLayer:
 
     def _chunk_launches(self, call: Call) -> Iterator[Launch | NativeLaunch]:
         problem, slots = call.problem, steps.slots_of(call)
-        order = steps.new_order(slots, inverse=True)
+        order = steps.new_routing(slots, inverse=True)
         count = len(order.slot_of_row)
 
         tokens = steps.new_quantized(call.hidden, *call.hidden.shape)
@@ -85,10 +85,10 @@ class BlackwellLayer:
 
 
 def _gemm(
-    function: Any, weights: tuple[Tensor, Tensor], problem: Problem, order: Sorted, inputs: Rows, out: Tensor
+    function: Any, weights: tuple[Tensor, Tensor], problem: Problem, order: SortedRouting, inputs: Rows, out: Tensor
 ) -> NativeLaunch:
     experts, outputs, width = weights[0].shape
     workspace = out.new_empty(WORKSPACE_BYTES + experts * WORKSPACE_BYTES_PER_EXPERT, dtype=torch.uint8)
-    tensors = (*weights, *inputs, order.bounds, out, workspace)
+    tensors = (*weights, *inputs, order.expert_offsets, out, workspace)
     sizes = (len(workspace), experts, outputs, width, round(problem.rows_per_expert))
     return NativeLaunch(function, Gemm(*map(address, tensors), *sizes), tensors)

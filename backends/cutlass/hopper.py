@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_dispatch import Activation, ExpertWeights, QuantizedTensor
 from moe_dispatch.backend import Call, Problem, Projection
-from moe_dispatch.ops.sizes import ACTIVATION_GROUP, blocks, tokens_that_fit
+from moe_dispatch.ops.sizes import ACTIVATION_GROUP, cdiv, tokens_that_fit
 
 from . import schedule
 from .native import address, as_fp32, conformed, launch, processors
@@ -148,8 +148,8 @@ class HopperLayer:
 @functools.lru_cache(maxsize=1024)
 def _most_tokens(problem: Problem, kind: str) -> int:
     """A row of any kind takes at most 2 bytes a value, and 5 where fp32 is kept until its scale is known."""
-    hidden = blocks(problem.hidden, schedule.COLUMN) * schedule.COLUMN
-    intermediate = blocks(problem.intermediate, ACTIVATION_GROUP) * ACTIVATION_GROUP
+    hidden = cdiv(problem.hidden, schedule.COLUMN) * schedule.COLUMN
+    intermediate = cdiv(problem.intermediate, ACTIVATION_GROUP) * ACTIVATION_GROUP
     return tokens_that_fit(problem, 2 * hidden + (5 if kind == "w4a8" else 2) * intermediate + 24, 2 * hidden)
 
 
@@ -186,7 +186,7 @@ def _by_row(scales: Tensor) -> Tensor:
 
 def _padded(source: Tensor) -> Tensor:
     *outer, groups = source.shape
-    width = blocks(groups * source.itemsize, 16) * 16 // source.itemsize
+    width = cdiv(groups * source.itemsize, 16) * 16 // source.itemsize
     return source.new_empty(*outer, width)[..., :groups].copy_(source)
 
 

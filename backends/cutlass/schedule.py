@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from moe_dispatch.backend import Problem
-from moe_dispatch.ops.sizes import blocks
+from moe_dispatch.ops.sizes import cdiv
 
 MOST_VECTOR_SLOTS = 32
 MOST_REPEATED_BYTES = 24 << 20  # reading more a second time takes longer than sorting
@@ -66,8 +66,8 @@ def _slabs(problem: Problem, library: str) -> int:
         wanted = max(1, round(down_bytes / CACHED_BYTES))
     else:
         return 1
-    columns = blocks(problem.hidden, COLUMN)
-    return blocks(columns, blocks(columns, wanted))  # all but the last have equally many whole columns
+    columns = cdiv(problem.hidden, COLUMN)
+    return cdiv(columns, cdiv(columns, wanted))  # all but the last have equally many whole columns
 
 
 def _repeats(problem: Problem) -> float:

@@ -46,9 +46,9 @@ class TritonBackend(Backend):
     )
 
     def prepare(self, weights: ExpertWeights) -> Any:
-        from .layer import Layer
+        from .layer import TritonLayer
 
-        return Layer(weights)
+        return TritonLayer(weights)
 
     def run(self, prepared: Any, call: Call) -> None:
         prepared.run(call)

@@ -16,16 +16,16 @@ from moe_dispatch import ExpertWeights
 from moe_dispatch.backend import Problem
 from moe_dispatch.ops.launch import sample_call
 
-from .layer import Layer
-from .plan import Cut
+from .layer import TritonLayer
+from .plan import Plan
 
-MOST_PROCESSES = 16  # each holds its own torch
+MAX_PROCESSES = 16  # each holds its own torch
 
 
 @contextlib.contextmanager
-def compilers(weights: ExpertWeights) -> Iterator[Callable[[Problem, Cut], "Future[str | None]"]]:
+def compilers(weights: ExpertWeights) -> Iterator[Callable[[Problem, Plan], "Future[str | None]"]]:
     """Gives a function that has a call's kernels compiled. Its future holds what went wrong, if anything."""
-    outline, count = weights.to("meta"), min(MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    outline, count = weights.to("meta"), min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
     outline.router = None
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
     try:
@@ -61,11 +61,11 @@ class AbsentGPU:
         return 0
 
 
-def _compile(outline: ExpertWeights, problem: Problem, cut: Cut) -> str | None:
+def _compile(outline: ExpertWeights, problem: Problem, cut: Plan) -> str | None:
     triton.runtime.driver.set_active(AbsentGPU(problem.target.capability))
     call = replace(sample_call(problem), weight_on_input="weight_on_input" in problem.features)
     try:
-        for launch in Layer(outline).launches(call, cut):
+        for launch in TritonLayer(outline).launches(call, cut):
             launch.start(problem.target, only_compile=True)
     except Exception as error:  # as text, since not all of Triton's errors can be pickled
         return f"{type(error).__name__}: {error}"

@@ -13,7 +13,7 @@ from moe_dispatch import Format
 from moe_dispatch.backend import Projection
 from moe_dispatch.ops.launch import constants, pointers
 
-from .kernels.operands import Matrices, Strided
+from .kernels.operands import Strided, WeightOperand
 
 
 class Weights:
@@ -29,22 +29,24 @@ class Weights:
             self.data, format = weight.data, weight.format
             self._tensors = (self.data, weight.scales, weight.zero_points, weight.global_scales, bias)
         strides = [None if tensor is None else tensor.stride() for tensor in self._tensors]
-        self.layout = _layout(weight.shape, self.data.shape[2], format, pointers(*self._tensors), *strides)
+        self.specialization = _specialization(
+            weight.shape, self.data.shape[2], format, pointers(*self._tensors), *strides
+        )
         self._descriptors: dict[tuple[int, int], TensorDescriptor | None] = {}
 
     def descriptor(self, rows: int, columns: int) -> TensorDescriptor | None:
         if (rows, columns) not in self._descriptors:
-            self._descriptors[rows, columns] = descriptor(self.data, [1, rows, columns // self.layout.per_item])
+            self._descriptors[rows, columns] = descriptor(self.data, [1, rows, columns // self.specialization.per_item])
         return self._descriptors[rows, columns]
 
-    def matrices(self, has_fp8: bool) -> Matrices:
-        parts = zip(self._tensors, self.layout.strides, strict=True)
+    def matrices(self, has_fp8: bool) -> WeightOperand:
+        parts = zip(self._tensors, self.specialization.strides, strict=True)
         strided = [None if part is None else Strided(_typed(part, has_fp8), *strides) for part, strides in parts]
-        return Matrices._make(strided + self.layout.sizes)
+        return WeightOperand._make(strided + self.specialization.sizes)
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Specialization:
     """All that kernels are compiled for in a projection. Those that are alike share one, so it hashes quickly."""
 
     per_item: int
@@ -54,11 +56,13 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(shape: torch.Size, items: int, format: Format | None, pointers: Hashable, *strides: Any) -> Layout:
+def _specialization(
+    shape: torch.Size, items: int, format: Format | None, pointers: Hashable, *strides: Any
+) -> Specialization:
     _, outputs, inputs = shape
     block = format.block_of(outputs, inputs) if format else (outputs, inputs)
     kinds = (format.element, format.scale) if format else ("float", "float")
-    return Layout(
+    return Specialization(
         per_item=inputs // items,
         is_transposed=strides[0][2] > strides[0][1],
         strides=[constants(*(*of_part, 0, 0)[:3]) if of_part else [] for of_part in strides],

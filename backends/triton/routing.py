@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_dispatch.backend import RoutingRule
 from moe_dispatch.ops.launch import Launch, constants, pointers, start_all
-from moe_dispatch.ops.sizes import padded
+from moe_dispatch.ops.sizes import next_power_of_2
 
 from .kernels import route as kernel
 
@@ -30,6 +30,6 @@ def route_launch(logits: Tensor, bias: Tensor | None, weights: Tensor, ids: Tens
 def _constants(rule: RoutingRule, experts: int) -> kernel.Rule:
     groups = rule.groups or 1
     size = experts // groups
-    layout = constants(groups, padded(groups), size, padded(size), rule.top_groups or 1)
+    layout = constants(groups, next_power_of_2(groups), size, next_power_of_2(size), rule.top_groups or 1)
     options = constants(rule.k, rule.scoring, rule.renormalize, rule.softcap)
     return kernel.Rule(*layout, *options)

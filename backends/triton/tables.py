@@ -15,8 +15,8 @@ import torch
 from moe_dispatch import InvalidInputError
 from moe_dispatch.backend import Problem, config_folders, read_config, update_config
 
-from .strips import Strip
-from .tiles import STEPS, Tile, is_packed
+from .gemv import GemvConfig
+from .tiles import STEPS, GemmConfig, is_packed
 
 FORMAT_VERSION = 1
 SIZE_KEYS = {
@@ -38,9 +38,9 @@ Listed = TypeVar("Listed")
 @dataclass(frozen=True)
 class Table:
     path: Path
-    up: dict[int, Tile]  # by token count
-    down: dict[int, Tile]
-    strips: dict[int, tuple[Strip, Strip]]  # up's and down's
+    up: dict[int, GemmConfig]  # by token count
+    down: dict[int, GemmConfig]
+    strips: dict[int, tuple[GemvConfig, GemvConfig]]  # up's and down's
 
 
 def nearest(by_tokens: Mapping[int, Listed], tokens: int) -> Listed:
@@ -96,9 +96,11 @@ def read(path: Path) -> Table:
     return Table(path, up, down, strips)
 
 
-def entry(up: Tile, down: Tile, strips: tuple[Strip, Strip] | None = None) -> dict[str, Any]:
-    def of_tile(tile: Tile) -> dict[str, Any]:
-        optional = {key: field for key, field in OPTIONAL_KEYS.items() if getattr(tile, field) != getattr(Tile, field)}
+def entry(up: GemmConfig, down: GemmConfig, strips: tuple[GemvConfig, GemvConfig] | None = None) -> dict[str, Any]:
+    def of_tile(tile: GemmConfig) -> dict[str, Any]:
+        optional = {
+            key: field for key, field in OPTIONAL_KEYS.items() if getattr(tile, field) != getattr(GemmConfig, field)
+        }
         return _values(tile, SIZE_KEYS | optional)
 
     of_strips = {step: _values(strip, STRIP_KEYS) for step, strip in zip(STEPS, strips or (), strict=False)}
@@ -125,7 +127,7 @@ def _down_table(path: Path) -> Path:
     return path.with_stem(f"{path.stem}_down")
 
 
-def _values(record: Tile | Strip, keys: Mapping[str, str]) -> dict[str, Any]:
+def _values(record: GemmConfig | GemvConfig, keys: Mapping[str, str]) -> dict[str, Any]:
     return {key: getattr(record, field) for key, field in keys.items()}
 
 
@@ -168,14 +170,14 @@ def _read_entries(path: Path) -> dict[int, Any]:
     return {int(key): entry for key, entry in table.items()}
 
 
-def _tile(entry: Any, where: str) -> Tile:
-    return Tile(**_fields(entry, where, SIZE_KEYS, OPTIONAL_KEYS))
+def _tile(entry: Any, where: str) -> GemmConfig:
+    return GemmConfig(**_fields(entry, where, SIZE_KEYS, OPTIONAL_KEYS))
 
 
-def _strips(entry: Any, where: str) -> tuple[Strip, Strip]:
+def _strips(entry: Any, where: str) -> tuple[GemvConfig, GemvConfig]:
     if not isinstance(entry, dict):
         raise InvalidInputError(f"{where} must be an object with up, down")
-    up, down = (Strip(**_fields(entry.get(step), f'{where}: "{step}"', STRIP_KEYS, {})) for step in STEPS)
+    up, down = (GemvConfig(**_fields(entry.get(step), f'{where}: "{step}"', STRIP_KEYS, {})) for step in STEPS)
     return up, down
 
 

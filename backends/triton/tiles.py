@@ -7,18 +7,18 @@ from typing import Literal
 import torch
 
 from moe_dispatch.backend import Problem
-from moe_dispatch.ops.sizes import ACTIVATION_GROUP, padded
+from moe_dispatch.ops.sizes import ACTIVATION_GROUP, next_power_of_2
 
 from . import hardware
 
 Step = Literal["up", "down"]
 STEPS: tuple[Step, Step] = ("up", "down")
-LEAST_K = 32
-MOST_SUMS_PER_THREAD = 128  # fp32 accumulators; more spill out of 255 registers
+MIN_K = 32
+MAX_SUMS_PER_THREAD = 128  # fp32 accumulators; more spill out of 255 registers
 
 
 @dataclass(frozen=True)
-class Tile:
+class GemmConfig:
     m: int
     n: int  # gate and up together, as in vLLM's and SGLang's tables
     k: int
@@ -34,7 +34,7 @@ class Tile:
         return f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages{extras}"
 
 
-def by_formula(problem: Problem, step: Step) -> Tile:
+def default_config(problem: Problem, step: Step) -> GemmConfig:
     """Fitted to searches on an H100."""
     rows = problem.tokens * problem.k / problem.experts
     quantized, k = problem.format is not None, 128 if problem.format else 64
@@ -44,28 +44,30 @@ def by_formula(problem: Problem, step: Step) -> Tile:
         mxfp4_up = step == "up" and problem.format is not None and problem.format.scale == "e8m0"
         wide_down = step == "down" and not narrow
         k = 64 if m == 128 or mxfp4_up or (m == 64 and wide_down) else 128
-        return Tile(m, 128, k, 16, 4, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
+        return GemmConfig(m, 128, k, 16, 4, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
     if rows <= 16:  # memory is the bound
         stages = 5 if step == "up" and quantized else 3
-        return Tile(16 if rows <= 8 else 32, 128, 128, 16, 4, stages, swap=True, tma=True, span=2 if narrow else 1)
+        return GemmConfig(
+            16 if rows <= 8 else 32, 128, 128, 16, 4, stages, swap=True, tma=True, span=2 if narrow else 1
+        )
     if step == "down" and quantized:  # two programs share an SM, so one scales while the other multiplies
-        return Tile(64, 128, k, 16, 4, 4, tma=True, span=(4 if rows <= 96 else 8) if narrow else 1)
+        return GemmConfig(64, 128, k, 16, 4, 4, tma=True, span=(4 if rows <= 96 else 8) if narrow else 1)
     if rows <= 96:
-        return Tile(64, 256, k, 16, 8, 4) if quantized else Tile(64, 128, k, 16, 4, 3, tma=True)
-    return Tile(128, 256, k, 16, 8, 4, tma=step == "down")
+        return GemmConfig(64, 256, k, 16, 8, 4) if quantized else GemmConfig(64, 128, k, 16, 4, 3, tma=True)
+    return GemmConfig(128, 256, k, 16, 8, 4, tma=step == "down")
 
 
-def legalize(tile: Tile, problem: Problem, step: Step) -> Tile:
+def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
     """The nearest tile that compiles and fits here. Tables may come from other cards, kernels or formats."""
     halves = weights_per_tile(problem, step)
     outputs, inputs = matrix_shape(problem, step)
-    most_k = min(256, max(LEAST_K, padded(inputs)))
-    if (run := scale_run(problem, ACTIVATION_GROUP)) >= LEAST_K and problem.format and not is_packed(problem):
-        most_k = min(most_k, run)  # a step along K then has one scale, which multiplies its sums
-    tile = Tile(
+    max_k = min(256, max(MIN_K, next_power_of_2(inputs)))
+    if (run := scale_run(problem, ACTIVATION_GROUP)) >= MIN_K and problem.format and not is_packed(problem):
+        max_k = min(max_k, run)  # a step along K then has one scale, which multiplies its sums
+    tile = GemmConfig(
         m=power_between(tile.m, 16, 256),
-        n=power_between(tile.n // halves, 16, min(256, max(16, padded(outputs)))) * halves,
-        k=power_between(tile.k, LEAST_K, most_k),
+        n=power_between(tile.n // halves, 16, min(256, max(16, next_power_of_2(outputs)))) * halves,
+        k=power_between(tile.k, MIN_K, max_k),
         group_m=min(tile.group_m, 64),
         warps=power_between(tile.warps, 2, 8),
         stages=min(tile.stages, 8),
@@ -73,17 +75,17 @@ def legalize(tile: Tile, problem: Problem, step: Step) -> Tile:
         tma=tile.tma and hardware.has_tma(problem.target),
         span=min(tile.span, 64) if step == "down" else 1,
     )
-    most_sums = MOST_SUMS_PER_THREAD
+    max_sums = MAX_SUMS_PER_THREAD
     if problem.dtype == torch.float32 and not multiplies_quantized(problem):
         # Without tensor cores a step is unrolled into scalar products, and its operands need registers too.
-        tile, most_sums = replace(tile, k=32, swap=False, tma=False), 32
+        tile, max_sums = replace(tile, k=32, swap=False, tma=False), 32
     elif (
         problem.format
         and not (is_packed(problem) and tile.swap)
         and (halves == 1 or "strided_weights" in problem.features)
     ):
-        most_sums //= 2  # a whole step's product, or transposed weights, are held beside the total
-    while tile.m * tile.n > most_sums * 32 * tile.warps:
+        max_sums //= 2  # a whole step's product, or transposed weights, are held beside the total
+    while tile.m * tile.n > max_sums * 32 * tile.warps:
         tile = replace(tile, warps=2 * tile.warps) if tile.warps < 8 else _halved(tile, halves)
     while shared_memory(tile, problem, step) > hardware.SHARED_MEMORY[problem.target.architecture]:
         if tile.span > 1:
@@ -95,7 +97,7 @@ def legalize(tile: Tile, problem: Problem, step: Step) -> Tile:
     return tile
 
 
-def shared_memory(tile: Tile, problem: Problem, step: Step) -> int:
+def shared_memory(tile: GemmConfig, problem: Problem, step: Step) -> int:
     """The bytes that Triton allocates, estimated from above."""
     x_bytes = 1 if multiplies_quantized(problem) else problem.dtype.itemsize
     w_bits = 4 if is_packed(problem) else 8 if problem.format else 8 * problem.dtype.itemsize
@@ -115,12 +117,12 @@ def shared_memory(tile: Tile, problem: Problem, step: Step) -> int:
 def multiplies_quantized(problem: Problem) -> bool:
     """Whether both operands go to the tensor cores in 8 bits. Else the weights are decoded to `hidden`'s dtype."""
     stored, allowed = problem.format, problem.activation_format
-    if not stored or not allowed or is_packed(problem) or scale_run(problem, ACTIVATION_GROUP) < LEAST_K:
+    if not stored or not allowed or is_packed(problem) or scale_run(problem, ACTIVATION_GROUP) < MIN_K:
         return False
     return stored.element == "int8" or hardware.has_fp8(problem.target)
 
 
-def must_drain(tile: Tile, problem: Problem) -> bool:
+def must_drain(tile: GemmConfig, problem: Problem) -> bool:
     """Whether wgmma takes decoded weights from registers, and adds to the total with nothing waiting for it.
 
     Triton 3.6 to 3.8 then let the next step overwrite those registers while they are read (its issue 9433).
@@ -146,7 +148,7 @@ def matrix_shape(problem: Problem, step: Step) -> tuple[int, int]:
     return (problem.intermediate, problem.hidden) if step == "up" else (problem.hidden, problem.intermediate)
 
 
-def _halved(tile: Tile, halves: int) -> Tile:
+def _halved(tile: GemmConfig, halves: int) -> GemmConfig:
     return replace(tile, n=tile.n // 2) if tile.n >= tile.m and tile.n > 16 * halves else replace(tile, m=tile.m // 2)
 
 

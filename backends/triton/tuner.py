@@ -12,15 +12,15 @@ from moe_dispatch.backend import Call, Problem, Tuning
 
 from . import candidates, plan, tables
 from .compilers import compilers
-from .layer import Layer
-from .plan import Cut, Striping
+from .layer import TritonLayer
+from .plan import GemvPlan, Plan
 from .tiles import STEPS, Step
 
 LISTED = tuple(1 << power for power in range(14))  # the batch sizes of a new table
 
 
 def tune(weights: ExpertWeights, tuning: Tuning) -> list[Path]:
-    layer, written = Layer(weights), set()
+    layer, written = TritonLayer(weights), set()
     # A table's strips are not used for transposed weights.
     calls = [call for call in tuning.calls if not (plan.is_tiny(call.problem) and any(layer.transposed))]
     problems = [next(call.chunks(plan.chunk_tokens(call.problem))).problem for call in calls]  # as tables are asked
@@ -43,28 +43,28 @@ def tune(weights: ExpertWeights, tuning: Tuning) -> list[Path]:
     return list(written)
 
 
-def _choices(problem: Problem, cut: Cut, step: Step) -> list[Any]:
+def _choices(problem: Problem, cut: Plan, step: Step) -> list[Any]:
     """The present one comes first."""
-    others = candidates.strips_for if isinstance(cut, Striping) else candidates.tiles_for
+    others = candidates.strips_for if isinstance(cut, GemvPlan) else candidates.tiles_for
     return list(dict.fromkeys([getattr(cut, step), *others(problem, step)]))
 
 
-def _with(cut: Cut, step: Step, choice: Any) -> Cut:
+def _with(cut: Plan, step: Step, choice: Any) -> Plan:
     return replace(cut, up=choice) if step == "up" else replace(cut, down=choice)
 
 
-def _run(layer: Layer, cut: Cut, build_fault: str | None, call: Call) -> None:
+def _run(layer: TritonLayer, cut: Plan, build_fault: str | None, call: Call) -> None:
     if build_fault:
         raise BuildError(build_fault)
     layer.run(call, cut)
 
 
-def _save(folder: Path, problem: Problem, cut: Cut) -> Path:
+def _save(folder: Path, problem: Problem, cut: Plan) -> Path:
     """The nearest listed size serves any batch, so a new table begins with what every size has now."""
     table = plan.find_table(problem)
     sizes = {*table.up, *table.down} if table else LISTED
     start = {tokens: _present_entry(replace(problem, tokens=tokens), table) for tokens in sizes}
-    if isinstance(cut, Striping):
+    if isinstance(cut, GemvPlan):
         entry = tables.entry(*plan.listed_tiles(problem, table), (cut.up, cut.down))
     else:
         entry = tables.entry(cut.up, cut.down)

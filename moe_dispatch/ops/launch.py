@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.compiler import CompiledKernel
 
 from ..backend import Call, Problem, Target
-from .sizes import LONGEST_BUILT_BATCH
+from .sizes import MAX_PRECOMPILED_TOKENS
 
 INTERPRETED = triton.knobs.runtime.interpret
 
@@ -21,20 +21,20 @@ INTERPRETED = triton.knobs.runtime.interpret
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
-    arguments: tuple[Any, ...]  # all but the last one, OVERLAP
+    arguments: tuple[Any, ...]  # all but the last one, USE_PDL
     warps: int = 4
     stages: int = 1
 
     def start(self, target: Target, *, only_compile: bool = False) -> Any:
-        overlap = has_dependent_launch(target)
+        use_pdl = has_pdl(target)
         return self.kernel.run(
             *self.arguments,
-            overlap,
+            use_pdl,
             grid=self.grid,
             warmup=only_compile,
             num_warps=self.warps,
             num_stages=self.stages,
-            launch_pdl=overlap,
+            launch_pdl=use_pdl,
             enable_fp_fusion=True,  # Triton 3.9 warns unless it is named
         )
 
@@ -53,14 +53,14 @@ def start_all(launches: Iterable[Launch], target: Target, signature: Hashable) -
     device = driver.get_current_device()
     if known := _binaries(signature, device):
         stream = driver.get_current_stream(device)
-        for launch, (binary, overlap) in zip(launches, known, strict=True):
+        for launch, (binary, use_pdl) in zip(launches, known, strict=True):
             (x, y, z), arguments = (*launch.grid, 1, 1)[:3], launch.arguments
             # The last line of JITFunction.run, with None for the hooks and what they would be told.
-            binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, overlap)
+            binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, use_pdl)
     else:
-        binaries, overlap = [launch.start(target) for launch in launches], has_dependent_launch(target)
+        binaries, use_pdl = [launch.start(target) for launch in launches], has_pdl(target)
         if all(isinstance(binary, CompiledKernel) for binary in binaries):  # a hook may have stopped the compiler
-            known[:] = [(binary, overlap) for binary in binaries]
+            known[:] = [(binary, use_pdl) for binary in binaries]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,14 +86,14 @@ def constants(*values: Any) -> list[Any]:
     return [None if value is None else tl.constexpr(value) for value in values]
 
 
-def has_dependent_launch(target: Target) -> bool:
+def has_pdl(target: Target) -> bool:
     return (target.capability or 0) >= 90
 
 
 def compile_all(launches: Callable[[Call], Iterable[Any]], problem: Problem, more_sizes: Iterable[int] = ()) -> None:
     """Compiles, in parallel, the Triton kernels of a plain call at every batch size."""
-    sizes = {1 << power for power in range(LONGEST_BUILT_BATCH.bit_length())}
-    sizes |= {min(tokens, LONGEST_BUILT_BATCH) for tokens in more_sizes}
+    sizes = {1 << power for power in range(MAX_PRECOMPILED_TOKENS.bit_length())}
+    sizes |= {min(tokens, MAX_PRECOMPILED_TOKENS) for tokens in more_sizes}
     # Triton compiles anew for an integer that is 1, and for one that is a multiple of 16.
     kinds = {(k == 1, k % 16 == 0, (k + problem.shared) % 16 == 0): k for k in range(min(problem.experts, 16), 0, -1)}
     with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):

@@ -4,15 +4,15 @@ from ..backend import Problem
 
 ACTIVATION_GROUP = 128  # columns of a quantized row that share a scale
 SCRATCH_BYTES = 2 << 30
-MOST_CHUNK_SLOTS = 1 << 20  # keeps grids and the sort's indices far inside 32 bits
-LONGEST_BUILT_BATCH = 1 << 17  # one slot a token then gives 1024 experts the largest tiles
+MAX_CHUNK_SLOTS = 1 << 20  # keeps grids and the sort's indices far inside 32 bits
+MAX_PRECOMPILED_TOKENS = 1 << 17  # one slot a token then gives 1024 experts the largest tiles
 
 
-def blocks(size: int, block: int) -> int:
+def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def padded(size: int) -> int:
+def next_power_of_2(size: int) -> int:
     """The next power of two."""
     return 1 << (size - 1).bit_length()
 
@@ -20,7 +20,7 @@ def padded(size: int) -> int:
 def tokens_that_fit(problem: Problem, slot_bytes: int, token_bytes: int) -> int:
     """The most tokens whose scratch fits in SCRATCH_BYTES."""
     slots = problem.slots_per_token
-    return max(1, min(SCRATCH_BYTES // (slots * slot_bytes + token_bytes), MOST_CHUNK_SLOTS // slots))
+    return max(1, min(SCRATCH_BYTES // (slots * slot_bytes + token_bytes), MAX_CHUNK_SLOTS // slots))
 
 
 def sort_block(slots: int) -> tuple[int, int, int]:

@@ -9,9 +9,9 @@ from .kernels import activation, combine, permute, quantize, sort
 from .kernels.quantize import Scaling
 from .kernels.rows import Rows
 from .kernels.slots import Slots
-from .kernels.sort import Sorted
+from .kernels.sort import SortedRouting
 from .launch import Launch, constants
-from .sizes import ACTIVATION_GROUP, blocks, padded, sort_block
+from .sizes import ACTIVATION_GROUP, cdiv, next_power_of_2, sort_block
 
 YES, NO = constants(True, False)
 GROUPS_PER_PROGRAM = 32
@@ -41,78 +41,84 @@ def form_of(form: Activation) -> activation.Activation:
     return activation.Activation(*constants(form.name, form.gated, *numbers))
 
 
-def new_order(slots: Slots, *, inverse: bool = False, counters: bool = False) -> Sorted:
+def new_routing(slots: Slots, *, inverse: bool = False, counters: bool = False) -> SortedRouting:
     def indices(length: int) -> Tensor:
         return slots.ids.new_empty(length, dtype=torch.int32)  # type: ignore[no-any-return]
 
     count, experts = len(slots.ids) * slots.per_token, slots.routed_experts + slots.per_token - slots.k
     optional = (indices(count) if inverse else None, indices(sort.COUNTERS.value) if counters else None)
-    return Sorted(indices(count), indices(experts + 1), *optional, *constants(experts, padded(experts)))
+    return SortedRouting(indices(count), indices(experts + 1), *optional, *constants(experts, next_power_of_2(experts)))
 
 
 def new_quantized(
     like: Tensor, rows: int, width: int, *, whole_row: bool = False, dtype: torch.dtype = torch.float8_e4m3fn
 ) -> Rows:
-    scales = like.new_empty((rows, 1 if whole_row else blocks(width, ACTIVATION_GROUP)), dtype=torch.float32)
+    scales = like.new_empty((rows, 1 if whole_row else cdiv(width, ACTIVATION_GROUP)), dtype=torch.float32)
     return Rows(like.new_empty((rows, width), dtype=dtype), scales)
 
 
 def sort_and_quantize(
-    slots: Slots, order: Sorted, hidden: Tensor, out: Rows, *, whole_row: bool = False, static: Tensor | None = None
+    slots: Slots,
+    routing: SortedRouting,
+    hidden: Tensor,
+    out: Rows,
+    *,
+    whole_row: bool = False,
+    static: Tensor | None = None,
 ) -> Launch:
     """It only sorts if `out` has no scales."""
-    block, groups, warps = sort_block(len(order.slot_of_row))
+    block, groups, warps = sort_block(len(routing.slot_of_row))
     scaling, programs = _scaling(out, whole_row, static, groups)
-    arguments = (slots, order, hidden, out, len(hidden), scaling, block)
-    return Launch(sort.sort_and_quantize, (order.EXPERTS.value + programs,), arguments, warps)
+    arguments = (slots, routing, hidden, out, len(hidden), scaling, block)
+    return Launch(sort.sort_and_quantize, (routing.EXPERTS.value + programs,), arguments, warps)
 
 
-def problem_sizes(order: Sorted, out: Tensor, outputs: int, inputs: int, swap: bool) -> Launch:
-    return Launch(sort.problem_sizes, (blocks(len(out), 128),), (order, out, outputs, inputs, swap, 128))
+def problem_sizes(routing: SortedRouting, out: Tensor, outputs: int, inputs: int, swap: bool) -> Launch:
+    return Launch(sort.problem_sizes, (cdiv(len(out), 128),), (routing, out, outputs, inputs, swap, 128))
 
 
 def quantize_rows(
-    source: Tensor, out: Rows, order: Sorted | None, *, whole_row: bool = False, static: Tensor | None = None
+    source: Tensor, out: Rows, routing: SortedRouting | None, *, whole_row: bool = False, static: Tensor | None = None
 ) -> Launch:
     """Of sorted rows, only those of some expert."""
     scaling, programs = _scaling(out, whole_row, static, GROUPS_PER_PROGRAM)
-    live_rows = None if order is None else _live_rows(order)
+    live_rows = None if routing is None else _live_rows(routing)
     return Launch(quantize.quantize_rows, (programs,), (source, out, len(source), live_rows, scaling))
 
 
-def quantize_activated(gate_up: Tensor, out: Rows, order: Sorted, form: activation.Activation) -> Launch:
+def quantize_activated(gate_up: Tensor, out: Rows, routing: SortedRouting, form: activation.Activation) -> Launch:
     scaling, programs = _scaling(out, False, None, GROUPS_PER_PROGRAM)
-    return Launch(quantize.quantize_activated, (programs,), (gate_up, out, _live_rows(order), form, scaling))
+    return Launch(quantize.quantize_activated, (programs,), (gate_up, out, _live_rows(routing), form, scaling))
 
 
-def permute_rows(source: Tensor, out: Tensor, order: Sorted, slots_per_source: int) -> Launch:
+def permute_rows(source: Tensor, out: Tensor, routing: SortedRouting, slots_per_source: int) -> Launch:
     if source.itemsize == 1:  # not every card has a type for e4m3
         source, out = source.view(torch.uint8), out.view(torch.uint8)
     width = source.shape[1]
-    arguments = (source, out, order, slots_per_source, width, min(padded(width), 2048))
+    arguments = (source, out, routing, slots_per_source, width, min(next_power_of_2(width), 2048))
     return Launch(permute.permute_rows, (len(out),), arguments)
 
 
-def transpose_scales(scales: Tensor, out: Tensor, order: Sorted, of_tokens: Slots | None) -> Launch:
+def transpose_scales(scales: Tensor, out: Tensor, routing: SortedRouting, of_tokens: Slots | None) -> Launch:
     groups, rows = scales.shape[1], 32
-    arguments = (scales, out, order, of_tokens, of_tokens is not None, groups, rows, min(padded(groups), 64))
-    return Launch(permute.transpose_scales, (blocks(len(order.slot_of_row), rows),), arguments)
+    arguments = (scales, out, routing, of_tokens, of_tokens is not None, groups, rows, min(next_power_of_2(groups), 64))
+    return Launch(permute.transpose_scales, (cdiv(len(routing.slot_of_row), rows),), arguments)
 
 
 def finalize(rows: Tensor, out: Tensor, slots: Slots, row_of_slot: Tensor | None, summed: bool) -> Launch:
     """Without `row_of_slot`, the rows are in the slots' order."""
     count, width = rows.shape
-    terms, block = slots.per_token if summed else 1, min(1024, padded(width))
+    terms, block = slots.per_token if summed else 1, min(1024, next_power_of_2(width))
     arguments = (rows, row_of_slot, out, slots, terms, width, block, 4)
-    return Launch(combine.combine, (count // terms * blocks(width, block),), arguments)
+    return Launch(combine.combine, (count // terms * cdiv(width, block),), arguments)
 
 
 def _scaling(out: Rows, whole_row: bool, static: Tensor | None, groups: int) -> tuple[Scaling, int]:
     """And the number of programs."""
     width = out.data.shape[1]
-    scaling = Scaling(static, *constants(whole_row, width, min(padded(width), 8192) if whole_row else groups))
-    return scaling, 0 if out.scales is None else blocks(out.scales.numel(), 1 if whole_row else groups)
+    scaling = Scaling(static, *constants(whole_row, width, min(next_power_of_2(width), 8192) if whole_row else groups))
+    return scaling, 0 if out.scales is None else cdiv(out.scales.numel(), 1 if whole_row else groups)
 
 
-def _live_rows(order: Sorted) -> Tensor:
-    return order.bounds[-1:]  # type: ignore[no-any-return]
+def _live_rows(routing: SortedRouting) -> Tensor:
+    return routing.expert_offsets[-1:]  # type: ignore[no-any-return]

@@ -6,28 +6,28 @@ from torch import Tensor
 from ..backend import target_of
 from . import Alignment, steps
 from .kernels.rows import Rows
-from .kernels.sort import Sorted
+from .kernels.sort import SortedRouting
 from .launch import Launch, constants
-from .sizes import padded
+from .sizes import next_power_of_2
 
 
 def align(ids: Tensor, experts: int, shared: int, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     slots = steps.make_slots(ids, ids, experts, shared, expert_map)  # sorting reads no weights
-    order = steps.new_order(slots, inverse=True)
-    order.slot_of_row.fill_(-1)
-    _start(steps.sort_and_quantize(slots, order, ids, Rows(ids, None)), ids)
-    assert order.row_of_slot is not None
-    return order.bounds, order.slot_of_row, order.row_of_slot.view(len(ids), -1)
+    routing = steps.new_routing(slots, inverse=True)
+    routing.slot_of_row.fill_(-1)
+    _start(steps.sort_and_quantize(slots, routing, ids, Rows(ids, None)), ids)
+    assert routing.row_of_slot is not None
+    return routing.expert_offsets, routing.slot_of_row, routing.row_of_slot.view(len(ids), -1)
 
 
 def problem_sizes(alignment: Alignment, outputs: int, inputs: int, swap: bool) -> Tensor:
     sizes = alignment.offsets.new_empty((len(alignment.offsets) - 1, 3))
-    return _start(steps.problem_sizes(_order(alignment), sizes, outputs, inputs, swap), sizes)
+    return _start(steps.problem_sizes(_routing(alignment), sizes, outputs, inputs, swap), sizes)
 
 
 def permute(source: Tensor, alignment: Alignment, slots_per_source: int) -> Tensor:
     rows = source.new_empty((len(alignment.slot_of_row), source.shape[1]))
-    return _start(steps.permute_rows(source.detach(), rows, _order(alignment), slots_per_source), rows)
+    return _start(steps.permute_rows(source.detach(), rows, _routing(alignment), slots_per_source), rows)
 
 
 def quantize(rows: Tensor, whole_row: bool) -> tuple[Tensor, Tensor]:
@@ -37,7 +37,7 @@ def quantize(rows: Tensor, whole_row: bool) -> tuple[Tensor, Tensor]:
 
 def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
     out = scales.new_empty(scales.numel())
-    return _start(steps.transpose_scales(scales, out, _order(alignment), None), out)
+    return _start(steps.transpose_scales(scales, out, _routing(alignment), None), out)
 
 
 def finalize(rows: Tensor, weights: Tensor, alignment: Alignment, scaling_factor: float, combine: bool) -> Tensor:
@@ -47,9 +47,11 @@ def finalize(rows: Tensor, weights: Tensor, alignment: Alignment, scaling_factor
     return _start(steps.finalize(rows, out, slots, alignment.row_of_slot, combine), out)
 
 
-def _order(alignment: Alignment) -> Sorted:
+def _routing(alignment: Alignment) -> SortedRouting:
     experts = len(alignment.offsets) - 1
-    return Sorted(alignment.slot_of_row, alignment.offsets, None, None, *constants(experts, padded(experts)))
+    return SortedRouting(
+        alignment.slot_of_row, alignment.offsets, None, None, *constants(experts, next_power_of_2(experts))
+    )
 
 
 def _start(launch: Launch, result: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import pytest
 
 from moe_dispatch_backends.triton.hardware import SHARED_MEMORY
 
-KERNELS = """sort_and_quantize grouped_up grouped_down combine vector_up vector_down route
+KERNELS = """sort_and_quantize grouped_gate_up grouped_down combine gemv_gate_up gemv_down route
 problem_sizes permute_rows transpose_scales"""
 
 

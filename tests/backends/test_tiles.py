@@ -12,8 +12,8 @@ from moe_dispatch.testing import compare
 from moe_dispatch.testing.cases import make_case
 from moe_dispatch.testing.suite.checks import check, each_quant
 from moe_dispatch_backends.triton import hardware, plan, tables, tiles
-from moe_dispatch_backends.triton.strips import Strip
-from moe_dispatch_backends.triton.tiles import Tile
+from moe_dispatch_backends.triton.gemv import GemvConfig
+from moe_dispatch_backends.triton.tiles import GemmConfig
 from tests.support import backends
 from tests.support.tiles import FOREIGN, shipped
 
@@ -32,8 +32,8 @@ def test_every_shipped_tile(quant, step, tile, monkeypatch):
         assert tiles.legalize(tile, problem, step) == tile or not hardware.has_fp8(problem.target)
         return replace(stock(problem), **{step: tiles.legalize(tile, problem, step)})
 
-    stock = plan.tiling
-    monkeypatch.setattr(plan, "tiling", tiling)
+    stock = plan.gemm_plan
+    monkeypatch.setattr(plan, "gemm_plan", tiling)
     check(ragged_case(quant, tile.m), "triton")
 
 
@@ -41,8 +41,8 @@ def test_every_shipped_tile(quant, step, tile, monkeypatch):
 @pytest.mark.parametrize(("n", "k"), [(128, 128), (64, 64)])
 def test_decoded_weights_outlast_their_products(n, k, monkeypatch):
     """Undrained on Triton 3.6, both tiles got rows wrong on a whole layer. On this small one, only 64x64 did."""
-    stock, tile = plan.tiling, Tile(128, n, k, 16, 4, 4, swap=True, tma=True)
-    monkeypatch.setattr(plan, "tiling", lambda p: replace(stock(p), down=tiles.legalize(tile, p, "down")))
+    stock, tile = plan.gemm_plan, GemmConfig(128, n, k, 16, 4, 4, swap=True, tma=True)
+    monkeypatch.setattr(plan, "gemm_plan", lambda p: replace(stock(p), down=tiles.legalize(tile, p, "down")))
     case = make_case(1024, hidden=7168, intermediate=256, experts=8, k=4, quant="w4a16")
     assert compare(case.hidden, case.weights, (case.scores, case.ids), "w4a16", backend="triton").wrong_rows == 0
 
@@ -62,7 +62,7 @@ def test_a_foreign_table(tile, quant, tmp_path, monkeypatch):
 
 
 @given(
-    st.builds(Tile, *[st.integers(1, 600)] * 6, swap=st.booleans(), tma=st.booleans(), span=st.integers(1, 99)),
+    st.builds(GemmConfig, *[st.integers(1, 600)] * 6, swap=st.booleans(), tma=st.booleans(), span=st.integers(1, 99)),
     st.sampled_from(sorted(hardware.SHARED_MEMORY)),
     st.sampled_from([torch.bfloat16, torch.float32]),
     st.sampled_from([None, "fp8"]),
@@ -84,7 +84,7 @@ def test_strips_from_a_table(size, quant, tmp_path, monkeypatch):
     problem = case.explain("triton").problem
     if backends.DEVICE.type == "cpu":
         problem = backends.UNDER_TEST["triton"].moved(problem)
-    tile, strip = FOREIGN["all ones"], Strip(size, size, size, size)
+    tile, strip = FOREIGN["all ones"], GemvConfig(size, size, size, size)
     (tmp_path / tables.file_name(problem)).write_text(json.dumps({"1": tables.entry(tile, tile, (strip, strip))}))
     monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path))
     assert f"strips: from {tmp_path}" in str(case.explain("triton"))

@@ -20,8 +20,8 @@ from moe_dispatch.cli.naming import name_layer
 from moe_dispatch.runtime import dispatch, selection
 from moe_dispatch_backends.reference import TorchBackend
 from moe_dispatch_backends.triton import candidates, compilers, plan, tables, tuner
-from moe_dispatch_backends.triton.strips import Strip
-from moe_dispatch_backends.triton.tiles import Tile
+from moe_dispatch_backends.triton.gemv import GemvConfig
+from moe_dispatch_backends.triton.tiles import GemmConfig
 from tests.support.backends import DEVICE, TritonBackend
 
 SHAPE = {"experts": 4, "k": 2, "hidden": 64, "intermediate": 32}
@@ -167,8 +167,8 @@ def test_writers_take_turns_and_an_interrupted_one_changes_nothing(tmp_path, mon
     assert configs.read_config(path, 1) == {key: [key] for key in "abcd"}
 
 
-FAST, WRONG, UNBUILT = (Tile(32, 32, 32, 1, 4, stages) for stages in (2, 3, 4))
-FAST_STRIP = Strip(n=16, k=64, warps=2, stages=2, run=8)
+FAST, WRONG, UNBUILT = (GemmConfig(32, 32, 32, 1, 4, stages) for stages in (2, 3, 4))
+FAST_STRIP = GemvConfig(n=16, k=64, warps=2, stages=2, run=8)
 
 
 @pytest.fixture
@@ -192,9 +192,9 @@ def triton(monkeypatch):
         parts = (runner.args[1].up, runner.args[1].down) if runner.func is tuner._run else ()
         return 10 - sum({FAST: 1, FAST_STRIP: 1, WRONG: 3}.get(part, 0) for part in parts)
 
-    stock, backend = tuner.Layer.run, TritonBackend()
+    stock, backend = tuner.TritonLayer.run, TritonBackend()
     backend.time = us
-    monkeypatch.setattr(tuner.Layer, "run", run)
+    monkeypatch.setattr(tuner.TritonLayer, "run", run)
     monkeypatch.setattr(tuner, "compilers", no_compilers)
     monkeypatch.setattr(candidates, "tiles_for", lambda problem, step: [WRONG, FAST, UNBUILT])
     monkeypatch.setattr(candidates, "strips_for", lambda problem, step: [FAST_STRIP])
@@ -208,24 +208,24 @@ def problem(tokens):
 def test_run_uses_the_fastest_tiles_that_are_right(command, triton, install, folder):
     install(triton)
     folder.mkdir()
-    before = {tokens: plan.tiling(problem(tokens)) for tokens in (2, 4096)}
+    before = {tokens: plan.gemm_plan(problem(tokens)) for tokens in (2, 4096)}
     code, report = command([triton], "--tokens", "1,8")
     assert code == 0 and [search["part"] for search in report["searches"]] == ["up", "down"] * 2
     assert (report["searches"][-1]["before_us"], report["searches"][-1]["us"]) == (9, 8)
     faults = report["searches"][-1]["rejected"]
     assert "1 of 8 rows differ" in faults[str(WRONG)] and "ptxas failed" in faults[str(UNBUILT)]
 
-    tiling, striping = plan.tiling(problem(8)), plan.striping(problem(1), (False, False))
+    tiling, striping = plan.gemm_plan(problem(8)), plan.gemv_plan(problem(1), (False, False))
     assert (tiling.up, tiling.down, striping.up, striping.down) == (FAST, FAST, FAST_STRIP, FAST_STRIP)
     assert [tiling.source] == [striping.source] == report["files"]
     for tokens, old in before.items():
-        assert (plan.tiling(problem(tokens)).up, plan.tiling(problem(tokens)).down) == (old.up, old.down)
+        assert (plan.gemm_plan(problem(tokens)).up, plan.gemm_plan(problem(tokens)).down) == (old.up, old.down)
 
 
 def test_a_table_with_a_second_file_keeps_its_other_entries(command, triton, install, folder):
     install(triton)
     (version := folder / f"triton_{'_'.join(map(str, tables.triton_version()))}").mkdir(parents=True)
-    path, old = version / tables.file_name(problem(8)), Tile(16, 32, 32, 1, 4, 5, swap=True)
+    path, old = version / tables.file_name(problem(8)), GemmConfig(16, 32, 32, 1, 4, 5, swap=True)
     for file in (path, path.with_stem(f"{path.stem}_down")):
         file.write_text(json.dumps(dict.fromkeys(("4", "99"), tables.entry(old, old) | {"waves_per_eu": 2})))
     plan.reread_tables(), selection.reread_tables()
@@ -242,10 +242,10 @@ def test_winners_only_searches_nothing(command, triton):
 def test_other_processes_compile_into_tritons_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compilers, "MOST_PROCESSES", 1)
+    monkeypatch.setattr(compilers, "MAX_PROCESSES", 1)
     layer = name_layer(**SHAPE, quant="fp8")
     tiny = layer.explain(1, "sm90").problem
-    cut = plan.striping(tiny, (False, False))
+    cut = plan.gemv_plan(tiny, (False, False))
     with compilers.compilers(layer.weights(DEVICE)) as compile_soon:
         good, bad = compile_soon(tiny, cut), compile_soon(tiny, replace(cut, up=replace(cut.up, n=3)))
         assert good.result() is None and "CompilationError" in bad.result()

@@ -21,7 +21,7 @@ from moe_dispatch.quant.tensor import quantize
 from moe_dispatch_backends.cutlass.blackwell import BlackwellLayer
 from moe_dispatch_backends.triton import routing, tiles
 from moe_dispatch_backends.triton.compilers import AbsentGPU
-from moe_dispatch_backends.triton.layer import Layer
+from moe_dispatch_backends.triton.layer import TritonLayer
 from tests.support.tiles import FOREIGN
 
 
@@ -65,13 +65,13 @@ def launches(architecture):
             call = sample_call(explain(weights, tokens=tokens, k=8, device=architecture).problem)
             if weights.shared:
                 call = replace(call, expert_map=empty(64, dtype=torch.int64), weight_on_input=True)
-            yield from Layer(weights).launches(call)
+            yield from TritonLayer(weights).launches(call)
 
     one_step = ExpertWeights(empty(32, 128, 1024), empty(32, 1024, 64))  # the loop along K folds away
     for weights, name in ((plain.quantize("fp8"), "K of 256"), (plain, "147,456 bytes"), (one_step, "147,456 bytes")):
         problem = explain(weights, tokens=256, k=8, device=architecture).problem
         legal = (tiles.legalize(FOREIGN[name], problem, step) for step in ("up", "down"))
-        yield from Layer(weights).grouped_launches(sample_call(problem), *legal)
+        yield from TritonLayer(weights).grouped_launches(sample_call(problem), *legal)
 
     options = {"k": 8, "renormalize": True, "softcap": 30.0, "groups": 8, "top_groups": 4, "routed_scaling_factor": 1.0}
     rule = RoutingRule(target=Target(architecture=architecture), scoring="sigmoid", **options)
@@ -91,11 +91,11 @@ def around_cutlass(weights):
 def of_ops(with_e4m3):
     ids, rows = empty(4, 2, dtype=torch.int64), empty(8, 200, dtype=torch.float32)
     slots = steps.make_slots(ids, ids, 3, 0)
-    order = steps.new_order(slots, inverse=True)
-    yield steps.sort_and_quantize(slots, order, ids, Rows(ids, None))
-    yield steps.problem_sizes(order, empty(3, 3, dtype=torch.int32), 1, 256, True)
-    yield steps.permute_rows(rows.to(torch.float8_e4m3fn), rows.to(torch.float8_e4m3fn), order, 1)
-    yield steps.transpose_scales(rows, rows, order, None)
+    routing = steps.new_routing(slots, inverse=True)
+    yield steps.sort_and_quantize(slots, routing, ids, Rows(ids, None))
+    yield steps.problem_sizes(routing, empty(3, 3, dtype=torch.int32), 1, 256, True)
+    yield steps.permute_rows(rows.to(torch.float8_e4m3fn), rows.to(torch.float8_e4m3fn), routing, 1)
+    yield steps.transpose_scales(rows, rows, routing, None)
     if with_e4m3:
         yield steps.quantize_rows(rows, steps.new_quantized(rows, 8, 200, whole_row=True), None, whole_row=True)
 

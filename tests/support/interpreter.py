@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from moe_dispatch.ops import launch
-from moe_dispatch_backends.triton import strips
+from moe_dispatch_backends.triton import gemv
 
 TORCH_DTYPES = {"fp8e4nv": torch.float8_e4m3fn, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 Builder = interpreter.InterpreterBuilder
@@ -80,7 +80,7 @@ def _taller_strip(*problem, **options):
     return replace(strip, n=max(strip.n, 64))  # the interpreter's time goes by programs, not by their size
 
 
-_stock_strip, _stock_splat = strips.by_formula, Builder.create_splat
+_stock_strip, _stock_splat = gemv.default_config, Builder.create_splat
 _stock_cast, _stock_patch_tensor = Builder.cast_impl, interpreter._patch_lang_tensor
 _stock_convert_argument, _stock_binary = interpreter._implicit_cvt, Builder.binary_op
 _stock_launch, _patched_for = interpreter.GridExecutor.__call__, set()
@@ -97,5 +97,5 @@ def correct():
     interpreter.InterpretedFunction.__call__ = _call_helper
     interpreter.GridExecutor.__call__ = _launch
     interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-    strips.by_formula = _taller_strip
-    launch.has_dependent_launch = lambda target: False  # inline assembly
+    gemv.default_config = _taller_strip
+    launch.has_pdl = lambda target: False  # inline assembly

@@ -4,14 +4,14 @@ from importlib import resources
 
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch_backends.triton import tables
-from moe_dispatch_backends.triton.tiles import Tile
+from moe_dispatch_backends.triton.tiles import GemmConfig
 
 FOREIGN = {
-    "K of 256": Tile(16, 64, 256, 1, 4, 4),
-    "147,456 bytes": Tile(128, 256, 64, 16, 8, 3),
-    "no powers of two": Tile(48, 96, 80, 3, 3, 7, swap=True, tma=True, span=3),
-    "all ones": Tile(1, 1, 1, 1, 1, 1),
-    "huge": Tile(4096, 4096, 4096, 4096, 64, 99, tma=True, span=4096),
+    "K of 256": GemmConfig(16, 64, 256, 1, 4, 4),
+    "147,456 bytes": GemmConfig(128, 256, 64, 16, 8, 3),
+    "no powers of two": GemmConfig(48, 96, 80, 3, 3, 7, swap=True, tma=True, span=3),
+    "all ones": GemmConfig(1, 1, 1, 1, 1, 1),
+    "huge": GemmConfig(4096, 4096, 4096, 4096, 64, 99, tma=True, span=4096),
 }
 
 

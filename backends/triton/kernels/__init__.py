@@ -1,6 +1,6 @@
 """Device code, by the conventions of `common.kernels`."""
 
-from . import grouped, route, vector
+from . import gemv, grouped, route
 
-for _kernel in (grouped.grouped_up, grouped.grouped_down, vector.vector_up, vector.vector_down, route.route):
+for _kernel in (grouped.grouped_gate_up, grouped.grouped_down, gemv.gemv_gate_up, gemv.gemv_down, route.route):
     hash(_kernel)

@@ -4,41 +4,41 @@ import triton
 import triton.language as tl
 
 from moe_dispatch.ops.kernels.activation import Activation, activate, activate_gated
-from moe_dispatch.ops.kernels.ordering import follow_previous_kernel
+from moe_dispatch.ops.kernels.pdl import pdl_wait
 from moe_dispatch.ops.kernels.quantize import quantize_groups
 from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
 from moe_dispatch.ops.kernels.slots import Slots, input_weight
-from moe_dispatch.ops.kernels.sort import Sorted
+from moe_dispatch.ops.kernels.sort import SortedRouting
 
 from .matmul import Tile, multiply
-from .operands import Matrices, load_bias
+from .operands import WeightOperand, load_bias
 from .schedule import find_expert, find_tile
 
 
 @triton.jit
-def grouped_up(
+def grouped_gate_up(
     hidden: Rows,
-    up: Matrices,
+    up: WeightOperand,
     up_tma: tl.tensor_descriptor | None,
-    gate: Matrices | None,
+    gate: WeightOperand | None,
     gate_tma: tl.tensor_descriptor | None,
     out: Rows,
     slots: Slots,
-    order: Sorted,
+    routing: SortedRouting,
     form: Activation,
     tile: Tile,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Gathers each row's token, projects it and activates it; `out` is [rows, I], quantized if it has scales."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     COLUMNS: tl.constexpr = (up.N + tile.N - 1) // tile.N
-    expert, program = find_expert(order, tile.M, COLUMNS)
-    if expert >= order.EXPERTS:
+    expert, program = find_expert(routing, tile.M, COLUMNS)
+    if expert >= routing.EXPERTS:
         return
-    first_row, end, column = find_tile(order, expert, program, tile.M, COLUMNS, tile.GROUP_M)
+    first_row, end, column = find_tile(routing, expert, program, tile.M, COLUMNS, tile.GROUP_M)
     rows = first_row + tl.arange(0, tile.M)
     live = rows < end
-    slot = tl.load(order.slot_of_row + rows, mask=live, other=0)
+    slot = tl.load(routing.slot_of_row + rows, mask=live, other=0)
     token, n = slot // slots.per_token, column * tile.N
 
     ups, gates = multiply(hidden, None, first_row, token, live, up, up_tma, gate, gate_tma, expert, n, tile, form.GATED)
@@ -63,24 +63,24 @@ def grouped_up(
 def grouped_down(
     activated: Rows,
     activated_tma: tl.tensor_descriptor | None,
-    down: Matrices,
+    down: WeightOperand,
     down_tma: tl.tensor_descriptor | None,
     out: tl.tensor,
-    order: Sorted,
+    routing: SortedRouting,
     tile: Tile,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Projects each row back, and writes it unweighted to its slot in `out` [slots, H]."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     WIDTH: tl.constexpr = tile.SPAN * tile.N
     COLUMNS: tl.constexpr = (down.N + WIDTH - 1) // WIDTH
-    expert, program = find_expert(order, tile.M, COLUMNS)
-    if expert >= order.EXPERTS:
+    expert, program = find_expert(routing, tile.M, COLUMNS)
+    if expert >= routing.EXPERTS:
         return
-    first_row, end, column = find_tile(order, expert, program, tile.M, COLUMNS, tile.GROUP_M)
+    first_row, end, column = find_tile(routing, expert, program, tile.M, COLUMNS, tile.GROUP_M)
     rows = first_row + tl.arange(0, tile.M)
     live = rows < end
-    slot = tl.load(order.slot_of_row + rows, mask=live, other=0)
+    slot = tl.load(routing.slot_of_row + rows, mask=live, other=0)
 
     # Narrow experts have few steps along K. Flattened, the next tile loads while this one is stored.
     if tile.SPAN == 1:
@@ -97,7 +97,7 @@ def grouped_down(
 
 
 @triton.jit
-def _add_bias(result: tl.tensor, w: Matrices, expert: tl.tensor, n: tl.tensor, tile: Tile) -> tl.tensor:
+def _add_bias(result: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.tensor, tile: Tile) -> tl.tensor:
     if w.bias is not None:
         result += load_bias(w, expert, n, tile.N, True)[None, :]
     return result

@@ -8,7 +8,7 @@ import triton.language as tl
 from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
 
 from .decode import decode
-from .operands import Matrices, by_runs, load_global_scale, load_grid, load_weights
+from .operands import WeightOperand, by_runs, load_global_scale, load_grid, load_weights
 
 
 class Tile(NamedTuple):
@@ -30,9 +30,9 @@ def multiply(
     first_row: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
-    a: Matrices,
+    a: WeightOperand,
     a_tma: tl.tensor_descriptor | None,
-    b: Matrices | None,
+    b: WeightOperand | None,
     b_tma: tl.tensor_descriptor | None,
     expert: tl.tensor,
     n: tl.tensor,
@@ -80,7 +80,7 @@ def multiply(
 
 @triton.jit
 def _load_operand(
-    w: Matrices, w_tma: tl.tensor_descriptor | None, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: Tile
+    w: WeightOperand, w_tma: tl.tensor_descriptor | None, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: Tile
 ) -> tl.tensor:
     if w_tma is None:
         return load_weights(w, expert, n, k, tile.N, tl.arange(0, tile.K // w.PER_ITEM), True)
@@ -93,7 +93,7 @@ def _accumulate(
     total: tl.tensor,
     x_tile: tl.tensor,
     x_scales: tl.tensor,
-    w: Matrices,
+    w: WeightOperand,
     w_tile: tl.tensor,
     expert: tl.tensor,
     n: tl.tensor,
@@ -120,7 +120,7 @@ def _accumulate(
 
 
 @triton.jit
-def _scaled(weights: tl.tensor, scales: tl.tensor, w: Matrices) -> tl.tensor:
+def _scaled(weights: tl.tensor, scales: tl.tensor, w: WeightOperand) -> tl.tensor:
     """Rounded once, to the activations' dtype."""
     if scales.dtype == weights.dtype or w.SCALE == "e4m3" or (w.SCALE == "e8m0" and weights.dtype == tl.bfloat16):
         return weights * by_runs(weights, decode(scales, w.SCALE, weights.dtype))

@@ -17,7 +17,7 @@ class Strided(NamedTuple):
     COLUMN: tl.constexpr
 
 
-class Matrices(NamedTuple):
+class WeightOperand(NamedTuple):
     """One projection of every expert: N outputs by K inputs."""
 
     data: Strided  # as bytes, where Triton or the GPU has no such type; so too the scales
@@ -36,7 +36,7 @@ class Matrices(NamedTuple):
 
 @triton.jit
 def load_weights(
-    w: Matrices,
+    w: WeightOperand,
     expert: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -55,7 +55,7 @@ def load_weights(
 @triton.jit
 def load_grid(
     grid: Strided,
-    w: Matrices,
+    w: WeightOperand,
     expert: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -95,7 +95,7 @@ def by_runs(values: tl.tensor, grid: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_global_scale(w: Matrices, expert: tl.tensor, live: tl.tensor) -> tl.tensor:
+def load_global_scale(w: WeightOperand, expert: tl.tensor, live: tl.tensor) -> tl.tensor:
     if w.global_scales is None:
         return 1.0
     else:
@@ -103,7 +103,7 @@ def load_global_scale(w: Matrices, expert: tl.tensor, live: tl.tensor) -> tl.ten
 
 
 @triton.jit
-def load_bias(w: Matrices, expert: tl.tensor, n: tl.tensor, BLOCK_N: tl.constexpr, live: tl.tensor) -> tl.tensor:
+def load_bias(w: WeightOperand, expert: tl.tensor, n: tl.tensor, BLOCK_N: tl.constexpr, live: tl.tensor) -> tl.tensor:
     assert w.bias is not None
     pointers = w.bias.start + _wide(expert) * w.bias.EXPERT + (n + tl.arange(0, BLOCK_N)) * w.bias.ROW
     return tl.load(pointers, mask=within(n, BLOCK_N, w.N) & live, other=0.0).to(tl.float32)

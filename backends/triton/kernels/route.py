@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from moe_dispatch.ops.kernels.activation import soft_cap
-from moe_dispatch.ops.kernels.ordering import follow_previous_kernel
+from moe_dispatch.ops.kernels.pdl import pdl_wait
 
 INFINITY = tl.constexpr(float("inf"))
 SMALLEST_SUM = tl.constexpr(2.0**-126)
@@ -34,9 +34,9 @@ def route(
     ids: tl.tensor,
     scaling_factor: float,
     rule: Rule,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, rule.GROUPS_PADDED)[:, None], tl.arange(0, rule.GROUP_SIZE_PADDED)[None, :]
     expert = group * rule.GROUP_SIZE + member

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .ordering import follow_previous_kernel
+from .pdl import pdl_wait
 from .rows import within
 from .slots import Slots, expert_of, output_weight
 
@@ -18,10 +18,10 @@ def combine(
     H: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_SLOTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Each row of `out` is the sum of `terms` consecutive weighted slots, in fp32 and a fixed order."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     out_row, h = tl.program_id(0) // tl.cdiv(H, BLOCK_H), tl.program_id(0) % tl.cdiv(H, BLOCK_H) * BLOCK_H
     columns, inside = h + tl.arange(0, BLOCK_H), within(h, BLOCK_H, H)
     total = tl.zeros([BLOCK_H], tl.float32)

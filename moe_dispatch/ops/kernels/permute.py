@@ -3,27 +3,27 @@
 import triton
 import triton.language as tl
 
-from .ordering import follow_previous_kernel
+from .pdl import pdl_wait
 from .rows import within
 from .slots import Slots, input_weight
-from .sort import Sorted
+from .sort import SortedRouting
 
 
 @triton.jit
 def permute_rows(
     source: tl.tensor,
     out: tl.tensor,
-    order: Sorted,
+    routing: SortedRouting,
     slots_per_source: int,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Copies to each sorted row the source row of its slot. Rows past the last expert's are not written."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     row = tl.program_id(0)
-    if row < tl.load(order.bounds + order.EXPERTS):
-        source += (tl.load(order.slot_of_row + row) // slots_per_source).to(tl.int64) * WIDTH
+    if row < tl.load(routing.expert_offsets + routing.EXPERTS):
+        source += (tl.load(routing.slot_of_row + row) // slots_per_source).to(tl.int64) * WIDTH
         out += row.to(tl.int64) * WIDTH
         for start in range(0, WIDTH, BLOCK):
             columns, inside = start + tl.arange(0, BLOCK), within(start, BLOCK, WIDTH)
@@ -34,29 +34,29 @@ def permute_rows(
 def transpose_scales(
     scales: tl.tensor,
     out: tl.tensor,
-    order: Sorted,
+    routing: SortedRouting,
     slots: Slots,
     OF_TOKENS: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Each expert's [rows, GROUPS] scales become [GROUPS, rows], in the same stretch of memory.
 
     With OF_TOKENS the scales are the tokens', and a routing weight on the input joins them. Else `slots` is None.
     """
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    live = rows < tl.load(order.bounds + order.EXPERTS)
+    live = rows < tl.load(routing.expert_offsets + routing.EXPERTS)
     sources, factors = rows, tl.full([BLOCK_ROWS], 1.0, tl.float32)
     if OF_TOKENS:
-        slot = tl.load(order.slot_of_row + rows, mask=live, other=0)
+        slot = tl.load(routing.slot_of_row + rows, mask=live, other=0)
         sources = slot // slots.per_token
         if slots.WEIGHT_ON_INPUT:
             factors = input_weight(slots, slot, live)
 
-    start, end = _bounds_around(order, rows)
+    start, end = _bounds_around(routing, rows)
     for first in range(0, GROUPS, BLOCK_GROUPS):
         groups = (first + tl.arange(0, BLOCK_GROUPS))[None, :]
         mask = live[:, None] & (groups < GROUPS)
@@ -65,12 +65,12 @@ def transpose_scales(
 
 
 @triton.jit
-def _bounds_around(order: Sorted, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _bounds_around(routing: SortedRouting, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where the expert of each row starts and ends."""
-    AT_ONCE: tl.constexpr = min(order.EXPERTS_PADDED, 512)
+    AT_ONCE: tl.constexpr = min(routing.EXPERTS_PADDED, 512)
     start, end = tl.zeros_like(rows), tl.full(rows.shape, 2**31 - 1, tl.int32)
-    for first in range(0, order.EXPERTS, AT_ONCE):
-        ends = tl.load(order.bounds + tl.minimum(first + 1 + tl.arange(0, AT_ONCE), order.EXPERTS))[None, :]
+    for first in range(0, routing.EXPERTS, AT_ONCE):
+        ends = tl.load(routing.expert_offsets + tl.minimum(first + 1 + tl.arange(0, AT_ONCE), routing.EXPERTS))[None, :]
         start = tl.maximum(start, tl.max(tl.where(ends <= rows[:, None], ends, 0), axis=1))
         end = tl.minimum(end, tl.min(tl.where(ends > rows[:, None], ends, 2**31 - 1), axis=1))
     return start, end

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .activation import Activation, activate_gated
-from .ordering import follow_previous_kernel
+from .pdl import pdl_wait
 from .rows import GROUP, Rows, within
 
 E4M3_MAX, INT8_MAX = tl.constexpr(448.0), tl.constexpr(127.0)
@@ -95,10 +95,10 @@ def _quantize_row(source: tl.tensor, target: Rows, row: tl.tensor, scaling: Scal
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_rows(
-    source: tl.tensor, target: Rows, rows: int, live_rows: tl.tensor | None, scaling: Scaling, OVERLAP: tl.constexpr
+    source: tl.tensor, target: Rows, rows: int, live_rows: tl.tensor | None, scaling: Scaling, USE_PDL: tl.constexpr
 ) -> None:
     """Stops at `live_rows`, where the device knows that fewer than `rows` are in use."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     if live_rows is not None:
         rows = tl.load(live_rows)
     quantize_part(source, target, rows, tl.program_id(0), scaling)
@@ -106,10 +106,10 @@ def quantize_rows(
 
 @triton.jit
 def quantize_activated(
-    gate_up: tl.tensor, target: Rows, live_rows: tl.tensor, form: Activation, scaling: Scaling, OVERLAP: tl.constexpr
+    gate_up: tl.tensor, target: Rows, live_rows: tl.tensor, form: Activation, scaling: Scaling, USE_PDL: tl.constexpr
 ) -> None:
     """Activates fp32 [rows, 2 * WIDTH], and quantizes it in groups."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     rows = tl.load(live_rows)
     group, row, column, mask = _groups_of(tl.program_id(0), rows, scaling)
     gates = gate_up + row * (2 * scaling.WIDTH) + column

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .ordering import follow_previous_kernel
+from .pdl import pdl_wait
 from .quantize import Scaling, quantize_part
 from .rows import Rows
 from .slots import Slots, expert_of
@@ -13,11 +13,11 @@ from .slots import Slots, expert_of
 COUNTERS = tl.constexpr(2)
 
 
-class Sorted(NamedTuple):
+class SortedRouting(NamedTuple):
     """Expert e has rows bounds[e] to bounds[e + 1]. Skipped slots have no row, and nothing is padded."""
 
     slot_of_row: tl.tensor
-    bounds: tl.tensor
+    expert_offsets: tl.tensor
     row_of_slot: tl.tensor | None  # -1 for a skipped slot
     counters: tl.tensor | None  # zeroed here, which saves the kernels that count with them a launch
     EXPERTS: tl.constexpr
@@ -27,65 +27,67 @@ class Sorted(NamedTuple):
 @triton.jit(do_not_specialize=["tokens"])
 def sort_and_quantize(
     slots: Slots,
-    order: Sorted,
+    routing: SortedRouting,
     hidden: tl.tensor,
     quantized: Rows,
     tokens: int,
     scaling: Scaling,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """One program per expert sorts, and any others quantize `hidden`: sharing a launch hides the sort's latency."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     program = tl.program_id(0)
-    if program < order.EXPERTS:
-        _collect(slots, order, program, tokens * slots.per_token, BLOCK)
+    if program < routing.EXPERTS:
+        _collect(slots, routing, program, tokens * slots.per_token, BLOCK)
     elif quantized.scales is not None:
-        quantize_part(hidden, quantized, tokens, program - order.EXPERTS, scaling)
+        quantize_part(hidden, quantized, tokens, program - routing.EXPERTS, scaling)
 
 
 @triton.jit
-def _collect(slots: Slots, order: Sorted, expert: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _collect(slots: Slots, routing: SortedRouting, expert: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Reading every id twice is cheap, and needs no atomics and no zeroed memory."""
     earlier = tl.zeros([BLOCK], tl.int32)
     for start in range(0, count, BLOCK):
         slot = start + tl.arange(0, BLOCK)
         other = expert_of(slots, slot, slot < count)
         earlier += ((other >= 0) & (other < expert)).to(tl.int32)
-        if order.row_of_slot is not None:
+        if routing.row_of_slot is not None:
             if expert == 0:
-                tl.store(order.row_of_slot + slot, -1, mask=(slot < count) & (other < 0))
+                tl.store(routing.row_of_slot + slot, -1, mask=(slot < count) & (other < 0))
     row = tl.sum(earlier)
-    tl.store(order.bounds + expert, row)
+    tl.store(routing.expert_offsets + expert, row)
 
     for start in range(0, count, BLOCK):
         slot = start + tl.arange(0, BLOCK)
         mine = (expert_of(slots, slot, slot < count) == expert).to(tl.int32)
         rows = row + tl.cumsum(mine) - 1
-        tl.store(order.slot_of_row + rows, slot, mask=mine == 1)
-        if order.row_of_slot is not None:
-            tl.store(order.row_of_slot + slot, rows, mask=mine == 1)
+        tl.store(routing.slot_of_row + rows, slot, mask=mine == 1)
+        if routing.row_of_slot is not None:
+            tl.store(routing.row_of_slot + slot, rows, mask=mine == 1)
         row += tl.sum(mine)
-    tl.store(order.bounds + order.EXPERTS, row, mask=expert == order.EXPERTS - 1)
-    if order.counters is not None:
-        tl.store(order.counters + tl.arange(0, COUNTERS), 0, mask=expert == 0)
+    tl.store(routing.expert_offsets + routing.EXPERTS, row, mask=expert == routing.EXPERTS - 1)
+    if routing.counters is not None:
+        tl.store(routing.counters + tl.arange(0, COUNTERS), 0, mask=expert == 0)
 
 
 @triton.jit
 def problem_sizes(
-    order: Sorted,
+    routing: SortedRouting,
     out: tl.tensor,
     outputs: int,
     inputs: int,
     SWAP: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Each expert's (M, N, K)."""
-    follow_previous_kernel(OVERLAP)
+    pdl_wait(USE_PDL)
     experts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    exists = experts < order.EXPERTS
-    rows = tl.load(order.bounds + experts + 1, mask=exists) - tl.load(order.bounds + experts, mask=exists)
+    exists = experts < routing.EXPERTS
+    rows = tl.load(routing.expert_offsets + experts + 1, mask=exists) - tl.load(
+        routing.expert_offsets + experts, mask=exists
+    )
     tl.store(out + 3 * experts + (1 if SWAP else 0), rows, mask=exists)
     tl.store(out + 3 * experts + (0 if SWAP else 1), outputs, mask=exists)
     tl.store(out + 3 * experts + 2, inputs, mask=exists)

@@ -147,7 +147,7 @@ def batch_sizes_around_thresholds(case, most=1100):
 
     def choice(tokens):
         problem = moe_dispatch.explain(case.weights, tokens=tokens, k=2, quant=case.quant, device="sm90").problem
-        tiling = plan.tiling(problem)
+        tiling = plan.gemm_plan(problem)
         return plan.is_tiny(problem) or (tiling.up, tiling.down, sizes.sort_block(2 * tokens))
 
     choices = {tokens: choice(tokens) for tokens in range(1, most)}

@@ -6,10 +6,10 @@ from triton.language.extra import cuda
 
 
 @triton.jit
-def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Every kernel calls this before it touches memory.
 
     No kernel signals the next one early: on an H100 that makes a one-token call up to 40% slower.
     """
-    if OVERLAP:
+    if USE_PDL:
         cuda.gdc_wait()

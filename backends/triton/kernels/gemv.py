@@ -1,0 +1,130 @@
+"""Tiny batches: no sort and no tensor cores. Every slot streams its expert's weights past one vector, in fp32."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from moe_dispatch.ops.kernels.activation import Activation, activate, activate_gated
+from moe_dispatch.ops.kernels.pdl import pdl_wait
+from moe_dispatch.ops.kernels.rows import within
+from moe_dispatch.ops.kernels.slots import Slots, expert_of, input_weight, output_weight
+
+from .decode import decode
+from .operands import WeightOperand, by_runs, load_bias, load_global_scale, load_grid, load_weights
+
+
+class GemvTile(NamedTuple):
+    """A program reads N rows of weights, K columns at a step."""
+
+    N: tl.constexpr
+    K: tl.constexpr
+    RUN: tl.constexpr  # neighbouring columns that one thread loads, and so can sum without talking to another
+    STAGES: tl.constexpr
+
+
+@triton.jit
+def gemv_gate_up(
+    hidden: tl.tensor,
+    up: WeightOperand,
+    gate: WeightOperand | None,
+    out: tl.tensor,
+    slots: Slots,
+    form: Activation,
+    tile: GemvTile,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Writes each slot's activated row to `out` [slots, I]."""
+    pdl_wait(USE_PDL)
+    n, slot = tl.program_id(0) * tile.N, tl.program_id(1)
+    expert = expert_of(slots, slot, slot >= 0)
+    if expert < 0:
+        return
+    token = hidden + slot // slots.per_token * up.K
+    ups = tl.zeros([tile.N, tile.K // tile.RUN], tl.float32)
+    gates = ups
+    for k in tl.range(0, up.K, tile.K, num_stages=tile.STAGES):
+        x = _load_vector(token, k, up.K, tile, True)
+        ups += _products(x, up, expert, n, k, tile, True)
+        if form.GATED:
+            gates += _products(x, gate, expert, n, k, tile, True)
+
+    if not form.GATED:
+        result = activate(_finish(ups, up, expert, n, slots, slot, tile), form)
+    else:
+        gates = _finish(gates, gate, expert, n, slots, slot, tile)
+        result = activate_gated(gates, _finish(ups, up, expert, n, slots, slot, tile), form)
+    tl.store(out + slot * up.N + n + tl.arange(0, tile.N), result, mask=within(n, tile.N, up.N))
+
+
+@triton.jit
+def gemv_down(
+    activated: tl.tensor,
+    down: WeightOperand,
+    out: tl.tensor,
+    slots: Slots,
+    terms: int,
+    tile: GemvTile,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Each row of `out` is the weighted sum of the projections of `terms` consecutive slots."""
+    pdl_wait(USE_PDL)
+    n, out_row = tl.program_id(0) * tile.N, tl.program_id(1)
+    STEPS: tl.constexpr = (down.K + tile.K - 1) // tile.K
+    sums = tl.zeros([tile.N, tile.K // tile.RUN], tl.float32)
+    # One loop over slots and columns, so that the pipeline does not drain between experts.
+    for step in tl.range(0, terms * STEPS, num_stages=tile.STAGES):
+        slot, k = out_row * terms + step // STEPS, step % STEPS * tile.K
+        expert, weight = _expert_and_weight(slots, slot)
+        x = _load_vector(activated + slot * down.K, k, down.K, tile, expert >= 0)
+        sums += _products(x, down, expert, n, k, tile, expert >= 0) * weight
+
+    total = tl.sum(sums, axis=1)
+    if down.bias is not None:
+        for term in range(terms):
+            expert, weight = _expert_and_weight(slots, out_row * terms + term)
+            total += load_bias(down, expert, n, tile.N, expert >= 0) * weight
+    tl.store(out + out_row * down.N + n + tl.arange(0, tile.N), total, mask=within(n, tile.N, down.N))
+
+
+@triton.jit
+def _expert_and_weight(slots: Slots, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    expert = expert_of(slots, slot, slot >= 0)
+    return expert, tl.where(expert >= 0, output_weight(slots, slot, slot >= 0), 0.0)
+
+
+@triton.jit
+def _load_vector(start: tl.tensor, k: tl.tensor, SIZE: tl.constexpr, tile: GemvTile, live: tl.tensor) -> tl.tensor:
+    columns = k + tl.arange(0, tile.K)[None, :]
+    return tl.load(start + columns, mask=within(k, tile.K, SIZE)[None, :] & live, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _products(
+    x: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: GemvTile, live: tl.tensor
+) -> tl.tensor:
+    """Partial sums of [N, K / RUN]."""
+    # One-byte weights could come 16 to a thread; in runs as long as x's, the two need no exchange between threads.
+    RUNS: tl.constexpr = tile.K // tile.RUN
+    columns = tl.max_contiguous(tl.arange(0, tile.K // w.PER_ITEM), max(1, tile.RUN // w.PER_ITEM))
+    weights = decode(load_weights(w, expert, n, k, tile.N, columns, live), w.ELEMENT, tl.float32)
+    if w.zero_points is not None:
+        zero_points = load_grid(w.zero_points, w, expert, n, k, tile.N, RUNS, tile.RUN, live)
+        weights -= by_runs(weights, zero_points.to(tl.float32))
+    sums = tl.sum((weights * x).reshape(tile.N, RUNS, tile.RUN), axis=2)
+    if w.scales is not None:
+        scales = decode(load_grid(w.scales, w, expert, n, k, tile.N, RUNS, tile.RUN, live), w.SCALE, tl.float32)
+        sums *= scales * load_global_scale(w, expert, live)
+    return sums
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.tensor, slots: Slots, slot: tl.tensor, tile: GemvTile
+) -> tl.tensor:
+    total = tl.sum(sums, axis=1)
+    if slots.WEIGHT_ON_INPUT:
+        total *= input_weight(slots, slot, slot >= 0)
+    if w.bias is not None:
+        total += load_bias(w, expert, n, tile.N, True)
+    return total
