@@ -1,6 +1,5 @@
-"""What selection needs to know about a device, whether it is here or only described."""
+"""Describes a device for selection, whether or not the device is here."""
 
-import difflib
 import functools
 import re
 from dataclasses import dataclass
@@ -9,42 +8,37 @@ import torch
 
 from .errors import InvalidInputError, summary
 
-# Names as the driver reports them, which is how tile tables are filed. A short name means its first match.
+# These are the driver's names, by which tile tables are filed. A short name means its first match.
 CARDS = {
-    "NVIDIA A100-SXM4-80GB": "sm80",
-    "NVIDIA A10": "sm86",
-    "NVIDIA GeForce RTX 3090": "sm86",
-    "NVIDIA L4": "sm89",
-    "NVIDIA L40S": "sm89",
-    "NVIDIA GeForce RTX 4090": "sm89",
-    "NVIDIA H100 80GB HBM3": "sm90",
-    "NVIDIA H100 NVL": "sm90",
-    "NVIDIA H100 PCIe": "sm90",
-    "NVIDIA H200": "sm90",
-    "NVIDIA H20": "sm90",
-    "NVIDIA H800": "sm90",
-    "NVIDIA B200": "sm100",
-    "NVIDIA GB200": "sm100",
-    "NVIDIA B300": "sm103",
-    "NVIDIA GeForce RTX 5090": "sm120",
-    "NVIDIA GB10": "sm121",
-}
+    "sm70": ("Tesla V100-SXM2-32GB",),
+    "sm75": ("Tesla T4", "NVIDIA GeForce RTX 2080 Ti"),
+    "sm80": ("NVIDIA A100-SXM4-80GB", "NVIDIA A100-SXM4-40GB", "NVIDIA A800-SXM4-80GB", "NVIDIA A30"),
+    "sm86": ("NVIDIA A10", "NVIDIA A10G", "NVIDIA A40", "NVIDIA RTX A6000", "NVIDIA GeForce RTX 3090"),
+    "sm89": ("NVIDIA L4", "NVIDIA L40", "NVIDIA L40S", "NVIDIA RTX 6000 Ada Generation", "NVIDIA GeForce RTX 4090"),
+    "sm90": ("NVIDIA H100 80GB HBM3", "NVIDIA H100 NVL", "NVIDIA H100 PCIe", "NVIDIA H200", "NVIDIA H20", "NVIDIA H800",
+             "NVIDIA GH200 480GB"),
+    "sm100": ("NVIDIA B200", "NVIDIA GB200"),
+    "sm103": ("NVIDIA B300", "NVIDIA GB300"),
+    "sm120": ("NVIDIA GeForce RTX 5090", "NVIDIA GeForce RTX 5080", "NVIDIA RTX PRO 6000 Blackwell Server Edition"),
+    "sm121": ("NVIDIA GB10",),
+    "rocm": ("AMD Instinct MI250X", "AMD Instinct MI300X", "AMD Instinct MI325X", "AMD Instinct MI355X"),
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """The device that a problem is to run on."""
+    """Describes the device that a problem is to run on."""
 
     architecture: str  # "sm90" for an NVIDIA GPU, "rocm" for an AMD one, else torch's device type
     card: str | None = None
-    described: bool = False  # it need not be here
+    described: bool = False  # It need not be here.
 
     def __str__(self) -> str:
         return f"{self.card} ({self.architecture})" if self.card else self.architecture
 
     @property
     def capability(self) -> int | None:
-        """90 for sm90; None unless it is an NVIDIA GPU."""
+        """Returns 90 for sm90, or None unless it is an NVIDIA GPU."""
         return int(self.architecture[2:]) if self.architecture.startswith("sm") else None
 
 
@@ -57,19 +51,27 @@ def target_of(device: torch.device) -> Target:
 
 
 def find_target(device: torch.device | str | int) -> Target:
-    """Takes a torch device, an architecture such as "sm90", or a card's name."""
+    """Returns the target that a torch device, an architecture such as "sm90", or a card's name stands for."""
     if isinstance(device, str):
-        if match := re.fullmatch(r"sm_?([1-9]\d{1,2})[af]?", device.lower()):
-            return Target(architecture=f"sm{match[1]}", described=True)
-        for card, architecture in CARDS.items():
-            if names_card(device, card):
+        if match := re.fullmatch(r"sm_?([1-9]\d{1,2})[af]?|rocm|gfx[0-9a-f]{3,4}", device.lower()):
+            return Target(architecture=f"sm{match[1]}" if match[1] else "rocm", described=True)
+        name = "GB10" if " spark " in _words(device) else device  # The DGX Spark is known by its box's name.
+        for architecture, cards in CARDS.items():
+            if card := next((card for card in cards if names_card(name, card)), None):
                 return Target(architecture=architecture, card=card, described=True)
-    otherwise = f'describe an architecture such as "sm90", or one of {", ".join(CARDS)}{_guess_card(device)}'
-    return target_of(find_device(device, otherwise))
+        try:
+            torch.device(device)
+        except RuntimeError:
+            known = ", ".join(card.removeprefix("NVIDIA ") for cards in CARDS.values() for card in cards)
+            raise InvalidInputError(
+                f'unknown device {device!r}; give "cpu", "cuda:N", an architecture such as "sm90" or "rocm", '
+                f"or one of these cards: {known}"
+            ) from None
+    return target_of(find_device(device, 'describe an architecture such as "sm90", or a card such as "H100"'))
 
 
 def find_device(device: torch.device | str | int, otherwise: str) -> torch.device:
-    """A device that is here. `otherwise` tells the caller what else would work."""
+    """Returns the torch device, which must be here. `otherwise` tells the caller what else would work."""
     try:
         device = torch.device(device)
     except (RuntimeError, TypeError):
@@ -86,24 +88,15 @@ def default_device() -> torch.device:
 def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
-    if device.index == torch.cuda.current_device():  # changing devices takes microseconds
+    if device.index == torch.cuda.current_device():  # Changing devices takes microseconds.
         return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
 
 def names_card(name: str, card: str) -> bool:
-    """Whether it is the card's name, or a part of it with a number, such as "h100"."""
+    """Returns whether `name` is the card's name, or a part of it with a number, such as "h100"."""
     return _words(name) == _words(card) or (_words(name) in _words(card) and bool(re.search(r"\d", name)))
-
-
-def _guess_card(name: object) -> str:
-    """The end of a message about a misspelt card."""
-    if not isinstance(name, str):
-        return ""
-    models = {word for card in CARDS for word in _words(card).split() if re.fullmatch(r"[a-z]*\d+s?", word)}
-    close = difflib.get_close_matches(name.lower(), sorted(models), n=1)
-    return f"; did you mean {close[0].upper()}?" if close else ""
 
 
 def _words(name: str) -> str:

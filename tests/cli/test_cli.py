@@ -124,6 +124,15 @@ def test_explain_answers_for_a_card_that_is_not_here(command):
     assert code == 0 and "T=512 K=2" in out and "backend: triton" in out and "activations: unquantized" in out
 
 
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [("T4", "sm75"), ("a10", "sm86"), ("L40", "sm89"), ("MI300X", "rocm"), ("gfx942", "rocm"), ("DGX Spark", "sm121")],
+)
+def test_common_cards_are_known(as_json, name, architecture):
+    code, report = as_json("explain", "--device", name)
+    assert (code, report["device"]["architecture"], report["device"]["described"]) == (0, architecture, True)
+
+
 def test_explain_fails_when_nothing_can_run(command):
     code, out, _ = command("explain", "--device", "cpu", "--backend", "triton")
     assert code == 1 and "backend: none" in out and "not on cpu" in out
@@ -140,7 +149,7 @@ def test_a_mistake_gets_one_line(command, mistake):
     [
         ("explain deepsek-v3", "did you mean deepseek-v3"),
         ("explain mixtral", "did you mean mixtral-8x7b or mixtral-8x22b?"),
-        ("explain --device H1000", "did you mean H100?"),
+        ("explain --device H1000", "error: unknown device 'H1000'"),
         ("explain --quant nvfp", "did you mean nvfp4?"),
         ("explain ./model", "give its folder and --layer"),
         ("explain no/such --layer 0", "there is no folder no/such"),
