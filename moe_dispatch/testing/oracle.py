@@ -1,16 +1,15 @@
 """Compares a backend with the reference, row by row, within what its number formats allow."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_dispatch.ops.reference import Rounding, run_layer
-
 from ..api.weights import ExpertWeights
 from ..backend.problem import Call
 from ..base.errors import InvalidInputError, summary
+from ..ops.reference import Rounding, run_layer
 from ..quant.elements import ELEMENTS
 from ..quant.formats import SMALLEST_SCALE, Format
 from ..quant.tensor import Matrices
@@ -20,25 +19,32 @@ from ..runtime.selection import Decision, Preference
 from .cases import Case
 
 FP32_ROUNDOFF = 2.0**-24
-FP8_SUM_ROUNDOFF = 2.0**-10  # Hopper keeps 13 fraction bits while it sums fp8 products; a row passes three such sums
+FP8_SUM_ROUNDOFF = 2.0**-10  # Hopper truncates to 13 fraction bits while it sums fp8 products.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """`error` and `tolerance` are those of the row that uses most of its tolerance, as shares of that row's norm."""
+    """Reports a comparison. `error` and `tolerance` are the worst row's distance or bias, as shares of its norm."""
 
     backend: str
     error: float
     tolerance: float
     rows: int
-    wrong_rows: int  # a NaN on either side makes a row wrong
+    wrong_rows: int  # A NaN on either side makes a row wrong.
 
     @property
     def matches(self) -> bool:
         return not self.wrong_rows
 
 
-@torch.no_grad()
+class Expected(NamedTuple):
+    """Holds the reference's fp32 result, and two bounds on the error of each of its rows."""
+
+    result: Tensor
+    max_distance: Tensor  # It bounds the error's norm.
+    max_bias: Tensor  # It bounds the error's projection on the row, where rounding noise averages out.
+
+
 def compare(
     hidden: Tensor,
     weights: ExpertWeights | tuple[Matrices, Matrices],
@@ -57,29 +63,47 @@ def compare(
     if not hidden.numel():
         raise InvalidInputError(f"hidden must hold at least one token to compare, got {summary(hidden)}")
     hidden, scores, ids = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (hidden, scores, ids))
-    case = Case(hidden, weights, scores, ids, quant, options)
-    decision = case.explain(backend)
-    shape = output_shape(hidden, ids, weights.shared, options.get("combine", True))
-    # Fresh memory may still hold the right answer, from the backend that was compared before.
-    out = hidden.new_full(shape, torch.nan)
-    got = case.but(hidden=hidden.clone()).run(decision.backend or backend, out=out)
-    wanted, allowed = expected(case, decision, hidden.device)
+    return compare_case(Case(hidden, weights, scores, ids, quant, options), backend, weights)
 
-    distance, allowed, size = (got - wanted).norm(dim=-1).flatten(), allowed.flatten(), wanted.norm(dim=-1).flatten()
-    worst = (distance / allowed).where(distance != 0, 0).argmax()  # a NaN is the largest
-    unit = float(size[worst]) or 1.0
+
+@torch.no_grad()
+def compare_case(case: Case, backend: Preference, prepared: ExpertWeights) -> Comparison:
+    """Runs the backend on `prepared`, and the reference on the case's own weights."""
+    decision = case.explain(backend)
+    shape = output_shape(case.hidden, case.ids, prepared.shared, case.options.get("combine", True))
+    # Fresh memory may still hold the right answer, from the backend that was compared before.
+    out = case.hidden.new_full(shape, torch.nan)
+    got = case.but(hidden=case.hidden.clone(), weights=prepared).run(decision.backend or backend, out=out)
+    wanted = expected(case, decision, case.hidden.device)
+
+    error, tolerance = (part.flatten() for part in row_errors(got, *wanted))
+    worst = (error / tolerance).where(error != 0, 0).argmax()  # A NaN is the largest.
+    unit = float(wanted.result.flatten(0, -2)[worst].norm()) or 1.0
     return Comparison(
         backend=str(decision.backend),
-        error=float(distance[worst]) / unit,
-        tolerance=float(allowed[worst]) / unit,
-        rows=len(distance),
-        wrong_rows=int((~(distance <= allowed)).sum()),
+        error=float(error[worst]) / unit,
+        tolerance=float(tolerance[worst]) / unit,
+        rows=len(error),
+        wrong_rows=int((~(error <= tolerance)).sum()),
     )
+
+
+def row_errors(got: Tensor, result: Tensor, max_distance: Tensor, max_bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's error and tolerance: its distance or its bias, whichever uses more of its bound."""
+    error = got.float() - result
+    distance, bias = error.norm(dim=-1), (error * _direction(result)).sum(-1).abs()
+    is_bias = bias / max_bias > distance / max_distance
+    return bias.where(is_bias, distance), max_bias.where(is_bias, max_distance)
+
+
+def _direction(rows: Tensor) -> Tensor:
+    """Returns unit rows, or zeros where the norm is zero, underflows or overflows."""
+    return (rows / rows.norm(dim=-1, keepdim=True)).nan_to_num(0, 0, 0)
 
 
 @dataclass(frozen=True)
 class Nudged(Rounding):
-    """Rounds the intermediate as if a backend's sums had all erred to one side."""
+    """Rounds the intermediate as if a backend's sums had all erred away from zero (side 1) or towards it (-1)."""
 
     format: Format
     side: int
@@ -89,11 +113,11 @@ class Nudged(Rounding):
         steps = scales.float().repeat_interleave(self.format.block_of(*rows.shape)[1], 1)[:, : rows.shape[1]]
         steps = (steps * static if self.format.scale == "e4m3" and static is not None else steps).clamp(SMALLEST_SCALE)
         error = FP8_SUM_ROUNDOFF * (rows.abs() + rows.square().mean(1, keepdim=True).sqrt())
-        return element.decode(element.encode((rows + self.side * error) / steps)) * steps
+        return element.decode(element.encode((rows + self.side * rows.sign() * error) / steps)) * steps
 
 
-def expected(case: Case, decision: Decision, computed_on: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
-    """The fp32 result for a backend that made this decision, and how far each row may be from it.
+def expected(case: Case, decision: Decision, computed_on: torch.device | str = "cpu") -> Expected:
+    """Returns the fp32 result for a backend that made this decision, and the bounds on each row's error.
 
     The CPU shares no library with a GPU backend, and is quick under compute-sanitizer.
     """
@@ -107,14 +131,25 @@ def expected(case: Case, decision: Decision, computed_on: torch.device | str = "
     call = Call(problem=problem, hidden=case.hidden, topk_weights=case.scores, topk_ids=case.ids, out=unused, **options)
 
     rows = run_layer(weights, replace(call, combine=False), Rounding(format))
-    result, size = (rows.sum(1), rows.norm(dim=-1).sum(1)) if call.combine else (rows, rows.norm(dim=-1))
+    slots = rows if call.combine else rows.unsqueeze(-2)
+    result, norms = slots.sum(-2), slots.norm(dim=-1)
+    direction, size = _direction(result), norms.sum(-1)
     # Three roundings to hidden's dtype: the intermediate, the slot's row and the result. fp32 sums add a random walk.
     info = torch.finfo(problem.dtype)
     relative = 3 * info.eps / 2 + 4 * (problem.hidden**0.5 + problem.intermediate**0.5) * FP32_ROUNDOFF
     underflow = info.tiny * info.eps * problem.hidden**0.5 * problem.slots_per_token * (size > 0)
-    allowed = relative * size + underflow
+    # An intermediate value at the border between two fp8 numbers may go to either, and moves the row by a step.
+    truncation, flips = 0.0, torch.zeros_like(result)
     if format:
-        # An intermediate value at the border between two fp8 numbers may go to either, and moves the row by a step.
         high, low = (run_layer(weights, call, Nudged(format, side)) for side in (1, -1))
-        allowed += FP8_SUM_ROUNDOFF * size + 1.5 * (high - low).norm(dim=-1)
-    return result.to(device), allowed.to(device)
+        truncation, flips = FP8_SUM_ROUNDOFF, high - low
+    max_distance = (relative + truncation) * size + 1.5 * flips.norm(dim=-1) + underflow
+
+    # One-sided errors only scale each slot, and so act by its projection on the result. Those projections add up to
+    # the result's norm unless slots cancel. Of the three truncated sums, the gate's may count twice.
+    along = (slots * direction.unsqueeze(-2)).sum(-1).abs().sum(-1)
+    one_sided = (relative + 4 * truncation) * along + 1.5 * (flips * direction).sum(-1).abs()
+    # The rest is noise, which reaches the projection by chance: the less, the more values share the row's norm.
+    chance = direction.square().norm(dim=-1).clamp(min=problem.intermediate**-0.5)
+    noise = chance * (2 * (relative + truncation) * norms.norm(dim=-1) + 3 * flips.norm(dim=-1))
+    return Expected(result.to(device), max_distance.to(device), (one_sided + noise + underflow).to(device))

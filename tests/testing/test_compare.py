@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from moe_dispatch import ExpertWeights, InvalidInputError, UnsupportedError
+from moe_dispatch.ops import reference
+from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.testing import compare, make_case
+from moe_dispatch.testing.oracle import FP8_SUM_ROUNDOFF, expected
 from moe_dispatch_backends.reference import TorchBackend
 
 
@@ -36,6 +39,37 @@ def test_a_right_backend_matches(quant, combine):
     found = compared(shaped, "torch")
     assert found.matches and (found.backend, found.rows) == ("torch", 6 if combine else 18)
     assert 0 < found.error <= 2.0**-8 < found.tolerance < 0.06  # it rounds once to bf16
+
+
+@pytest.mark.parametrize("factor", [0.97, 1.03])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("quant", [None, *SCHEMES])
+def test_a_bias_of_three_percent_is_a_mismatch(install, quant, dtype, factor):
+    install(Spoilt(lambda out: out.mul_(factor)))
+    found = compared(make_case(16, experts=8, k=8, dtype=dtype, quant=quant), "spoilt")
+    assert not found.matches and found.error > found.tolerance
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+@pytest.mark.parametrize("size", [32, 256])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_hoppers_truncation_is_within_the_bound_on_bias(monkeypatch, dtype, size, cancels):
+    case = make_case(200, hidden=size, intermediate=size, experts=2, dtype=dtype, quant="fp8")
+    if cancels:
+        for matrices in (case.weights.w13, case.weights.w2):
+            matrices[1] = matrices[0] * (1 + 0.02 * torch.randn_like(matrices[0]))
+        case.scores[:, 0], case.scores[:, 1] = 1, -1
+    result, _, max_bias = expected(case, case.explain("torch"))
+    exact = reference._project
+    monkeypatch.setattr(reference, "_project", lambda *given: exact(*given) * (1 - FP8_SUM_ROUNDOFF))
+    bias = ((case.run("torch") - result) * torch.nn.functional.normalize(result)).sum(-1).abs()
+    assert 0.05 < (bias / max_bias).max() < 0.75
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float16, 2**-20), (torch.bfloat16, 2**-100), (torch.float32, 0)])
+def test_results_that_underflow_have_no_bias(dtype, scale):
+    case = make_case(16, experts=8, k=8, dtype=dtype, routed_scaling_factor=scale)
+    assert compared(case, "torch").matches
 
 
 def test_the_weights_own_expert_map_counts():

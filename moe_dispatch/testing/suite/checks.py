@@ -1,4 +1,4 @@
-"""What the tests share: their formats, cases that fit a backend, and the assertions."""
+"""Gives the tests their formats, cases that fit a backend, and their assertions."""
 
 import math
 
@@ -10,7 +10,7 @@ from moe_dispatch.base.devices import target_of
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import DEVICE, make_case
-from moe_dispatch.testing.oracle import expected
+from moe_dispatch.testing.oracle import expected, row_errors
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -42,11 +42,11 @@ def quants(*always, others=pytest.mark.spare_format):
 
 every_quant = quants(None, "fp8", others=pytest.mark.in_turn)
 each_quant = quants(None, "fp8", "w4a8")
-tiny_and_sorted = pytest.mark.parametrize("tokens", [1, 4])  # kernels often have a path for each
+tiny_and_sorted = pytest.mark.parametrize("tokens", [1, 4])  # Kernels often have a GEMV and a GEMM path.
 
 
 def must_accept(backend):
-    """Whether it is a fault for this backend to decline a valid case."""
+    """Returns whether it is a fault for this backend to decline a valid case."""
     return backend in ("torch", "triton", "triton-sm80")
 
 
@@ -55,7 +55,7 @@ def declared_by(backend):
 
 
 def _limits(backend, quant):
-    """The declarations that hold for this format on this device."""
+    """Returns the declarations that hold for this format on this device."""
     declared, keys = declared_by(backend), (target_of(DEVICE).architecture, SCHEMES[quant].weights if quant else None)
     return [declared, *(declared.narrower[key] for key in keys if key in declared.narrower)]
 
@@ -65,7 +65,7 @@ def declares(backend, feature, quant=None):
 
 
 def case_for(backend, tokens=4, *, quant=None, hidden=256, intermediate=128, extras=None, **options):
-    """`make_case`, changed in what the test is not about, so that a narrow backend gets to run it.
+    """Calls `make_case`, but changes what the test is not about, so that a narrow backend gets to run it.
 
     Sizes are rounded up, the default dtype and activation are ones that it takes, and it gets the `extras` it declares.
     """
@@ -85,7 +85,7 @@ def case_for(backend, tokens=4, *, quant=None, hidden=256, intermediate=128, ext
 
 
 def accepted(case, backend):
-    """The backend's decision. Skips if it declines a case that it may."""
+    """Returns the backend's decision, or skips if it declines a case that it may."""
     decision = case.explain(backend)
     if decision.backend is None:
         assert not must_accept(backend), decision
@@ -93,18 +93,18 @@ def accepted(case, backend):
     return decision
 
 
-def assert_within(got, wanted, allowed):
+def assert_within(got, wanted, max_distance, max_bias=None):
     assert got.shape == wanted.shape
-    distance = (got.float() - wanted).norm(dim=-1)
-    wrong = ~(distance <= allowed)
+    error, allowed = row_errors(got, wanted, max_distance, max_distance if max_bias is None else max_bias)
+    wrong = ~(error <= allowed)
     assert not wrong.any(), (
-        f"{int(wrong.sum())} of {wrong.numel()} rows are too far from the reference; first at "
-        f"{wrong.nonzero()[0].tolist()}: {distance[wrong][0]:.3g} where {allowed[wrong][0]:.3g} is allowed"
+        f"{int(wrong.sum())} of {wrong.numel()} rows are too far from the reference, in distance or bias; first at "
+        f"{wrong.nonzero()[0].tolist()}: {error[wrong][0]:.3g} where {allowed[wrong][0]:.3g} is allowed"
     )
 
 
 def check_accepted(case, backend):
-    """`check`, for a case that this backend has no excuse to decline."""
+    """Checks a case that this backend has no excuse to decline."""
     assert case.explain(backend).backend == backend, case.explain(backend)
     return check(case, backend)
 
