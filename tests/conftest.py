@@ -5,9 +5,9 @@ import pytest
 import torch
 
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 os.environ.pop("MOE_DISPATCH_SHIPPED_TABLES", None)
-os.environ["MOE_DISPATCH_CONFIG_DIR"] = os.path.join(os.path.dirname(__file__), "support")  # it holds no tables
+os.environ["MOE_DISPATCH_CONFIG_DIR"] = os.path.join(os.path.dirname(__file__), "support")  # It holds no tables.
 
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import registry
@@ -23,9 +23,9 @@ def pytest_addoption(parser):
 
 
 def has_its_turn(item):
-    """Without a GPU, each case runs in only one of the formats that take turns."""
+    """Returns whether to run this case: without a GPU, it runs in only one of the formats that take turns."""
     parameters = dict(item.callspec.params)
-    if parameters.get("backend") == "triton-sm80":  # only fp8 takes another way there
+    if parameters.get("backend") == "triton-sm80":  # Only fp8 takes another way there.
         return False
     if torch.cuda.is_available():
         return True
@@ -33,25 +33,30 @@ def has_its_turn(item):
     return names[zlib.crc32(item.name.replace(quant, "").encode()) % len(names)] == quant
 
 
-def is_foreign_hard_case(item):
-    """One in a format that its backend doesn't declare. It would skip, but only after making its large layer."""
-    if item.path.name != "test_hard_cases.py":
+def is_undeclared(item):
+    """Returns whether a shipped test asks for a route or a format that its backend lacks, and would only skip."""
+    if item.path.parent.name != "suite":
         return False
-    backend, quant = item.callspec.params["backend"], item.callspec.params["quant"]
-    formats = backends.UNDER_TEST[backend].capabilities.formats
-    return formats is not None and (SCHEMES[quant].weights if quant else None) not in formats
+    name, quant = item.callspec.params["backend"], item.callspec.params.get("quant")
+    declared = backends.UNDER_TEST[name].capabilities
+    if item.path.name == "test_route.py":
+        return name != "torch" and (not declared.scorings or name == "triton-sm80")  # sm80 routes as sm90 does.
+    format = SCHEMES[quant].weights if quant else None
+    return item.path.name == "test_hard_cases.py" and declared.formats is not None and format not in declared.formats
 
 
 def is_wanted(item, every_format):
-    if is_foreign_hard_case(item):
+    if is_undeclared(item):
         return False
-    if item.get_closest_marker("spare_format"):  # each built-in backend takes one of the test's other formats
-        return every_format and item.function.__module__.startswith("moe_dispatch.")
+    if item.get_closest_marker("spare_format"):  # Each built-in backend takes one of the test's other formats.
+        return every_format and item.path.parent.name == "suite"
     return every_format or not item.get_closest_marker("in_turn") or has_its_turn(item)
 
 
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if is_wanted(item, config.getoption("--every-format"))]
+    wanted = {item: is_wanted(item, config.getoption("--every-format")) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = filter(wanted.get, items)
     for item in items:
         if item.get_closest_marker("granite") and not config.getoption("--granite"):
             item.add_marker(pytest.mark.skip(reason="downloads 2.7 GB; pass --granite"))
@@ -76,5 +81,5 @@ def all_backends(install):
 
 @pytest.fixture(params=backends.UNDER_TEST)
 def backend(request, all_backends):
-    """The name of each backend in turn."""
+    """Gives the name of each backend in turn."""
     return request.param

@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
-FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]  # by the name that each is installed as
+FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]  # The keys are the installed names.
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", "--no-cache-dir")
 
 
@@ -28,7 +28,7 @@ def call(*command: str | Path, cwd: Path) -> str:
 
 
 def snapshot(scratch: Path) -> tuple[Path, set[str]]:
-    """A repository of the tree as it is now, less what git ignores, and the files that an install must have."""
+    """Returns a repository of the tree as it is, less what git ignores, and the files that an install must have."""
     repository = scratch / "repository"
     call("git", "init", "--quiet", repository, cwd=scratch)
     git = ("git", f"--git-dir={repository / '.git'}", "-c", "user.name=check", "-c", "user.email=")
@@ -43,7 +43,7 @@ def snapshot(scratch: Path) -> tuple[Path, set[str]]:
 
 
 def required(requirements: Iterable[str]) -> list[metadata.Distribution]:
-    """Those that these need here, directly or not."""
+    """Returns the distributions that these requirements need here, directly or not."""
     found, waiting = {}, [(text, "") for text in requirements]
     while waiting:
         text, extra_of_parent = waiting.pop()
@@ -58,12 +58,12 @@ def required(requirements: Iterable[str]) -> list[metadata.Distribution]:
 
 
 def new_venv(folder: Path) -> Path:
-    """Its site-packages, which has links to the required dependencies."""
+    """Creates a venv and returns its site-packages, which has links to the required dependencies."""
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/*/site-packages")
     for distribution in required(PROJECT["project"]["dependencies"]):
         for name in {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}:
-            if not (site / name).exists():  # a namespace package has several owners
+            if not (site / name).exists():  # A namespace package has several owners.
                 (site / name).symlink_to(str(distribution.locate_file(name)))
     return site
 

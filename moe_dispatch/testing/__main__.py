@@ -1,4 +1,4 @@
-"""`python -m moe_dispatch.testing --backend NAME` runs the suite. It passes further arguments to pytest."""
+"""Runs the suite as `python -m moe_dispatch.testing --backend NAME`, and passes further arguments to pytest."""
 
 import importlib.util
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 def main(arguments: list[str]) -> int:
     if missing := [name for name in ("pytest", "hypothesis") if not importlib.util.find_spec(name)]:
         print(f"error: the suite needs {' and '.join(missing)}: pip install 'moe-dispatch[testing]'", file=sys.stderr)
-        return 4  # pytest's code for a wrong call
+        return 4  # This is pytest's code for a wrong call.
     import pytest
 
     # Neither read the settings of the folder that this is run from, nor leave files in it.

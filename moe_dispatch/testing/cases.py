@@ -1,4 +1,4 @@
-"""Random layers and batches, drawn from torch's global generator."""
+"""Draws random layers and batches from torch's global generator."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 
 @dataclass
 class Case:
-    """The arguments of one call of `run`."""
+    """Holds the arguments of one call of `run`."""
 
     hidden: Tensor  # [T, H]
     weights: ExpertWeights
@@ -50,7 +50,7 @@ class Case:
         return self.but(**moved, options=options)
 
     def routed(self, ids: Any, scores: Any = None) -> "Case":
-        """With other routing, given as tensors or nested lists."""
+        """Returns the case with other routing, given as tensors or nested lists."""
         device = self.hidden.device
         scores = self.scores if scores is None else torch.as_tensor(scores, device=device)
         return self.but(ids=torch.as_tensor(ids, device=device), scores=scores)
@@ -71,7 +71,7 @@ def make_case(
     interleaved: bool = False,
     **options: Any,
 ) -> Case:
-    """A layer with float weights and a batch for it, on the GPU if there is one. `options` are keywords of `run`.
+    """Returns float weights and a batch for them, on the GPU if there is one. `options` are keywords of `run`.
 
     The values are drawn on the CPU, so a seed gives the same case everywhere. That is slow for a whole model's layer.
     """
@@ -93,9 +93,8 @@ def make_case(
         interleaved=interleaved,
         shared=shared,
     )
-    return Case(
-        uneven(tokens, hidden, block=(1, 128)).to(dtype), weights, *make_topk(tokens, experts, k), quant, options
-    )
+    inputs = uneven(tokens, hidden, block=(1, 128)).to(dtype)
+    return Case(inputs, weights, *make_topk(tokens, experts, k), quant, options)
 
 
 def make_topk(tokens: int, experts: int, k: int) -> tuple[Tensor, Tensor]:
@@ -104,11 +103,11 @@ def make_topk(tokens: int, experts: int, k: int) -> tuple[Tensor, Tensor]:
 
 
 def normal(*shape: int) -> Tensor:
-    return torch.randn(shape).to(DEVICE)  # the same values with and without a GPU
+    return torch.randn(shape).to(DEVICE)  # The values are the same with and without a GPU.
 
 
 def uneven(*shape: int, block: Sequence[int]) -> Tensor:
-    """Normal values whose neighbouring blocks differ 8-fold: equal scales would hide a wrong scale index."""
+    """Returns normal values whose neighbouring blocks differ 8-fold: equal scales would hide a wrong scale index."""
     axes = (torch.arange(size) // side for size, side in zip(shape, block, strict=True))
     first, *others = torch.meshgrid(*axes, indexing="ij")
     place = sum(others, first)
@@ -120,14 +119,14 @@ def is_4_bit(quant: str | None) -> bool:
 
 
 def map_weights(weights: ExpertWeights, change: Callable[[Tensor], Tensor]) -> ExpertWeights:
-    """Weights with `change` applied to each tensor of their matrices."""
+    """Returns the weights with `change` applied to each tensor of their matrices."""
 
     def of(matrices: Any) -> Any:
         if isinstance(matrices, tuple):
             return tuple(map(of, matrices))
         if torch.is_tensor(matrices):
             return change(matrices)
-        parts = matrices.parts().items()  # torch does little with some one-byte floats
+        parts = matrices.parts().items()  # torch does little with some one-byte floats.
         return replace(
             matrices, **{n: change(p.view(torch.uint8) if p.itemsize == 1 else p).view(p.dtype) for n, p in parts}
         )

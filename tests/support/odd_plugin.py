@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from moe_dispatch_sorted import Sorted
 
-from moe_dispatch import Format, hookimpl
+from moe_dispatch import ExpertWeights, Format, hookimpl
 from moe_dispatch_backends.reference import TorchBackend
 
 
@@ -72,6 +72,21 @@ class ScalesSharedExperts(Bare):
     def run(self, prepared, call):
         super().run(prepared, replace(call, routed_scaling_factor=1.0))
         call.out.mul_(call.routed_scaling_factor)
+
+
+class KeepsACopy(Bare):
+    kept = None
+
+    def run(self, prepared, call):
+        if self.kept is None or self.kept[0] is not call.hidden.untyped_storage():
+            self.kept = call.hidden.untyped_storage(), ExpertWeights(prepared.w13.clone(), prepared.w2.clone())
+        super().run(self.kept[1], call)
+
+
+class IsBiased(Bare):
+    def run(self, prepared, call):
+        super().run(prepared, call)
+        call.out.mul_(1.02)
 
 
 class QuantizesUnasked(TorchBackend):

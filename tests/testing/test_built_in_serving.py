@@ -1,4 +1,4 @@
-"""The shipped tests of serving, and those of the core and the built-in backends' scratch."""
+"""Tests how the core serves on a GPU, and the built-in backends' scratch."""
 
 import pytest
 import torch
@@ -7,8 +7,9 @@ from moe_dispatch import UnsupportedError
 from moe_dispatch.ops import sizes
 from moe_dispatch.testing.cases import make_case, same_bits
 from moe_dispatch.testing.suite.checks import check, each_quant
-from moe_dispatch.testing.suite.test_serving import *  # noqa: F403
-from moe_dispatch.testing.suite.test_serving import capture
+from moe_dispatch.testing.suite.test_serving import capturable, capture  # noqa: F401
+
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
@@ -39,7 +40,7 @@ def test_a_conversion_on_one_stream_is_awaited_by_another():
 
 
 @each_quant
-def test_scratch_stops_growing(capturable, quant, monkeypatch):
+def test_scratch_stops_growing(capturable, quant, monkeypatch):  # noqa: F811
     monkeypatch.setattr(sizes, "SCRATCH_BYTES", 16 << 20)
     case = make_case(100_000, quant=quant)
     out = check(case, capturable)

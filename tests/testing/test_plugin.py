@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -29,6 +28,8 @@ FAULTS = {
     "RoundsFp32ToFp16": "test_dtypes",
     "ChangesItsInput": "test_callers_tensors_are_untouched",
     "ScalesSharedExperts": "test_all_options_at_once",
+    "KeepsACopy": "test_writes_that_torch_does_not_count",
+    "IsBiased": "test_repeatability",
     "QuantizesUnasked": "test_activations_are_no_coarser",
 }
 
@@ -162,11 +163,3 @@ def test_a_backend_that_cannot_be_tested_is_an_error(monkeypatch):
 def test_without_pytest_the_suite_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "hypothesis", None)
     assert main([]) == 4 and "needs hypothesis: pip install 'moe-dispatch[testing]'" in capsys.readouterr().err
-
-
-def test_every_shipped_test_runs_on_the_built_in_backends():
-    files = sorted((ROOT / "moe_dispatch" / "testing" / "suite").glob("test_*.py"))
-    assert files
-    for file in files:
-        shipped, ours = (import_module(f"{name}.{file.stem}") for name in ("moe_dispatch.testing.suite", __package__))
-        assert all(getattr(ours, name) is test for name, test in vars(shipped).items() if name.startswith("test_"))

@@ -1,4 +1,4 @@
-"""The parity suite and the hard cases. Each test takes the fixture `backend`, a name."""
+"""Tests any backend against the reference. Each test takes the fixture `backend`, a name."""
 
 import pytest
 

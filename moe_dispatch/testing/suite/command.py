@@ -1,4 +1,4 @@
-"""The pytest plugin behind `python -m moe_dispatch.testing`: which backends to test, and the verdict on each."""
+"""Chooses the backends that `python -m moe_dispatch.testing` tests, and gives the verdict on each."""
 
 from collections import Counter, defaultdict
 
@@ -34,7 +34,7 @@ def backends_to_test(named):
     if named and (reasons := [f"{name} {why}" for name, why in against.items() if why]):
         hint = ". To test on the CPU, set CUDA_VISIBLE_DEVICES to nothing" if DEVICE.type == "cuda" else ""
         raise pytest.UsageError(f"--backend must name backends that can run here, but {'; '.join(reasons)}{hint}")
-    if not named and installed.failures:  # or the very plugin that was meant might be passed over
+    if not named and installed.failures:  # The plugin that was meant must not be passed over.
         failures = "; ".join(f"the plugin {name} failed to load: {why}" for name, why in installed.failures.items())
         raise pytest.UsageError(f"{failures}. Pass --backend to test the others")
     return [name for name, why in against.items() if not why]
@@ -51,7 +51,7 @@ class Tally:
         metafunc.parametrize("backend", self.backends)
 
     def pytest_itemcollected(self, item):
-        item.user_properties.append(("backend", item.callspec.params["backend"]))  # these cross xdist's processes
+        item.user_properties.append(("backend", item.callspec.params["backend"]))  # These cross xdist's processes.
 
     def pytest_runtest_logreport(self, report):
         backend = dict(report.user_properties).get("backend")

@@ -1,4 +1,4 @@
-"""The pytest plugin that the suite needs, whoever runs it."""
+"""Sets pytest up for the suite, whoever runs it."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Inputs of the kinds that have broken MoE kernels, on every backend."""
+"""Gives every backend inputs of the kinds that have broken MoE kernels."""
 
 import pytest
 import torch
@@ -143,7 +143,7 @@ def test_awkward_counts(backend, quant, experts, k, tokens):
 
 
 def batch_sizes_around_thresholds(case, most=1100):
-    """Both sides of each batch size at which the Triton backend changes its kernels or tiles, as others may."""
+    """Returns both sides of each batch size at which Triton changes its kernels or tiles, as other backends may."""
 
     def choice(tokens):
         problem = moe_dispatch.explain(case.weights, tokens=tokens, k=2, quant=case.quant, device="sm90").problem
@@ -173,14 +173,10 @@ def test_both_sides_of_the_largest_tiny_batch(backend, quant, tokens):
     [(160, 192), (67, 45), pytest.param(2880, 2880, marks=pytest.mark.gpu), (2880, 64), (64, 2880)],
 )
 def test_awkward_sizes(backend, quant, hidden, intermediate, tokens):
-    if is_4_bit(quant):  # two values share a byte
+    if is_4_bit(quant):  # Two values share a byte.
         hidden, intermediate = hidden + hidden % 2, intermediate + intermediate % 2
-    check(
-        case_for(
-            backend, tokens, hidden=hidden, intermediate=intermediate, experts=2, quant=quant, extras={"bias": True}
-        ),
-        backend,
-    )
+    shape = {"hidden": hidden, "intermediate": intermediate, "experts": 2}
+    check(case_for(backend, tokens, **shape, quant=quant, extras={"bias": True}), backend)
 
 
 @tiny_and_sorted
@@ -203,7 +199,7 @@ def test_all_zero_rows_and_blocks(backend, quant, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.xdist_group("large batch")  # one at a time, or they fill the card
+@pytest.mark.xdist_group("large batch")  # Together they would fill the card.
 @pytest.mark.parametrize("combine", [True, False])
 def test_32_bit_overflow_in_the_batch(backend, quant, combine):
     case = case_for(backend, 2, hidden=4096, experts=8, k=8, quant=quant, combine=combine)
@@ -240,16 +236,15 @@ def test_32_bit_overflow_in_the_weights(backend, quant, tokens):
 def test_scaling_factor(backend, quant, tokens, dtype):
     case = case_for(backend, tokens, dtype=dtype, quant=quant)
     scaled = case.but(options={"routed_scaling_factor": 2.5})
-    wanted, allowed = expected(case, accepted(scaled, backend))
-    assert_within(scaled.run(backend), 2.5 * wanted, 2.5 * allowed)
-    assert_within(case.run(backend), wanted, allowed)
+    wanted = expected(case, accepted(scaled, backend))
+    assert_within(scaled.run(backend), *(2.5 * part for part in wanted))
+    assert_within(case.run(backend), *wanted)
 
 
 @tiny_and_sorted
 def test_callers_tensors_are_untouched(backend, quant, tokens):
-    case = case_for(
-        backend, tokens, quant=quant, extras={"bias": True, "expert_map": torch.tensor([1, 0, -1, 2], device=DEVICE)}
-    )
+    extras = {"bias": True, "expert_map": torch.tensor([1, 0, -1, 2], device=DEVICE)}
+    case = case_for(backend, tokens, quant=quant, extras=extras)
     inputs = [case.hidden, case.scores, case.ids, *case.options.values(), *case.weights.tensors()]
     before = [tensor.clone() for tensor in inputs]
     out = check(case, backend)
@@ -257,8 +252,24 @@ def test_callers_tensors_are_untouched(backend, quant, tokens):
     assert out.untyped_storage().data_ptr() not in {tensor.untyped_storage().data_ptr() for tensor in inputs}
 
 
+@pytest.mark.parametrize("state", ["floats", "stored", "prepared"])
+def test_writes_that_torch_does_not_count(backend, quant, state):
+    """Trainers and engines update weights, scales and biases through `.data`, which no version counter sees."""
+    case = case_for(backend, quant=quant, extras={"bias": True})
+    accepted(case, backend)
+    if quant and state != "floats":
+        case.weights = case.weights.quantize(quant)
+    if state == "prepared":
+        case.weights = case.weights.prepare(backend)
+    before = case.run(backend)
+    for tensor in case.weights.tensors():
+        data = tensor.data.view(torch.uint8) if tensor.itemsize == 1 else tensor.data
+        data.copy_(data.roll(1, 0))  # Each expert takes its neighbour's values.
+    assert not same_bits(check(case, backend), before)
+
+
 def test_repeatability(backend, quant):
     case = case_for(backend, 512, experts=8, k=8, quant=quant)
     first = check(case, backend)
-    for _ in range(20 if DEVICE.type == "cuda" else 1):  # Triton's interpreter is slow, and has no races
+    for _ in range(20 if DEVICE.type == "cuda" else 1):  # Triton's interpreter is slow, and has no races.
         assert same_bits(case.run(backend), first)

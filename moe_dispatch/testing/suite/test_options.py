@@ -1,4 +1,4 @@
-"""Every option of `run` and `ExpertWeights`, on every backend."""
+"""Tests every option of `run` and `ExpertWeights`, on every backend."""
 
 import math
 
@@ -114,18 +114,16 @@ def test_weight_layouts(backend, layout, tokens, quant):
         room = tensor.new_empty([size + (axis > 0) for axis, size in enumerate(tensor.shape)])
         return (room[:, 1:, 1:] if tensor.dim() == 3 else room).copy_(tensor)
 
+    def transposed(tensor):
+        return tensor.mT.contiguous().mT if tensor.dim() == 3 else tensor
+
     if layout == "pair":
         weights = ExpertWeights(case.weights.w13.chunk(2, 1), case.weights.w2)
         weights = map_weights(weights.quantize(quant) if quant else weights, torch.clone)
     else:
-        weights = map_weights(
-            stored,
-            offset_by_one
-            if layout == "sliced"
-            else lambda t: t.transpose(1 % t.dim(), -1).contiguous().transpose(1 % t.dim(), -1),
-        )
+        weights = map_weights(stored, offset_by_one if layout == "sliced" else transposed)
     moved = case.but(weights=weights)
-    wanted = expected(moved.but(weights=stored), accepted(moved, backend))
+    wanted = expected(case.but(weights=stored), accepted(moved, backend))
     assert_within(moved.run(backend), *wanted)
 
 
@@ -158,27 +156,24 @@ def random_bytes(*shape):
     ids=str,
 )
 def test_stored_int4_groups(backend, group, scale_dtype, quant, tokens):
-    """Every nibble, -8 too, which converting never gives; and with w4a16, zero points."""
+    """Covers every nibble, even -8, which converting never gives. With w4a16 it covers zero points too."""
 
     def stored(rows, columns):
         scales = uneven(2, rows, -(-columns // (group or columns)), block=(1, 1, 1)) / 100
         zero_points = (random_bytes(*scales.shape) % 17).to(torch.int8) - 8 if quant == "w4a16" else None
-        format = Format("int4", (1, group))
-        return QuantizedTensor(
-            random_bytes(2, rows, columns // 2), scales.to(scale_dtype), format, zero_points=zero_points
-        )
+        data, format = random_bytes(2, rows, columns // 2), Format("int4", (1, group))
+        return QuantizedTensor(data, scales.to(scale_dtype), format, zero_points=zero_points)
 
     case = case_for(backend, tokens, hidden=384, intermediate=288, experts=2, quant=quant)
-    check(
-        case.but(weights=ExpertWeights(*(stored(*w.shape[1:]) for w in (case.weights.w13, case.weights.w2)))), backend
-    )
+    case.weights = ExpertWeights(*(stored(*w.shape[1:]) for w in (case.weights.w13, case.weights.w2)))
+    check(case, backend)
 
 
 @tiny_and_sorted
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("quant", ["nvfp4", "mxfp4"])
 def test_stored_fp4(backend, quant, dtype, tokens):
-    """Every code; neighbouring scales 8-fold apart; global scales that differ by expert, up's 4 times the gate's."""
+    """Covers every code, block scales 8-fold apart, and global scales that differ by expert and projection."""
     format = SCHEMES[quant].weights
 
     def stored(rows, columns, factor):
@@ -202,7 +197,7 @@ def test_static_scales(backend, tokens, options, quant):
     static = check(calibrated, backend)
     if accepted(calibrated, backend).activation_format == SCHEMES[quant].static:
         assert (static - case.run("torch")).norm() > 0.2 * static.norm()
-    elif case.explain(backend).backend:  # it does without them
+    elif case.explain(backend).backend:  # It does without them.
         assert same_bits(static, case.run(backend))
 
 

@@ -1,4 +1,4 @@
-"""Seeded random layers with random options."""
+"""Tests seeded random layers with random options."""
 
 import pytest
 import torch
@@ -29,7 +29,7 @@ def quants_of(declared):
 
 @st.composite
 def cases(draw, backend):
-    """They follow the declaration, so that a narrow backend gets some too."""
+    """Draws cases within the declaration, so that a narrow backend gets some too."""
     declared = declared_by(backend)
     torch.manual_seed(draw(st.integers(0, 2**16)))
     experts, activation = draw(st.integers(1, 12)), draw(st.sampled_from(activations_of(declared)))
@@ -54,11 +54,11 @@ def cases(draw, backend):
     )
     if draw(st.booleans()) and declares(backend, "expert_map", case.quant):
         case.options["expert_map"] = (torch.randperm(experts + 2, device=DEVICE) - 2).clamp(min=-1)
-    # Repeats, and ids one past each end.
+    # These ids repeat, and run past each end.
     return case.routed(torch.randint_like(case.ids, -1, experts + 3)) if draw(st.booleans()) else case
 
 
-@pytest.mark.parametrize("batch", range(4))  # so that they can run in parallel
+@pytest.mark.parametrize("batch", range(4))  # Batches can run in parallel.
 def test_random_layers(backend, batch):
     declared = declared_by(backend)
     plain = (case_for(backend, quant=q, activation=a) for q in quants_of(declared) for a in activations_of(declared))

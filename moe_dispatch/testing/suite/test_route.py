@@ -1,4 +1,4 @@
-"""`route`, as each backend runs it, against its definition in plain Python."""
+"""Tests `route`, as each backend runs it, against its definition in plain Python."""
 
 import math
 
@@ -30,7 +30,7 @@ RULES = {
 
 @pytest.fixture
 def route(backend, monkeypatch):
-    """`moe_dispatch.route` on this backend. Skips where the core's version would take its place."""
+    """Gives `moe_dispatch.route` on this backend, and skips where the core's version would take its place."""
     declared = declared_by(backend)
     if not declared.scorings and not must_accept(backend):
         pytest.skip("has no route")
