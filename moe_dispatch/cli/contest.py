@@ -13,6 +13,7 @@ from ..backend.problem import Call
 from ..base.errors import UnsupportedError
 from ..quant.formats import Format
 from ..runtime.selection import Decision
+from ..testing.oracle import row_errors
 from . import timing
 from .lineup import REFERENCE, Lineup
 from .memory import is_out_of_memory
@@ -49,7 +50,7 @@ class Contest:
         self.hidden, self.topk = self.layer.batch(self.length(sizes), lineup.device)
         self.out = torch.empty_like(self.hidden[: max(sizes)])
         self.searches: list[Search] = []
-        self._expected: dict[Format | None, tuple[Tensor, Tensor]] = {}
+        self._expected: dict[Format | None, tuple[Tensor, ...]] = {}
 
     @staticmethod
     def length(sizes: Sequence[int]) -> int:
@@ -80,10 +81,11 @@ class Contest:
     def check(self, backend: str, runner: Runner, call: Call) -> None:
         """Raises unless the result matches the reference."""
         tokens = call.problem.tokens
-        wanted, allowed = self._reference(backend, tokens)
+        wanted = [part[:tokens] for part in self._reference(backend, tokens)]
         call.out.fill_(torch.nan)
         runner(call)
-        if wrong := int((~((call.out - wanted[:tokens]).norm(dim=-1) <= allowed[:tokens])).sum()):
+        error, tolerance = row_errors(call.out, *wanted)
+        if wrong := int((~(error <= tolerance)).sum()):
             raise UnsupportedError(f"{wrong} of {tokens} rows differ from the reference")
 
     def timer(self, backend: str, runner: Runner, calls: Sequence[Call], rest: float = REST_SECONDS) -> timing.Timer:
@@ -132,7 +134,7 @@ class Contest:
             return f"{type(error).__name__}: {error}"
         return None
 
-    def _reference(self, backend: str, tokens: int) -> tuple[Tensor, Tensor]:
+    def _reference(self, backend: str, tokens: int) -> tuple[Tensor, ...]:
         from ..testing.cases import Case  # these import the reference backend, which other commands don't need
         from ..testing.oracle import expected
 
