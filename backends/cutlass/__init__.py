@@ -70,7 +70,7 @@ class CutlassBackend(Backend):
 
     def activation_format(self, problem: Problem) -> Format | None:
         cut = self._schedule(problem)
-        return None if cut and cut.matrix_vector else problem.activation_format
+        return None if cut and cut.gemv else problem.activation_format
 
     def notes(self, problem: Problem) -> list[str]:
         return [f"kernels: {cut}"] if (cut := self._schedule(problem)) else []

@@ -16,7 +16,7 @@ from moe_dispatch.ops.kernels.sort import SortedRouting
 from moe_dispatch.ops.launch import Launch, compile_all
 from moe_dispatch.ops.sizes import tokens_that_fit
 
-from .native import address, as_fp32, launch, processors
+from .native import address, as_fp32, launch, num_sms
 
 # For CUTLASS's tensor maps, and each expert's sizes, pointers and layouts. The launcher checks that it is enough.
 WORKSPACE_BYTES, WORKSPACE_BYTES_PER_EXPERT = 1 << 20, 256
@@ -26,7 +26,7 @@ class Gemm(ctypes.Structure):
     """Mirrors the struct in csrc/fp8_sm100.cu."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("weights", "weight_scales", "inputs", "input_scales", "bounds", "out")),
+        *((name, c_void_p) for name in ("weights", "weight_scales", "inputs", "input_scales", "expert_offsets", "out")),
         ("workspace", c_void_p),
         ("workspace_bytes", c_int64),
         *((name, c_int) for name in ("experts", "outputs", "width", "rows_per_expert")),
@@ -40,7 +40,7 @@ class NativeLaunch(NamedTuple):
 
     def start(self, target: Target) -> None:
         device = self.tensors[0].device
-        launch(self.function, ctypes.byref(self.gemm), processors(device), device=device)
+        launch(self.function, ctypes.byref(self.gemm), num_sms(device), device=device)
 
 
 class BlackwellLayer:

@@ -14,7 +14,7 @@ from moe_dispatch.backend import Call, Problem, Projection
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP, cdiv, tokens_that_fit
 
 from . import schedule
-from .native import address, as_fp32, conformed, launch, processors
+from .native import address, as_fp32, conformed, launch, num_sms
 
 NUMBERS = {
     dtype: number
@@ -49,14 +49,14 @@ class ActivationForm(ctypes.Structure):
 
 class NativeLayer(ctypes.Structure):
     _fields_ = (
-        ("matrices", Matrices * 3),
+        ("projections", Matrices * 3),
         ("activation", ActivationForm),
-        *_fields(c_int, "routed_experts shared_experts hidden intermediate processors"),
+        *_fields(c_int, "routed_experts shared_experts hidden intermediate num_sms"),
     )
 
 
 class Schedule(ctypes.Structure):
-    _fields_ = _fields(c_int, "matrix_vector tile_rows slabs")
+    _fields_ = _fields(c_int, "gemv block_m n_splits")
 
 
 class NativeCall(ctypes.Structure):
@@ -79,7 +79,7 @@ class HopperLayer:
         held, hidden, intermediate = weights.w2.shape
         unlike = _scale_dtype(gate) != _scale_dtype(up)  # a tile reads both as one type
         matrices = (self._matrices(gate, unlike), self._matrices(up, unlike), self._matrices(down, False))
-        sizes = (held - weights.shared, weights.shared, hidden, intermediate, processors(weights.device))
+        sizes = (held - weights.shared, weights.shared, hidden, intermediate, num_sms(weights.device))
         self.layer = NativeLayer(matrices, _form(weights.activation), *sizes)
         self.static_scales = [_optional_fp32(projection.input_scale) for projection in (up, down)]
 
@@ -88,11 +88,11 @@ class HopperLayer:
 
     def run(self, call: Call) -> None:
         cut = schedule.of(call.problem, self.kind)
-        if cut.matrix_vector:
+        if cut.gemv:
             self._run(call, cut)
             return
         # A last chunk stays grouped however short it is, since the other kernels don't quantize activations.
-        for chunk in call.chunks(_most_tokens(call.problem, self.kind)):
+        for chunk in call.chunks(_max_tokens(call.problem, self.kind)):
             self._run(chunk, cut if chunk is call else schedule.grouped(chunk.problem, self.kind))
 
     def _run(self, call: Call, cut: schedule.Schedule) -> None:
@@ -146,9 +146,9 @@ class HopperLayer:
 
 
 @functools.lru_cache(maxsize=1024)
-def _most_tokens(problem: Problem, kind: str) -> int:
+def _max_tokens(problem: Problem, kind: str) -> int:
     """A row of any kind takes at most 2 bytes a value, and 5 where fp32 is kept until its scale is known."""
-    hidden = cdiv(problem.hidden, schedule.COLUMN) * schedule.COLUMN
+    hidden = cdiv(problem.hidden, schedule.BLOCK_N) * schedule.BLOCK_N
     intermediate = cdiv(problem.intermediate, ACTIVATION_GROUP) * ACTIVATION_GROUP
     return tokens_that_fit(problem, 2 * hidden + (5 if kind == "w4a8" else 2) * intermediate + 24, 2 * hidden)
 

@@ -19,7 +19,7 @@ def launch(function: Any, *arguments: Any, device: torch.device) -> None:
         raise UnsupportedError(f"a CUTLASS kernel did not launch on {device}: {failure.decode()}")
 
 
-def processors(device: torch.device) -> int:
+def num_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 

@@ -37,7 +37,7 @@ GPT_OSS = Activation(alpha=1.702, limit=0.7, up_offset=1.0)
 
 
 def on_blackwell(gemm, dtype):
-    n, k, bounds = gemm.outputs, gemm.width, at(gemm.bounds, torch.int32, gemm.experts + 1).tolist()
+    n, k, bounds = gemm.outputs, gemm.width, at(gemm.expert_offsets, torch.int32, gemm.experts + 1).tolist()
     for expert, first in enumerate(bounds[:-1]):
         if not (rows := bounds[expert + 1] - first):
             continue
@@ -49,8 +49,8 @@ def on_blackwell(gemm, dtype):
 
 
 BLACKWELL_LIBRARY = SimpleNamespace(
-    gate_up=lambda gemm, processors: on_blackwell(gemm._obj, torch.float32),
-    down=lambda gemm, processors: on_blackwell(gemm._obj, torch.bfloat16),
+    gate_up=lambda gemm, num_sms: on_blackwell(gemm._obj, torch.float32),
+    down=lambda gemm, num_sms: on_blackwell(gemm._obj, torch.bfloat16),
 )
 
 
@@ -61,7 +61,7 @@ def stand_in(install, monkeypatch):
         pytest.skip("the stand-ins read host memory")
     for module in (hopper, blackwell):
         monkeypatch.setattr(module, "launch", lambda function, *arguments, device: function(*arguments))
-        monkeypatch.setattr(module, "processors", lambda device: 132)
+        monkeypatch.setattr(module, "num_sms", lambda device: 132)
 
     def make(name, architecture="sm90"):
         backend = {backend.name: backend for backend in cutlass.moe_dispatch_backends()}[f"cutlass_{name}"]
@@ -108,7 +108,7 @@ def test_the_types_of_the_routing(stand_in, scores):
 
 
 def test_a_short_last_chunk_is_quantized_like_the_others(stand_in, monkeypatch):
-    monkeypatch.setattr(hopper, "_most_tokens", lambda problem, kind: 20)
+    monkeypatch.setattr(hopper, "_max_tokens", lambda problem, kind: 20)
     check_accepted(make_case(41, quant="fp8"), stand_in("fp8"))
 
 
@@ -122,7 +122,7 @@ def test_hidden_and_out_that_are_not_aligned(stand_in):
 def test_a_long_batch_goes_in_chunks(stand_in, combine, monkeypatch):
     lengths, run = [], hopper_library.run
     monkeypatch.setattr(hopper_library, "run", lambda *given: lengths.append(given[-1].tokens) or run(*given))
-    monkeypatch.setattr(hopper, "_most_tokens", lambda *_: 5)
+    monkeypatch.setattr(hopper, "_max_tokens", lambda *_: 5)
     check_accepted(make_case(11, shared=1, combine=combine), stand_in("w16a16"))
     assert lengths == [4, 4, 3]
 
@@ -162,7 +162,7 @@ C_TYPES = {
     **{name: getattr(ctypes, f"c_{name}") for name in ("bool", "int", "float")},
     **{f"{u}int{bits}_t": getattr(ctypes, f"c_{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)},
     "unsigned": ctypes.c_uint,
-    "Number": ctypes.c_int,
+    "Dtype": ctypes.c_int,
 }
 
 
@@ -223,7 +223,7 @@ def test_slabs_keep_narrow_fp8_rows_in_l2_and_halve_long_batches(quant, intermed
     shapes = ((2 * intermediate, 4096), (4096, intermediate))
     weights = ExpertWeights(*(torch.empty(16, *shape, dtype=torch.bfloat16, device="meta") for shape in shapes))
     problem = explain(weights, tokens=tokens, k=8, quant=quant, device="sm90").problem
-    assert schedule.of(problem, quant).slabs == slabs
+    assert schedule.of(problem, quant).n_splits == slabs
 
 
 def test_types_have_the_numbers_of_the_enum():
@@ -234,5 +234,5 @@ def test_types_have_the_numbers_of_the_enum():
         "e4m3": "float8_e4m3fn",
         "e8m0": "float8_e8m0fnu",
     }
-    names = re.findall(r"\w+", re.search(r"enum class Number : int {(.*?)}", source_of("sm90/arguments.cuh"), re.S)[1])
+    names = re.findall(r"\w+", re.search(r"enum class Dtype : int {(.*?)}", source_of("sm90/arguments.cuh"), re.S)[1])
     assert {getattr(torch, spelled.get(name, name)): number for number, name in enumerate(names)} == hopper.NUMBERS

@@ -92,7 +92,7 @@ def at_every_tile_height(kind, case):
         places = torch.arange(experts << doublings, device=DEVICE)
         diluted = case.but(options=case.options | {"expert_map": places.where(places < experts, -1)})
         found.setdefault(schedule_of(kind, diluted), diluted)
-    assert {cut.tile_rows for cut in found} >= set(schedule.KINDS[kind.library].short_tiles.values())
+    assert {cut.block_m for cut in found} >= set(schedule.KINDS[kind.library].short_tiles.values())
     return list(found.values())
 
 
@@ -122,7 +122,7 @@ def test_the_shape_of_its_tile_does_not_change_a_row(kind):
     whole = run(case, kind)
     parts = [*at_every_tile_height(kind, case), *(first_tokens(case, rows) for rows in (2, 17, 33, 65, 97))]
     for part in parts:
-        if not (cut := schedule_of(kind, part)).matrix_vector:
+        if not (cut := schedule_of(kind, part)).gemv:
             assert same_bits(run(part, kind), whole[: len(part.ids)]), (len(part.ids), cut)
 
 
@@ -189,7 +189,7 @@ def test_scales_of_other_types(kind, dtypes):
 @pytest.fixture
 def split_into_slabs(monkeypatch):
     def split(slabs):
-        monkeypatch.setattr(schedule, "_slabs", lambda problem, library: slabs)
+        monkeypatch.setattr(schedule, "_n_splits", lambda problem, library: slabs)
         schedule.of.cache_clear()
 
     yield split
@@ -201,11 +201,11 @@ def split_into_slabs(monkeypatch):
 def test_slabs(kind, hidden, combine, split_into_slabs):
     case = layer(kind, 300, *fitted(kind, hidden, 136), shared=1, bias=True, combine=combine)
     case.ids[::7, 0] = -1
-    assert schedule_of(kind, case).slabs == 1
+    assert schedule_of(kind, case).n_splits == 1
     whole = run(case, kind)
     for slabs in (2, 5):
         split_into_slabs(slabs)
-        assert schedule_of(kind, case).slabs == slabs
+        assert schedule_of(kind, case).n_splits == slabs
         check(kind, case)
         in_place = case.but(hidden=case.hidden.clone())
         assert same_bits(run(in_place, kind, out=in_place.hidden if combine else None), whole)

@@ -35,12 +35,12 @@ def library(kind):
 def run(kind, layer, call):
     assert call.hidden % 16 == call.out % 16 == call.scratch % 16 == 0
     at(call.scratch, torch.uint8, SCRATCH_BYTES).fill_(0xFF)
-    dtype, (gate, up, down) = TYPES[call.type], layer.matrices
+    dtype, (gate, up, down) = TYPES[call.type], layer.projections
 
     def rounded(rows, static):
         if kind == "w4a8" and static:
             return Format("e4m3", (None, None)).round(rows, at(static, torch.float32, 1))
-        quantizes = kind in ROUNDINGS and not call.schedule.matrix_vector
+        quantizes = kind in ROUNDINGS and not call.schedule.gemv
         return ROUNDINGS[kind].round(rows) if quantizes else rows.to(dtype).float()
 
     def project(rows, matrices, expert, outputs):

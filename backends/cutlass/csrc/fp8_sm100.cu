@@ -8,7 +8,7 @@
 // These rely on the ones above.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
-#include "interface.cuh"
+#include "host.cuh"
 
 namespace moe {
 
@@ -22,7 +22,7 @@ struct Gemm {
   const float* weight_scales;  // [experts, outputs / kBlock, width / kBlock]
   const E4m3* inputs;          // [sorted rows, width]
   const float* input_scales;   // [sorted rows, width / kBlock]
-  const int* bounds;           // expert e has the sorted rows from bounds[e] to bounds[e + 1]
+  const int* expert_offsets;   // expert e has the sorted rows from entry e to entry e + 1
   void* out;                   // [sorted rows, outputs]
   uint8_t* workspace;
   int64_t workspace_bytes;
@@ -93,8 +93,8 @@ struct Groups {
   }
 
   CUTE_HOST_DEVICE void describe(const Gemm& gemm, int expert) const {
-    const int64_t first_row = gemm.bounds[expert], steps = gemm.width / kBlock, width = gemm.width;
-    const int rows = gemm.bounds[expert + 1] - first_row;
+    const int64_t first_row = gemm.expert_offsets[expert], steps = gemm.width / kBlock, width = gemm.width;
+    const int rows = gemm.expert_offsets[expert + 1] - first_row;
     const int m = K::kSwapped ? gemm.outputs : rows, n = K::kSwapped ? rows : gemm.outputs;
     sizes[expert] = {m, n, gemm.width};
     (K::kSwapped ? right : left)[expert] = gemm.inputs + first_row * width;
@@ -115,13 +115,13 @@ __global__ void describe_groups(const Gemm gemm, const Groups<K> groups) {
 }
 
 template <class K>
-const char* launch_tile(const Gemm& gemm, int processors, cudaStream_t stream) {
+const char* launch_tile(const Gemm& gemm, int num_sms, cudaStream_t stream) {
   using Adapter = cutlass::gemm::device::GemmUniversalAdapter<typename K::Device>;
   Carver carver{gemm.workspace};
   const Groups<K> groups(carver, gemm.experts);
   cutlass::KernelHardwareInfo hardware;
   if (const char* error = failure(cudaGetDevice(&hardware.device_id))) return error;
-  hardware.sm_count = processors;
+  hardware.sm_count = num_sms;
   const typename Adapter::Arguments arguments{
       cutlass::gemm::GemmUniversalMode::kGrouped,
       {gemm.experts, groups.sizes, nullptr},
@@ -147,20 +147,20 @@ template <class Out>
 using ManyRows = Kernel<Out, 256, 128, false>;
 
 template <class Out>
-const char* launch(const Gemm& gemm, int processors, cudaStream_t stream) {
-  if (gemm.rows_per_expert <= 32) return launch_tile<FewRows<Out>>(gemm, processors, stream);
-  if (gemm.rows_per_expert <= 192) return launch_tile<SomeRows<Out>>(gemm, processors, stream);
-  return launch_tile<ManyRows<Out>>(gemm, processors, stream);
+const char* launch(const Gemm& gemm, int num_sms, cudaStream_t stream) {
+  if (gemm.rows_per_expert <= 32) return launch_tile<FewRows<Out>>(gemm, num_sms, stream);
+  if (gemm.rows_per_expert <= 192) return launch_tile<SomeRows<Out>>(gemm, num_sms, stream);
+  return launch_tile<ManyRows<Out>>(gemm, num_sms, stream);
 }
 
 }  // namespace moe
 
 MOE_EXPORT check() { return moe::check_kernel(moe::describe_groups<moe::FewRows<float>>); }
 
-MOE_EXPORT gate_up(const moe::Gemm* gemm, int processors, cudaStream_t stream) {
-  return moe::launch<float>(*gemm, processors, stream);
+MOE_EXPORT gate_up(const moe::Gemm* gemm, int num_sms, cudaStream_t stream) {
+  return moe::launch<float>(*gemm, num_sms, stream);
 }
 
-MOE_EXPORT down(const moe::Gemm* gemm, int processors, cudaStream_t stream) {
-  return moe::launch<cutlass::bfloat16_t>(*gemm, processors, stream);
+MOE_EXPORT down(const moe::Gemm* gemm, int num_sms, cudaStream_t stream) {
+  return moe::launch<cutlass::bfloat16_t>(*gemm, num_sms, stream);
 }

@@ -1,80 +1,81 @@
 // bf16 or fp16 weights, times rows of the same type.
 
-#include "sm90/matrix_vector.cuh"
-#include "sm90/staged_stores.cuh"
+#include "sm90/formats/staged_stores.cuh"
+#include "sm90/library.cuh"
 
 namespace moe {
 
-template <class Element, Number kType>
-struct PlainWeights : SharedWeights {
+template <class Element, Dtype kType>
+struct PlainWeights : StagedWeights {
   using Inputs = PlainInputs;
-  static constexpr int kStep = kPanelWidth / 2, kMostStages = 5, kRowsPerShape = 32, kLoaderRegisters = 72;
+  static constexpr int kBlockK = kPanelWidth / 2, kMaxStages = 5, kRowsPerShape = 32, kProducerRegisters = 72;
 
   struct Scales {};
 
   struct ScaleLoader {
-    CUTE_DEVICE ScaleLoader(const Work&, const Tile&, int) {}
-    CUTE_DEVICE void copy_next(const Work&, const Tile&, const Ring<PlainWeights>&, int) {}
+    CUTE_DEVICE ScaleLoader(const Params&, const Tile&, int) {}
+    CUTE_DEVICE void copy_next(const Params&, const Tile&, const Pipeline<PlainWeights>&, int) {}
   };
 
   // Unswapped, one instruction takes both halves, which reads the least shared memory.
   template <class Function>
-  static CUTE_DEVICE void with_sums(int rows, Function work) {
-    if (rows > 96) return work(Sums<false, kHalf>{});
-    with_swapped_sums<96>(rows, work);
+  static CUTE_DEVICE void with_accumulators(int rows, Function use) {
+    if (rows > 96) return use(Accumulators<false, kHalfN>{});
+    with_swapped<96>(rows, use);
   }
 
-  struct Multiplier {
-    CUTE_DEVICE Multiplier(const Work&, const Tile&, int) {}
+  struct Consumer {
+    CUTE_DEVICE Consumer(const Params&, const Tile&, int) {}
 
-    template <class Sums>
-    CUTE_DEVICE void add(const Ring<PlainWeights>& ring, int, Sums& sums) const {
-      const Operand<> inputs(ring.inputs() + sums.first_row() * kPanelWidth);
-      pin(sums.values);
+    template <class Accumulators>
+    CUTE_DEVICE void add(const Pipeline<PlainWeights>& pipeline, int, Accumulators& acc) const {
+      const Operand<> inputs(pipeline.inputs() + acc.first_row() * kPanelWidth);
+      pin(acc.values);
       cute::warpgroup_arrive();
       CUTE_UNROLL
       for (int k = 0; k < kInstructionsPerPanel; ++k) {
-        if constexpr (Sums::kSwapped) {
+        if constexpr (Accumulators::kSwapped) {
           for (int block : {0, 1}) {
-            const Operand<> weights(ring.weights() + sums.first_weight_row(block) * kStepBytes);
-            Wgmma<Element, Sums::kWidth>::start(weights[k], inputs[k], sums.values[block]);
+            const Operand<> weights(pipeline.weights() + acc.first_weight_row(block) * kBlockKBytes);
+            Wgmma<Element, Accumulators::kWidth>::start(weights[k], inputs[k], acc.values[block]);
           }
         } else {
-          Wgmma<Element, 2 * kHalf>::start(inputs[k], Operand<>(ring.weights())[k], &sums.values[0][0]);
+          Wgmma<Element, 2 * kHalfN>::start(inputs[k], Operand<>(pipeline.weights())[k], &acc.values[0][0]);
         }
       }
       cute::warpgroup_commit_batch();
-      await(sums.values);
+      await(acc.values);
     }
 
-    template <class Sums>
-    CUTE_DEVICE void finish(const Scales&, Sums&) const {}
+    template <class Accumulators>
+    CUTE_DEVICE void finish(const Scales&, Accumulators&) const {}
 
-    template <class Sums>
-    CUTE_DEVICE int weight_row(const Sums& sums, int block, int i) const {
-      return sums.weight_row(block, i);
+    template <class Accumulators>
+    CUTE_DEVICE int weight_row(const Accumulators& acc, int block, int i) const {
+      return acc.weight_row(block, i);
     }
 
-    template <class Sums>
-    CUTE_DEVICE void store_activated(const Work& work, const Tile& tile, Sums& sums, Staging& staging) const {
-      const Activated& to = work.activated;
-      store_rows<kType, 1>(to.at<uint16_t>(tile.first_row) + tile.column * kHalf, to.width, work.layer.intermediate,
-                           tile, sums, staging);
+    template <class Accumulators>
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Accumulators& acc,
+                                     Staging& staging) const {
+      const Activated& to = params.activated;
+      store_rows<kType, 1>(to.at<uint16_t>(tile.first_row) + tile.n_block * kHalfN, to.width, params.layer.intermediate,
+                           tile, acc, staging);
     }
 
-    template <class Sums>
-    CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging& staging) const {
-      store_down_rows<kType>(work, tile, sums, staging);
+    template <class Accumulators>
+    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Accumulators& acc, Staging& staging) const {
+      store_down_rows<kType>(params, tile, acc, staging);
     }
   };
 };
 
-template <class Element, Number kType>
+template <class Element, Dtype kType>
 constexpr auto run_plain = run_scheduled<PlainDecoder<kType>, PlainWeights<Element, kType>>;
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.type == Number::bf16) return run_plain<Bf16, Number::bf16>(layer, call, arena, launch);
-  run_plain<Fp16, Number::fp16>(layer, call, arena, launch);
+  if (call.type == Dtype::bf16) return run_plain<Bf16, Dtype::bf16>(layer, call, arena, launch);
+  run_plain<Fp16, Dtype::fp16>(layer, call, arena, launch);
 }
 
 }  // namespace moe

@@ -1,75 +1,78 @@
 // int4, nvfp4 and mxfp4 weights, times bf16 rows. Weights and scales are read as they are stored.
 
-#include "sm90/matrix_vector.cuh"
-#include "sm90/nibbles.cuh"
+#include "sm90/formats/nibbles.cuh"
+#include "sm90/library.cuh"
 
 namespace moe {
 
-template <class Decoder, int most_rows>
+template <class Decoder, int max_rows>
 struct DecodedNibbles : NibbleWeights {
   using Inputs = ReorderedInputs;
-  static constexpr int kMostRows = most_rows, kLoaderRegisters = kMostRows == kShortRows ? 48 : 40;
-  static constexpr int kStepsPerStage = kMostRows == kShortRows ? 2 : 1, kMostStages = kMostRows == kShortRows ? 2 : 6;
+  static constexpr int kMaxRows = max_rows, kProducerRegisters = kMaxRows == kShortBlockM ? 48 : 40;
+  static constexpr int kStepsPerStage = kMaxRows == kShortBlockM ? 2 : 1, kMaxStages = kMaxRows == kShortBlockM ? 2 : 6;
   static constexpr int kScaleWindow = 16;
 
   // Of each weight row, the aligned bytes that hold its scales of a stage.
   struct alignas(128) Scales {
-    uint8_t windows[2 * kHalf * kScaleWindow];
+    uint8_t windows[2 * kHalfN * kScaleWindow];
   };
 
   // By TMA: gathering them with cp.async would hold up every load from shared memory.
   struct ScaleLoader {
     const int warp;
 
-    CUTE_DEVICE ScaleLoader(const Work&, const Tile&, int warp) : warp(warp) {}
+    CUTE_DEVICE ScaleLoader(const Params&, const Tile&, int warp) : warp(warp) {}
 
-    CUTE_DEVICE void copy_next(const Work& work, const Tile& tile, const Ring<DecodedNibbles>& ring, int step) const {
+    CUTE_DEVICE void copy_next(const Params& params, const Tile& tile, const Pipeline<DecodedNibbles>& pipeline,
+                               int step) const {
       as_one_of_warp(warp == 1, [&] {
-        const int byte = scale_byte(work.layer.matrices[tile.matrix(0)], step * kStep) / kScaleWindow * kScaleWindow;
-        load_halves<kScaleWindow>(work.scale_maps, tile, byte, Hint::EVICT_NORMAL, ring.full(), ring.scales().windows);
+        const int byte =
+            scale_byte(params.layer.projections[tile.projection(0)], step * kBlockK) / kScaleWindow * kScaleWindow;
+        load_halves<kScaleWindow>(params.scale_maps, tile, byte, Hint::EVICT_NORMAL, pipeline.full(),
+                                  pipeline.scales().windows);
       });
     }
   };
 
   template <class Function>
-  static CUTE_DEVICE void with_sums(int rows, Function work) {
-    with_swapped_sums<kMostRows>(rows, work);
+  static CUTE_DEVICE void with_accumulators(int rows, Function use) {
+    with_swapped<kMaxRows>(rows, use);
   }
 
   // A thread's four weight rows differ from its first by a bit for the block, and a bit for which of the two.
   // Every other quad has its two swapped, and so reads other banks.
-  class Multiplier {
+  class Consumer {
    public:
-    CUTE_DEVICE Multiplier(const Work& work, const Tile& tile, int warpgroup) {
+    CUTE_DEVICE Consumer(const Params& params, const Tile& tile, int warpgroup) {
       const bool is_down = tile.is_down();
-      const Matrices& like = work.layer.matrices[2 * is_down];
+      const Projection& like = params.layer.projections[2 * is_down];
       first_ = is_down ? first_of_four(warpgroup) + is_swapped() : Inputs::source(own_pair(warpgroup), is_swapped());
-      block_bit_ = is_down ? 2 : kHalf, which_bit_ = is_down ? 1 : Inputs::source(0, 1);
-      step_bytes_ = scale_byte(like, kStep);
+      block_bit_ = is_down ? 2 : kHalfN, which_bit_ = is_down ? 1 : Inputs::source(0, 1);
+      step_bytes_ = scale_byte(like, kBlockK);
       block_bytes_ = nibbles_at<kStepsPerStage>(block_bit_, 0),
       which_bytes_ = nibbles_at<kStepsPerStage>(which_bit_, 0);
       first_weights_ = nibbles_at<kStepsPerStage>(first_, threadIdx.x % 4);
       first_scale_ = first_ * kScaleWindow + scale_byte(like, threadIdx.x % 4 * 32);
       keep(first_weights_, first_scale_, block_bytes_, which_bytes_);
       for (int block : {0, 1})
-        global_scales_[block] = global_scale_of(work.layer.matrices[is_down ? 2 : block], tile.expert);
+        global_scales_[block] = global_scale_of(params.layer.projections[is_down ? 2 : block], tile.expert);
     }
 
     // The tensor cores multiply each word's weights while the next word is decoded.
-    template <class Sums>
-    CUTE_DEVICE void add(const Ring<DecodedNibbles>& ring, int step, Sums& sums) const {
-      constexpr int kTogether = kMostRows == kShortRows ? 1 : 2;  // blocks that registers hold
+    template <class Accumulators>
+    CUTE_DEVICE void add(const Pipeline<DecodedNibbles>& pipeline, int step, Accumulators& acc) const {
+      constexpr int kTogether = kMaxRows == kShortBlockM ? 1 : 2;  // blocks that registers hold
       const int part = unsigned(step) % kStepsPerStage;
-      const Operand<2 * kStepsPerStage> right(ring.inputs() + 2 * part * kPanelBytes);
-      const uint8_t* scales = ring.scales().windows + step * step_bytes_ % kScaleWindow;
-      pin(sums.values);
+      const Operand<2 * kStepsPerStage> right(pipeline.inputs() + 2 * part * kPanelBytes);
+      const uint8_t* scales = pipeline.scales().windows + step * step_bytes_ % kScaleWindow;
+      pin(acc.values);
       CUTE_UNROLL
       for (int first = 0; first < 2; first += kTogether) {
         uint32_t words[2][2][4], left[4][kTogether][2][4];
         auto load = [&](int block, int which) {
           const int bits = row_bits(block, which);
-          const unsigned own = first_weights_ ^ part * kStepBytes ^ block * block_bytes_ ^ which * which_bytes_;
-          load_words(ring.weights() + own, words[block][which]);
+          const unsigned own = first_weights_ ^ part * kBlockKBytes ^ block * block_bytes_ ^ which * which_bytes_;
+          load_words(pipeline.weights() + own, words[block][which]);
           return Decoder(
               *reinterpret_cast<const typename Decoder::Stored*>(scales + (first_scale_ ^ bits * kScaleWindow)));
         };
@@ -86,41 +89,43 @@ struct DecodedNibbles : NibbleWeights {
           CUTE_UNROLL
           for (int i = 0; i < 2 * kTogether; ++i) {
             const int k = i / kTogether, block = i % kTogether;
-            Wgmma<Bf16, Sums::kWidth>::start(left[word][block][k], right[2 * word + k], sums.values[first + block]);
+            Wgmma<Bf16, Accumulators::kWidth>::start(left[word][block][k], right[2 * word + k],
+                                                     acc.values[first + block]);
           }
           if (kTogether == 1 || word == 3) cute::warpgroup_commit_batch();
           if (kTogether == 1) cute::warpgroup_wait<1>();
         }
       }
-      await(sums.values);
+      await(acc.values);
     }
 
-    template <class Sums>
-    CUTE_DEVICE void finish(const Scales&, Sums& sums) const {
+    template <class Accumulators>
+    CUTE_DEVICE void finish(const Scales&, Accumulators& acc) const {
       const float gains[] = {Decoder::kGain * global_scales_[0], Decoder::kGain * global_scales_[1]};
       CUTE_UNROLL
-      for (int i = 0; i < Sums::kValues; ++i) sums.values[0][i] *= gains[0], sums.values[1][i] *= gains[1];
+      for (int i = 0; i < Accumulators::kValues; ++i) acc.values[0][i] *= gains[0], acc.values[1][i] *= gains[1];
     }
 
-    template <class Sums>
-    CUTE_DEVICE int weight_row(const Sums&, int block, int i) const {
+    template <class Accumulators>
+    CUTE_DEVICE int weight_row(const Accumulators&, int block, int i) const {
       return first_ ^ row_bits(block, i / 2 % 2);
     }
 
     // Eight lanes fill a sector. Past the edge, a row holds activate(0) = 0.
-    template <class Sums>
-    CUTE_DEVICE void store_activated(const Work& work, const Tile& tile, Sums& sums, Staging&) const {
-      uint16_t* out = work.activated.at<uint16_t>(tile.first_row) + tile.column * kHalf + 2 * own_pair(sums.warpgroup);
-      for_each_row(sums, tile.rows, out, work.activated.width,
-                   [&](uint16_t* at, int i) { *reinterpret_cast<uint32_t*>(at) = in_order(sums.values[0] + i); });
+    template <class Accumulators>
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Accumulators& acc, Staging&) const {
+      uint16_t* out =
+          params.activated.at<uint16_t>(tile.first_row) + tile.n_block * kHalfN + 2 * own_pair(acc.warpgroup);
+      for_each_row(acc, tile.rows, out, params.activated.width,
+                   [&](uint16_t* at, int i) { *reinterpret_cast<uint32_t*>(at) = in_order(acc.values[0] + i); });
     }
 
     // Eight lanes fill two sectors.
-    template <class Sums>
-    CUTE_DEVICE void store_down(const Work& work, const Tile& tile, Sums& sums, Staging&) const {
-      uint16_t* out = work.down_rows.at(tile.column, tile.first_row) + first_of_four(sums.warpgroup);
-      for_each_row(sums, tile.rows, out, work.down_rows.row_stride, [&](uint16_t* at, int i) {
-        *reinterpret_cast<uint2*>(at) = {in_order(sums.values[0] + i), in_order(sums.values[1] + i)};
+    template <class Accumulators>
+    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Accumulators& acc, Staging&) const {
+      uint16_t* out = params.down_rows.at(tile.n_block, tile.first_row) + first_of_four(acc.warpgroup);
+      for_each_row(acc, tile.rows, out, params.down_rows.row_stride, [&](uint16_t* at, int i) {
+        *reinterpret_cast<uint2*>(at) = {in_order(acc.values[0] + i), in_order(acc.values[1] + i)};
       });
     }
 
@@ -135,7 +140,7 @@ struct DecodedNibbles : NibbleWeights {
     }
 
     static CUTE_DEVICE uint32_t in_order(const float* first) {
-      return __byte_perm(pack(Number::bf16, first[0], first[2]), 0, is_swapped() ? 0x1032 : 0x3210);
+      return __byte_perm(pack(Dtype::bf16, first[0], first[2]), 0, is_swapped() ? 0x1032 : 0x3210);
     }
 
     CUTE_DEVICE int row_bits(int block, int which) const { return block * block_bit_ | which * which_bit_; }
@@ -148,16 +153,16 @@ struct DecodedNibbles : NibbleWeights {
 
 template <class Decoder>
 void run_decoded(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.schedule.tile_rows > kShortRows) {
-    return run_as<GroupedCall<DecodedNibbles<Decoder, kRows>>>(layer, call, arena, launch);
+  if (call.schedule.block_m > kShortBlockM) {
+    return run_as<GroupedCall<DecodedNibbles<Decoder, kBlockM>>>(layer, call, arena, launch);
   }
-  run_scheduled<Decoder, DecodedNibbles<Decoder, kShortRows>>(layer, call, arena, launch);
+  run_scheduled<Decoder, DecodedNibbles<Decoder, kShortBlockM>>(layer, call, arena, launch);
 }
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  const Number scales = layer.matrices[0].scale_type;
-  if (scales == Number::e4m3) return run_decoded<Nvfp4Decoder>(layer, call, arena, launch);
-  if (scales == Number::e8m0) return run_decoded<Mxfp4Decoder>(layer, call, arena, launch);
+  const Dtype scales = layer.projections[0].scale_type;
+  if (scales == Dtype::e4m3) return run_decoded<Nvfp4Decoder>(layer, call, arena, launch);
+  if (scales == Dtype::e8m0) return run_decoded<Mxfp4Decoder>(layer, call, arena, launch);
   run_decoded<Int4Decoder>(layer, call, arena, launch);
 }
 

@@ -1,7 +1,8 @@
 // The gated activations, in fp32.
 #pragma once
 
-#include "basics.cuh"
+#include "arguments.cuh"
+#include "ptx/basics.cuh"
 
 namespace moe {
 

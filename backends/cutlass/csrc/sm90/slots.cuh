@@ -1,7 +1,8 @@
 // What a call says of each slot.
 #pragma once
 
-#include "basics.cuh"
+#include "arguments.cuh"
+#include "formats/numbers.cuh"
 
 namespace moe {
 
@@ -9,11 +10,11 @@ CUTE_HOST_DEVICE int slots_per_token(const Layer& layer, const Call& call) { ret
 
 CUTE_HOST_DEVICE int expert_count(const Layer& layer) { return layer.routed_experts + layer.shared_experts; }
 
-CUTE_DEVICE int64_t integer_at(const void* array, Number type, int64_t index) {
-  return type == Number::int64 ? static_cast<const int64_t*>(array)[index] : static_cast<const int*>(array)[index];
+CUTE_DEVICE int64_t integer_at(const void* array, Dtype type, int64_t index) {
+  return type == Dtype::int64 ? static_cast<const int64_t*>(array)[index] : static_cast<const int*>(array)[index];
 }
 
-// The expert's place here, or -1 for a slot that is skipped.
+// Returns the expert's place here, or -1 for a slot that is skipped.
 CUTE_DEVICE int local_expert(const Layer& layer, const Call& call, int64_t id) {
   if (call.expert_map) id = 0 <= id && id < call.mapped_ids ? integer_at(call.expert_map, call.map_type, id) : -1;
   return 0 <= id && id < layer.routed_experts ? id : -1;
@@ -26,11 +27,11 @@ struct SlotEntry {
 
   CUTE_DEVICE SlotEntry(const Call& call, int token, int column) : column(column) {
     if (column >= call.k) return;
-    const int index = token * call.k + column, is_wide = call.id_type == Number::int64;
+    const int index = token * call.k + column, is_wide = call.id_type == Dtype::int64;
     const uint32_t* words = static_cast<const uint32_t*>(call.ids) + (index << is_wide);
     id_words[0] = words[0], id_words[1] = words[is_wide];
-    weight_bits = call.weight_type == Number::fp32 ? static_cast<const uint32_t*>(call.weights)[index]
-                                                   : static_cast<const uint16_t*>(call.weights)[index];
+    weight_bits = call.weight_type == Dtype::fp32 ? static_cast<const uint32_t*>(call.weights)[index]
+                                                  : static_cast<const uint16_t*>(call.weights)[index];
   }
 };
 
@@ -45,8 +46,8 @@ struct Slot {
     }
     const auto [low, high] = entry.id_words;
     const float weight =
-        call.weight_type == Number::fp32 ? as<float>(entry.weight_bits) : unpack(call.weight_type, entry.weight_bits).x;
-    expert = local_expert(layer, call, call.id_type == Number::int64 ? int64_t(uint64_t(high) << 32 | low) : int(low));
+        call.weight_type == Dtype::fp32 ? as<float>(entry.weight_bits) : unpack(call.weight_type, entry.weight_bits).x;
+    expert = local_expert(layer, call, call.id_type == Dtype::int64 ? int64_t(uint64_t(high) << 32 | low) : int(low));
     input_weight = call.weight_on_input ? weight : 1.f;
     output_weight = call.scaling_factor * (call.weight_on_input ? 1.f : weight);
   }

@@ -9,12 +9,12 @@
 #include <cute/arch/mma_sm80.hpp>
 #include <type_traits>
 
-#include "decode.cuh"
+#include "../formats/decode.cuh"
 
 namespace moe {
 
-constexpr int kStreamWarps = 16, kStreamThreads = 32 * kStreamWarps, kMostPieces = 8 * kStreamWarps;
-constexpr int kMostStreamStages = 4, kMostPartialSums = 1024;
+constexpr int kStreamWarps = 16, kStreamThreads = 32 * kStreamWarps, kMaxPieces = 8 * kStreamWarps;
+constexpr int kMaxStreamStages = 4, kMaxPartialSums = 1024;
 
 // Exactly half of an SM's shared memory. With unequal shares, it becomes too fragmented for two blocks.
 constexpr int kStreamBytes = 113 * 1024;
@@ -23,108 +23,113 @@ struct Pairs {
   int first, end;
 };
 
-// A block is `teams` teams, whose warps lie side by side along a row. In a turn, each team takes a pair from one stage.
-// A stage is `runs` runs, each of consecutive rows of one matrix, and after those their scales.
-// A crew of warps fills a stage, each warp with one run, and the crews take turns.
-struct Cut {
-  int warps_per_team, teams, runs, stages, crews;
-  int row_bytes, scale_bytes, run_bytes, stage_bytes;
-  int is_dense;  // in global memory too, so that one copy takes all of a run
+// How a block divides its work. A stage holds `stage_pairs` pairs of weight rows, and each pair is multiplied by
+// `warps_per_pair` warps of its own, which lie side by side along the rows.
+// In shared memory, a stage has a segment for each matrix: its consecutive rows, and after those their scales.
+// No warp is only a producer. One warp refills one segment, so the warps form `producer_sets` sets, which alternate.
+// For fp8 gate and up with H = 4096, 16 warps take 4 pairs at a time, from 2 segments, and form 8 sets.
+struct GemvConfig {
+  int warps_per_pair, stage_pairs, segments, stages, producer_sets;
+  int row_bytes, scale_bytes, segment_bytes, stage_bytes;
+  int is_dense;  // in global memory too, so that one copy takes all of a segment
 
-  CUTE_HOST_DEVICE int warps() const { return warps_per_team * teams; }
-  dim3 threads() const { return dim3(32 * warps_per_team, teams); }
-  int most_pairs() const { return min(32 * warps(), kMostPartialSums / warps_per_team); }
+  CUTE_HOST_DEVICE int warps() const { return warps_per_pair * stage_pairs; }
+  dim3 threads() const { return dim3(32 * warps_per_pair, stage_pairs); }
+  int max_pairs() const { return min(32 * warps(), kMaxPartialSums / warps_per_pair); }
 };
 
-struct StreamShared {
-  float sums[kMostPartialSums][2];
-  cutlass::arch::ClusterTransactionBarrier full[kMostStreamStages];
-  cutlass::arch::ClusterBarrier empty[kMostStreamStages];
+struct StreamStorage {
+  float sums[kMaxPartialSums][2];
+  cutlass::arch::ClusterTransactionBarrier full[kMaxStreamStages];
+  cutlass::arch::ClusterBarrier empty[kMaxStreamStages];
   alignas(128) uint8_t stages[];
 };
 
-// With kDown, a pair is two neighbouring rows, and a run is a slot's. Otherwise it is a row of gate and the same one
-// of up, which are the two runs.
+// With kDown, a pair is two neighbouring rows, and each slot has a segment. Otherwise it is a row of gate and the same
+// one of up, which are the two segments.
 template <class Decoder, bool kDown>
 class RowStream {
   static constexpr int kChunkPairs = 4 * Decoder::kPairsPerWord, kChunkValues = 2 * kChunkPairs;  // in 16 bytes
   static constexpr int kChunks = kChunkValues == 32 ? 1 : 2, kPieceValues = 4 * kChunks * kChunkValues;
-  static constexpr int kPitch = kDown ? 2 : 1;  // a run's rows in a pair
+  static constexpr int kPitch = kDown ? 2 : 1;  // a segment's rows in a pair
   static constexpr bool kRowScales = Decoder::kRowsPerScale == 1, kBlockScales = Decoder::kRowsPerScale > 1;
 
  public:
-  static CUTE_HOST_DEVICE int pieces(int width) { return blocks(width, kPieceValues); }
+  static CUTE_HOST_DEVICE int pieces(int width) { return cdiv(width, kPieceValues); }
 
-  static Cut cut_for(const Layer& layer, int width, int runs) {
-    const int warps_per_team = blocks(pieces(width) * (kDown ? runs : 1), 8), teams = kStreamWarps / warps_per_team;
-    const Matrices &like = layer.matrices[kDown ? 2 : 0], &other = layer.matrices[kDown ? 2 : 1];
+  static GemvConfig config_for(const Layer& layer, int width, int segments) {
+    const int warps_per_pair = cdiv(pieces(width) * (kDown ? segments : 1), 8),
+              stage_pairs = kStreamWarps / warps_per_pair;
+    const Projection &like = layer.projections[kDown ? 2 : 0], &other = layer.projections[kDown ? 2 : 1];
     const int row_bytes = width / kChunkValues * 16;
-    const int scale_bytes =
-        kRowScales ? blocks(blocks(width, 1 << like.scale_shift) * like.scale_input_bytes, 16) * 16 : 0;
-    const int run_bytes = kPitch * teams * (row_bytes + scale_bytes), stage_bytes = runs * run_bytes;
-    const int stages = min(kMostStreamStages, (kStreamBytes - int(sizeof(StreamShared))) / stage_bytes);
-    auto is_dense = [&](const Matrices& of) {
+    const int scale_bytes = kRowScales ? cdiv(cdiv(width, 1 << like.scale_shift) * like.scale_input_bytes, 16) * 16 : 0;
+    const int segment_bytes = kPitch * stage_pairs * (row_bytes + scale_bytes), stage_bytes = segments * segment_bytes;
+    const int stages = min(kMaxStreamStages, (kStreamBytes - int(sizeof(StreamStorage))) / stage_bytes);
+    auto is_dense = [&](const Projection& of) {
       return of.row_bytes == row_bytes && (!kRowScales || of.scale_output_bytes == scale_bytes);
     };
-    return {warps_per_team, teams,       runs,      stages,      warps_per_team * teams / runs,
-            row_bytes,      scale_bytes, run_bytes, stage_bytes, is_dense(like) && is_dense(other)};
+    return {warps_per_pair, stage_pairs, segments,      stages,      warps_per_pair * stage_pairs / segments,
+            row_bytes,      scale_bytes, segment_bytes, stage_bytes, is_dense(like) && is_dense(other)};
   }
 
   static CUTE_DEVICE unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
   // Past the edge of a row, a thread takes its last weights, and zeros for inputs.
-  CUTE_DEVICE RowStream(const Layer& layer, const Cut& cut, int width) : layer_(layer), cut_(cut), width_(width) {
+  CUTE_DEVICE RowStream(const Layer& layer, const GemvConfig& config, int width)
+      : layer_(layer), config_(config), width_(width) {
     const unsigned quad = threadIdx.x / 4;
-    run_ = kDown ? min(quad / pieces(width), cut.runs - 1) : 0;
-    const int first_byte = run_ * cut.run_bytes, first_row = kPitch * threadIdx.y;
+    segment_ = kDown ? min(quad / pieces(width), config.segments - 1) : 0;
+    const int first_byte = segment_ * config.segment_bytes, first_row = kPitch * threadIdx.y;
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int in_piece = 4 * ((chunk + quad) % kChunks) + threadIdx.x % 4;  // neighbouring quads read other banks
-      columns_[chunk] = (quad - run_ * pieces(width)) * kPieceValues + in_piece * kChunkValues;
-      weights_at_[chunk] = first_byte + first_row * cut.row_bytes + column(chunk) / kChunkValues * 16;
+      columns_[chunk] = (quad - segment_ * pieces(width)) * kPieceValues + in_piece * kChunkValues;
+      weights_at_[chunk] = first_byte + first_row * config.row_bytes + column(chunk) / kChunkValues * 16;
       keep(weights_at_[chunk]);
     }
-    scale_at_ = first_byte + kPitch * cut.teams * cut.row_bytes + first_row * cut.scale_bytes +
-                scale_byte(matrices(0), column(0));
+    scale_at_ = first_byte + kPitch * config.stage_pairs * config.row_bytes + first_row * config.scale_bytes +
+                scale_byte(projections(0), column(0));
     const int warp = uniform(thread() / 32);
-    crew_ = warp / cut.runs, filled_run_ = warp % cut.runs;
+    producer_set_ = warp / config.segments, filled_segment_ = warp % config.segments;
     keep(scale_at_);
   }
 
-  // Of this thread's piece.
-  CUTE_DEVICE int run() const { return run_; }
+  // Returns the segment of this thread's piece.
+  CUTE_DEVICE int segment() const { return segment_; }
 
-  CUTE_DEVICE void make_ring(bool again) const {
+  CUTE_DEVICE void init_pipeline(bool again) const {
     if (again) __syncthreads();
-    if (const int stage = thread(); stage < cut_.stages) {
+    if (const int stage = thread(); stage < config_.stages) {
       for (const void* barrier : {(const void*)&shared().full[stage], (const void*)&shared().empty[stage]}) {
         if (again) cutlass::arch::ClusterBarrier::invalidate(static_cast<const uint64_t*>(barrier));
       }
-      shared().full[stage].init(cut_.runs), shared().empty[stage].init(cut_.warps());
+      shared().full[stage].init(config_.segments), shared().empty[stage].init(config_.warps());
       cutlass::arch::fence_barrier_init();
     }
     __syncthreads();
   }
 
-  // Starts the first copies. Lane n gives the expert of run n, or -1 for none.
+  // Starts the first copies. Lane n gives the expert of segment n, or -1 for none.
   CUTE_DEVICE void start(int expert, Pairs pairs) {
-    const int own_expert = __shfl_sync(kWholeWarp, expert, run_), filled = __shfl_sync(kWholeWarp, expert, filled_run_);
+    const int own_expert = __shfl_sync(kWholeWarp, expert, segment_),
+              filled = __shfl_sync(kWholeWarp, expert, filled_segment_);
     is_live_ = own_expert >= 0, is_filled_ = filled >= 0, pairs_ = pairs;
-    const Matrices& source = matrices(filled_run_);
+    const Projection& source = projections(filled_segment_);
     data_ = {source.data + unsigned(filled) * source.expert_bytes, source.row_bytes};
     scales_ = {source.scales + unsigned(filled) * source.scale_expert_bytes, source.scale_output_bytes};
     keep(data_.start, scales_.start);
     if constexpr (kBlockScales) {
       for (int which = 0; which < 2 / kPitch; ++which) {
-        const Matrices& of = matrices(which);
+        const Projection& of = projections(which);
         block_scales_[which] = of.scales + max(own_expert, 0) * of.scale_expert_bytes + scale_byte(of, column(0));
         for (int pair : {pairs.first, pairs.end - 1}) {
           if (pairs.first < pairs.end) asm volatile("prefetch.global.L1 [%0];" ::"l"(block_scale(which, pair)));
         }
       }
     }
-    if (crew_ > 0) return;  // so that the stages arrive in order
+    if (producer_set_ > 0) return;  // so that the stages arrive in order
     CUTE_NO_UNROLL
-    for (int stage = 0, pair = pairs.first; stage < cut_.stages && pair < pairs.end; ++stage, pair += cut_.teams) {
+    for (int stage = 0, pair = pairs.first; stage < config_.stages && pair < pairs.end;
+         ++stage, pair += config_.stage_pairs) {
       fill(stage, pair);
     }
     __syncwarp();
@@ -145,19 +150,19 @@ class RowStream {
     for (int i = 0; i < kChunks * kChunkPairs; ++i) inputs_[i] = columns_[i / kChunkPairs] < width_ ? inputs_[i] : 0;
     weight *= Decoder::adapt(inputs_);
 
-    const int team = uniform(threadIdx.y);
+    const int own_pair = uniform(threadIdx.y);
     float* kept = &shared().sums[thread() / 32][is_odd];
-    int turns_to_fill = crew_ < cut_.crews ? cut_.crews - 1 - crew_ : INT_MAX;
+    int iters_to_fill = producer_set_ < config_.producer_sets ? config_.producer_sets - 1 - producer_set_ : INT_MAX;
     CUTE_NO_UNROLL
-    for (int first = pairs_.first, stage = 0, phase = 0; first + team < pairs_.end; first += cut_.teams) {
+    for (int first = pairs_.first, stage = 0, phase = 0; first + own_pair < pairs_.end; first += config_.stage_pairs) {
       shared().full[stage].wait(phase);
       asm volatile("" ::: "memory");
       float products[4] = {}, scales[2] = {weight, weight};
       if constexpr (kBlockScales) {
-        for (int which : {0, 1}) scales[which] *= __ldg(block_scale(which / kPitch, first + team));
+        for (int which : {0, 1}) scales[which] *= __ldg(block_scale(which / kPitch, first + own_pair));
       }
-      const int ahead = first + cut_.stages * cut_.teams;
-      add_products(shared().stages + stage * cut_.stage_bytes, products, [&] {
+      const int ahead = first + config_.stages * config_.stage_pairs;
+      add_products(shared().stages + stage * config_.stage_bytes, products, [&] {
         __syncwarp();
         if (ahead < pairs_.end && threadIdx.x % 32 == 0) shared().empty[stage].arrive();
       });
@@ -168,24 +173,24 @@ class RowStream {
       float sum = (is_odd ? lower : upper) + __shfl_xor_sync(kWholeWarp, is_odd ? upper : lower, 4);
       for (int distance : {9, 18}) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
       if ((threadIdx.x & 27) == 0) *kept = adds ? *kept + sum : sum;
-      kept += 2 * cut_.warps();
+      kept += 2 * config_.warps();
 
-      if (ahead < pairs_.end && turns_to_fill-- == 0) {
+      if (ahead < pairs_.end && iters_to_fill-- == 0) {
         shared().empty[stage].wait(phase);
         fill(stage, ahead);
         __syncwarp();
-        turns_to_fill = cut_.crews - 1;
+        iters_to_fill = config_.producer_sets - 1;
       }
-      if (++stage == cut_.stages) stage = 0, phase ^= 1;
+      if (++stage == config_.stages) stage = 0, phase ^= 1;
     }
   }
 
-  // Of the block's n'th pair, for its n'th thread.
+  // Returns the sums of the block's n'th pair, in its n'th thread.
   CUTE_DEVICE float2 total() const {
     float2 total{};
-    auto* parts = reinterpret_cast<const float2*>(shared().sums) + thread() * cut_.warps_per_team;
+    auto* parts = reinterpret_cast<const float2*>(shared().sums) + thread() * config_.warps_per_pair;
 #pragma unroll 4
-    for (int part = 0; part < cut_.warps_per_team; ++part) total.x += parts[part].x, total.y += parts[part].y;
+    for (int part = 0; part < config_.warps_per_pair; ++part) total.x += parts[part].x, total.y += parts[part].y;
     return total;
   }
 
@@ -195,36 +200,37 @@ class RowStream {
     unsigned pitch;
   };
 
-  static CUTE_DEVICE StreamShared& shared() {
+  static CUTE_DEVICE StreamStorage& shared() {
     extern __shared__ __align__(128) uint8_t streamed[];
-    return *reinterpret_cast<StreamShared*>(streamed);
+    return *reinterpret_cast<StreamStorage*>(streamed);
   }
 
-  CUTE_DEVICE const Matrices& matrices(int run) const { return layer_.matrices[kDown ? 2 : run]; }
+  CUTE_DEVICE const Projection& projections(int segment) const { return layer_.projections[kDown ? 2 : segment]; }
 
   CUTE_DEVICE unsigned column(int chunk) const { return min(columns_[chunk], width_ - kChunkValues); }
 
   CUTE_DEVICE const float* block_scale(int which, unsigned pair) const {
     const unsigned block = kPitch * pair / max(Decoder::kRowsPerScale, 1);
-    return reinterpret_cast<const float*>(advanced(block_scales_[which], block, matrices(which).scale_output_bytes));
+    return reinterpret_cast<const float*>(advanced(block_scales_[which], block, projections(which).scale_output_bytes));
   }
 
   CUTE_DEVICE void fill(int stage, int first_pair) const {
     if (!cute::elect_one_sync()) return;
-    const int rows = kPitch * min(cut_.teams, pairs_.end - first_pair), bytes = cut_.row_bytes + cut_.scale_bytes;
+    const int rows = kPitch * min(config_.stage_pairs, pairs_.end - first_pair),
+              bytes = config_.row_bytes + config_.scale_bytes;
     auto copy = [&](int first_row, int count) {
-      uint8_t* to = shared().stages + stage * cut_.stage_bytes + filled_run_ * cut_.run_bytes;
+      uint8_t* to = shared().stages + stage * config_.stage_bytes + filled_segment_ * config_.segment_bytes;
       auto from = [&](const Source& source, uint8_t* to, int row_bytes) {
         cute::SM90_BULK_COPY_G2S::copy(advanced(source.start, kPitch * first_pair + first_row, source.pitch),
                                        reinterpret_cast<uint64_t*>(&shared().full[stage]), to + first_row * row_bytes,
                                        count * row_bytes);
       };
-      from(data_, to, cut_.row_bytes);
-      if (kRowScales) from(scales_, to + kPitch * cut_.teams * cut_.row_bytes, cut_.scale_bytes);
+      from(data_, to, config_.row_bytes);
+      if (kRowScales) from(scales_, to + kPitch * config_.stage_pairs * config_.row_bytes, config_.scale_bytes);
     };
-    if (is_filled_ && cut_.is_dense) copy(0, rows);
+    if (is_filled_ && config_.is_dense) copy(0, rows);
     CUTE_NO_UNROLL
-    for (int row = 0; is_filled_ && !cut_.is_dense && row < rows; ++row) copy(row, 1);
+    for (int row = 0; is_filled_ && !config_.is_dense && row < rows; ++row) copy(row, 1);
     shared().full[stage].arrive_and_expect_tx(is_filled_ ? rows * bytes : 0);
   }
 
@@ -234,10 +240,11 @@ class RowStream {
     uint32_t words[2][kChunks][4];
     auto load = [&](int which) {
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        load_words(stage + which * (kDown ? cut_.row_bytes : cut_.run_bytes) + weights_at_[chunk], words[which][chunk]);
+        load_words(stage + which * (kDown ? config_.row_bytes : config_.segment_bytes) + weights_at_[chunk],
+                   words[which][chunk]);
       }
       if constexpr (kRowScales) {
-        const uint8_t* scale = stage + which * (kDown ? cut_.scale_bytes : cut_.run_bytes) + scale_at_;
+        const uint8_t* scale = stage + which * (kDown ? config_.scale_bytes : config_.segment_bytes) + scale_at_;
         return Decoder(*reinterpret_cast<const typename Decoder::Stored*>(scale));
       } else {
         return Decoder();
@@ -248,7 +255,7 @@ class RowStream {
     auto decoded = [&](int which, int n) {
       return decoders[which](words[which][n / kChunkPairs], n / Decoder::kPairsPerWord % 4, n % Decoder::kPairsPerWord);
     };
-    using Mma = std::conditional_t<Decoder::kMultiplied == Number::bf16, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+    using Mma = std::conditional_t<Decoder::kMultiplied == Dtype::bf16, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                                    cute::SM80_16x8x16_F32F16F16F32_TN>;
     float others[4] = {};  // two chains are half as long
     CUTE_UNROLL
@@ -261,9 +268,9 @@ class RowStream {
   }
 
   const Layer& layer_;
-  const Cut& cut_;
+  const GemvConfig& config_;
   const int width_;
-  int run_, columns_[kChunks], crew_, filled_run_;
+  int segment_, columns_[kChunks], producer_set_, filled_segment_;
   bool is_live_, is_filled_;
   Source data_, scales_;
   unsigned weights_at_[kChunks], scale_at_;  // in a stage

@@ -1,13 +1,14 @@
 // Memory would be idle until the sort is done, so the GEMM spends that wait fetching weights into L2.
 #pragma once
 
+#include "../slots.cuh"
 #include "tiles.cuh"
 
 namespace moe {
 
 constexpr unsigned kPrefetchedBytes = 10 << 20;
 
-// The rank'th lowest expert among the call's first slots, or -1. Low experts' tiles come first.
+// Returns the rank'th lowest expert among the call's first slots, or -1. Low experts' tiles come first.
 CUTE_DEVICE int low_expert(const Layer& layer, const Call& call, int rank) {
   int experts[4];
   CUTE_UNROLL
@@ -25,12 +26,12 @@ CUTE_DEVICE int low_expert(const Layer& layer, const Call& call, int rank) {
 }
 
 // A warp of each block takes some rows of gate, and the same of up. The sort has already waited for the ids.
-CUTE_DEVICE void prefetch_first_weights(const Work& work, int row_bytes) {
-  const int rows = kPrefetchedBytes / gridDim.x / 2 / row_bytes, outputs = work.layer.intermediate;
+CUTE_DEVICE void prefetch_first_weights(const Params& params, int row_bytes) {
+  const int rows = kPrefetchedBytes / gridDim.x / 2 / row_bytes, outputs = params.layer.intermediate;
   if (rows == 0) return;
-  const int blocks_per_expert = blocks(outputs, rows), first = blockIdx.x % blocks_per_expert * rows;
-  const int expert = low_expert(work.layer, work.call, blockIdx.x / blocks_per_expert);
-  const Matrices& of = work.layer.matrices[threadIdx.x % 2];
+  const int blocks_per_expert = cdiv(outputs, rows), first = blockIdx.x % blocks_per_expert * rows;
+  const int expert = low_expert(params.layer, params.call, blockIdx.x / blocks_per_expert);
+  const Projection& of = params.layer.projections[threadIdx.x % 2];
   for (int row = first + threadIdx.x % 32 / 2; expert >= 0 && row < min(first + rows, outputs); row += 16) {
     const uint8_t* start = advanced(of.data + expert * of.expert_bytes, row, of.row_bytes);
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(row_bytes));

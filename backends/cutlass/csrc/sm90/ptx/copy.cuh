@@ -1,5 +1,7 @@
-// A thread's asynchronous copy from global to shared memory.
+// Asynchronous copies from global to shared memory.
 #pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "basics.cuh"
 
@@ -21,6 +23,13 @@ CUTE_DEVICE void copy_async(const void* from, void* to, bool wanted = true) {
             "r"(target),
         "l"(from), "r"(bytes));
   }
+}
+
+// Calls `act` in one thread, in a form that ptxas knows. Otherwise it wraps each TMA instruction in a loop over lanes.
+template <class Function>
+CUTE_DEVICE void as_one_of_warp(bool is_this_warp, Function act) {
+  if (!is_this_warp) return;
+  if (cute::elect_one_sync()) act();
 }
 
 }  // namespace moe

@@ -2,7 +2,7 @@
 // A converted row is filled up with zeros to whole groups.
 #pragma once
 
-#include "basics.cuh"
+#include "numbers.cuh"
 
 namespace moe {
 
@@ -10,18 +10,18 @@ constexpr int kInputThreads = 256;
 
 struct Conversion {
   const void* from;
-  Number type;
+  Dtype type;
   int rows, width;
   uint8_t* to;
   float* scales;              // [rows, scales of a row]
   const float* static_scale;  // or null
 
-  CUTE_HOST_DEVICE int groups() const { return blocks(width, kGroup); }
+  CUTE_HOST_DEVICE int groups() const { return cdiv(width, kGroupSize); }
 };
 
-// Four values as they are stored, in fp32.
-CUTE_DEVICE float4 widened(Number, float4 four) { return four; }
-CUTE_DEVICE float4 widened(Number type, uint2 pairs) {
+// Returns four stored values in fp32.
+CUTE_DEVICE float4 widened(Dtype, float4 four) { return four; }
+CUTE_DEVICE float4 widened(Dtype type, uint2 pairs) {
   const float2 first = unpack(type, pairs.x), second = unpack(type, pairs.y);
   return {first.x, first.y, second.x, second.y};
 }
@@ -40,37 +40,38 @@ struct PlainInputs {
 
 // 16-bit floats in the order that masks take 4-bit weights out of their words, so that the weights can stay as stored.
 // Lane c of four reads the c'th 32 weights of a group, and takes pair p of its word w from nibbles p and p + 4.
+// So a group's inputs go 0 4 32 36 64 68 96 100, 1 5 33 37 65 69 97 101, and from the 33rd on, 8 12 40 44.
 struct ReorderedInputs {
-  static constexpr int kValueBytes = 2, kLanes = kGroup / 8, kTurns = 4;
+  static constexpr int kValueBytes = 2, kLanes = kGroupSize / 8, kIters = 4;
   static constexpr Scaling kScaling = Scaling::none;
   static constexpr bool kConverted = true;
 
-  // Of the group's pair 16 w + 4 p + c.
+  // Returns the input that goes into an element of the group's pair 16 w + 4 p + c.
   static CUTE_DEVICE int source(int pair, int element) {
     return pair % 4 * 32 + pair / 16 * 8 + pair / 4 % 4 + 4 * element;
   }
 
-  static int parts(const Conversion& job) { return blocks(job.rows * job.groups(), kTurns * kInputThreads / kLanes); }
+  static int parts(const Conversion& job) { return cdiv(job.rows * job.groups(), kIters * kInputThreads / kLanes); }
 
   static CUTE_DEVICE void convert(const Conversion& job, int part) {
-    const int lane = threadIdx.x % kLanes, first = (part * kInputThreads + threadIdx.x) / kLanes * kTurns;
+    const int lane = threadIdx.x % kLanes, first = (part * kInputThreads + threadIdx.x) / kLanes * kIters;
     struct alignas(16) Eight {
       uint16_t values[4][2];
-    } eights[kTurns] = {};
+    } eights[kIters] = {};
     CUTE_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int row = (first + turn) / job.groups(), start = (first + turn) % job.groups() * kGroup;
+    for (int iter = 0; iter < kIters; ++iter) {
+      const int row = (first + iter) / job.groups(), start = (first + iter) % job.groups() * kGroupSize;
       const uint16_t* group = static_cast<const uint16_t*>(job.from) + int64_t(row) * job.width + start;
       CUTE_UNROLL
       for (int c = 0; c < 4; ++c) {
         if (row >= job.rows || start + 32 * c >= job.width) continue;
-        for (int element : {0, 1}) eights[turn].values[c][element] = group[source(4 * lane, element) + 32 * c];
+        for (int element : {0, 1}) eights[iter].values[c][element] = group[source(4 * lane, element) + 32 * c];
       }
     }
     CUTE_UNROLL
-    for (int turn = 0; turn < kTurns; ++turn) {
-      if (first + turn >= job.rows * job.groups()) break;
-      reinterpret_cast<Eight*>(job.to)[int64_t(first + turn) * kLanes + lane] = eights[turn];
+    for (int iter = 0; iter < kIters; ++iter) {
+      if (first + iter >= job.rows * job.groups()) break;
+      reinterpret_cast<Eight*>(job.to)[int64_t(first + iter) * kLanes + lane] = eights[iter];
     }
   }
 };
@@ -81,11 +82,11 @@ struct GroupScaledInputs {
   static constexpr Scaling kScaling = Scaling::by_group;
   static constexpr bool kConverted = true;
 
-  static int parts(const Conversion& job) { return blocks(job.rows * job.groups(), kInputThreads / kLanes); }
+  static int parts(const Conversion& job) { return cdiv(job.rows * job.groups(), kInputThreads / kLanes); }
 
   static CUTE_DEVICE void convert(const Conversion& job, int part) {
     const int lane = threadIdx.x % kLanes, group = (part * kInputThreads + threadIdx.x) / kLanes;
-    const int row = group / job.groups(), column = group % job.groups() * kGroup + 16 * lane;
+    const int row = group / job.groups(), column = group % job.groups() * kGroupSize + 16 * lane;
     uint4 halves[2] = {};
     if (row < job.rows && column < job.width) {
       const uint4* from = static_cast<const uint4*>(job.from) + (int64_t(row) * job.width + column) / 8;
@@ -137,7 +138,7 @@ struct RowScaledInputs {
   template <class Four, int kThreads, class Function>
   static CUTE_DEVICE void convert_together(const Conversion& job, int row, Function fitting) {
     constexpr int kHeld = 8;
-    const int words = job.groups() * kGroup / 4, thread = opaque(threadIdx.x % kThreads), lane = threadIdx.x % 32;
+    const int words = job.groups() * kGroupSize / 4, thread = opaque(threadIdx.x % kThreads), lane = threadIdx.x % 32;
     const Four* from = static_cast<const Four*>(job.from) + int64_t(row) * (job.width / 4);
     auto load = [&](int first, Four(&fours)[kHeld]) {
       CUTE_UNROLL

@@ -1,9 +1,10 @@
-// Tiny batches, in two launches and with no sort: every slot streams its expert's weights past one row.
+// The GEMV kernels run tiny batches in two launches, with no sort: each slot streams its weights past one row.
 // A launch has one block to an SM and fills half of it, so down's first weights arrive while gate and up finish.
 #pragma once
 
-#include "activation.cuh"
-#include "layer.cuh"
+#include "../../host.cuh"
+#include "../activation.cuh"
+#include "../slots.cuh"
 #include "row_stream.cuh"
 
 namespace moe {
@@ -27,21 +28,21 @@ struct Pace {
   }
 };
 
-// The block's share of so many pairs of weight rows.
+// Returns the block's share of so many pairs of weight rows.
 CUTE_DEVICE Pairs share_of(int pairs, int block, int block_count) {
-  const int share = blocks(pairs, block_count);
+  const int share = cdiv(pairs, block_count);
   return {block * share, min((block + 1) * share, pairs)};
 }
 
 // Writes some of the activated row of one of a token's slots.
 template <class Decoder>
 __global__ void __launch_bounds__(kStreamThreads, 2)
-    vector_gate_up(const __grid_constant__ Layer layer, const __grid_constant__ Call call,
-                   const __grid_constant__ Cut cut, uint16_t* activated, const Pace pace) {
+    gemv_gate_up(const __grid_constant__ Layer layer, const __grid_constant__ Call call,
+                 const __grid_constant__ GemvConfig config, uint16_t* activated, const Pace pace) {
   const int per_token = slots_per_token(layer, call), token = blockIdx.y, lane = threadIdx.x % 32;
   const uint16_t* row = static_cast<const uint16_t*>(call.hidden) + token * layer.hidden;
-  RowStream<Decoder, false> stream(layer, cut, layer.hidden);
-  stream.make_ring(false);
+  RowStream<Decoder, false> stream(layer, config, layer.hidden);
+  stream.init_pipeline(false);
 
   // The blocks are shared out among the slots that are not skipped. While it waits, lane n plans for n + 1 of them.
   // Blocks that are left over repeat the first ones' work: on an idle SM, two blocks of down would land.
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
 
   float gains[2], halves[2][1] = {};
   for (int which : {0, 1}) {
-    const Matrices& of = layer.matrices[which];
+    const Projection& of = layer.projections[which];
     gains[which] = global_scale_of(of, expert);
     if (of.bias && output < pairs.end) halves[which][0] = of.bias[expert * layer.intermediate + output];
   }
@@ -84,35 +85,36 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
 // one long one. Only the activated rows come from the launch before, which has itself waited for everything else.
 template <class Decoder>
 __global__ void __launch_bounds__(kStreamThreads, 2)
-    vector_down(const __grid_constant__ Layer layer, const __grid_constant__ Call call, const __grid_constant__ Cut cut,
-                const uint16_t* activated, int terms, const Pace pace) {
-  const Matrices& down = layer.matrices[2];
+    gemv_down(const __grid_constant__ Layer layer, const __grid_constant__ Call call,
+              const __grid_constant__ GemvConfig config, const uint16_t* activated, int terms, const Pace pace) {
+  const Projection& down = layer.projections[2];
   const int per_token = slots_per_token(layer, call), token = blockIdx.y * terms / per_token;
   const int first_column = blockIdx.y * terms % per_token, lane = threadIdx.x % 32;
   const Pairs pairs = share_of(layer.hidden / 2, blockIdx.x, gridDim.x);
   cudaTriggerProgrammaticLaunchCompletion();
-  RowStream<Decoder, true> stream(layer, cut, layer.intermediate);
+  RowStream<Decoder, true> stream(layer, config, layer.intermediate);
   const int output = pairs.first + stream.thread();
 
   float2 bias{};
-  for (int first = 0; first < terms; first += cut.runs) {
+  for (int first = 0; first < terms; first += config.segments) {
     const SlotEntry entry(call, token, first_column + min(first + lane, terms - 1));
     const unsigned started = *pace.start;
-    stream.make_ring(first > 0);
+    stream.init_pipeline(first > 0);
     const Slot slot(layer, call, entry);
-    const int expert = lane < min(cut.runs, terms - first) ? slot.expert : -1;
+    const int expert = lane < min(config.segments, terms - first) ? slot.expert : -1;
     const float global_scale = global_scale_of(down, max(expert, 0));
     if (first == 0) pace.wait(started, __popc(__ballot_sync(kWholeWarp, lane < terms && slot.expert >= 0)), terms);
     stream.start(expert, pairs);
-    for (int run = 0; down.bias && run < cut.runs; ++run) {
-      const int of_run = __shfl_sync(kWholeWarp, expert, run);
-      const float weight = __shfl_sync(kWholeWarp, slot.output_weight, run);
-      if (of_run < 0 || output >= pairs.end) continue;
-      const float* two = down.bias + of_run * layer.hidden + 2 * output;
+    for (int segment = 0; down.bias && segment < config.segments; ++segment) {
+      const int of_segment = __shfl_sync(kWholeWarp, expert, segment);
+      const float weight = __shfl_sync(kWholeWarp, slot.output_weight, segment);
+      if (of_segment < 0 || output >= pairs.end) continue;
+      const float* two = down.bias + of_segment * layer.hidden + 2 * output;
       bias.x += weight * two[0], bias.y += weight * two[1];
     }
-    const float weight = __shfl_sync(kWholeWarp, Decoder::kGain * global_scale * slot.output_weight, stream.run());
-    const uint16_t* row = activated + (blockIdx.y * terms + min(first + stream.run(), terms - 1)) * layer.intermediate;
+    const float weight = __shfl_sync(kWholeWarp, Decoder::kGain * global_scale * slot.output_weight, stream.segment());
+    const uint16_t* row =
+        activated + (blockIdx.y * terms + min(first + stream.segment(), terms - 1)) * layer.intermediate;
     cudaGridDependencySynchronize();
     stream.load_inputs(row);
     stream.multiply(weight, first > 0);
@@ -126,9 +128,9 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
 }
 
 template <class Decoder>
-class VectorCall {
+class GemvCall {
  public:
-  VectorCall(const Layer& layer, const Call& call, Arena& arena)
+  GemvCall(const Layer& layer, const Call& call, Arena& arena)
       : layer_(layer),
         call_(call),
         per_token_(slots_per_token(layer, call)),
@@ -138,26 +140,26 @@ class VectorCall {
   void start(Launcher& launch) const {
     using Down = RowStream<Decoder, true>;
     const int terms = call_.combine ? per_token_ : 1, slots = call_.tokens * per_token_;
-    const Cut up = RowStream<Decoder, false>::cut_for(layer_, layer_.hidden, 2);
-    int passes = blocks(terms, kMostPieces / Down::pieces(layer_.intermediate));
-    Cut down;
+    const GemvConfig up = RowStream<Decoder, false>::config_for(layer_, layer_.hidden, 2);
+    int passes = cdiv(terms, kMaxPieces / Down::pieces(layer_.intermediate));
+    GemvConfig down;
     do {
-      down = Down::cut_for(layer_, layer_.intermediate, blocks(terms, passes++));
-    } while (down.crews == 0);
+      down = Down::config_for(layer_, layer_.intermediate, cdiv(terms, passes++));
+    } while (down.producer_sets == 0);
 
-    const dim3 up_grid = grid(per_token_ * blocks(layer_.intermediate, up.most_pairs()), call_.tokens);
-    const dim3 down_grid = grid(blocks(layer_.hidden / 2, down.most_pairs()), slots / terms);
+    const dim3 up_grid = grid(per_token_ * cdiv(layer_.intermediate, up.max_pairs()), call_.tokens);
+    const dim3 down_grid = grid(cdiv(layer_.hidden / 2, down.max_pairs()), slots / terms);
     const double up_bytes = 2. * slots * layer_.intermediate * (up.row_bytes + up.scale_bytes);
     const Pace pace{start_time_, int(up_bytes / bytes_per_nanosecond())};
-    launch(vector_gate_up<Decoder>, up_grid, up.threads(), kStreamBytes, layer_, call_, up, activated_, pace);
-    launch(vector_down<Decoder>, down_grid, down.threads(), kStreamBytes, layer_, call_, down, activated_, terms, pace);
+    launch(gemv_gate_up<Decoder>, up_grid, up.threads(), kStreamBytes, layer_, call_, up, activated_, pace);
+    launch(gemv_down<Decoder>, down_grid, down.threads(), kStreamBytes, layer_, call_, down, activated_, terms, pace);
   }
 
  private:
-  // Whole rounds of the SMs, with at least so many blocks for each row.
+  // Returns whole rounds of the SMs, with at least so many blocks for each row.
   dim3 grid(int least, int rows) const {
-    const int share = max(layer_.processors / rows, 1);
-    return dim3(blocks(least, share) * share, rows);
+    const int share = max(layer_.num_sms / rows, 1);
+    return dim3(cdiv(least, share) * share, rows);
   }
 
   static double bytes_per_nanosecond() {
@@ -178,12 +180,5 @@ class VectorCall {
   uint16_t* const activated_;
   unsigned* const start_time_;
 };
-
-// The kind of call that the schedule asks for.
-template <class Decoder, class Weights>
-void run_scheduled(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.schedule.matrix_vector) return run_as<VectorCall<Decoder>>(layer, call, arena, launch);
-  run_as<GroupedCall<Weights>>(layer, call, arena, launch);
-}
 
 }  // namespace moe

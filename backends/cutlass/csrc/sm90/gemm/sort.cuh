@@ -3,40 +3,14 @@
 
 #include <type_traits>
 
-#include "inputs.cuh"
-#include "slots.cuh"
+#include "../../host.cuh"
+#include "../formats/inputs.cuh"
+#include "../slots.cuh"
+#include "routing.cuh"
 
 namespace moe {
 
-struct alignas(8) Term {
-  int row;  // -1 for a slot that is skipped
-  float weight;
-};
-
-// An expert's sorted rows, which are cut into blocks as tall as the tiles.
-struct alignas(16) Run {
-  int expert, first_row, rows, first_block;
-};
-
-struct alignas(8) Totals {
-  int rows, row_blocks;
-};
-
-// Tiles are a power of two tall.
-CUTE_DEVICE int row_blocks_of(int rows, int tile_rows) { return (rows + tile_rows - 1) >> (__ffs(tile_rows) - 1); }
-
-// The order within a run varies, which no row's result depends on.
-struct Order {
-  Totals* totals;
-  Run* run_of_block;
-  int* token_of_row;
-  float* weight_of_row;  // null unless the routing weights multiply the inputs
-  Term* terms;           // of each slot
-  int* counters;         // zeroed here for the launches that follow
-  int counter_count;
-};
-
-constexpr int kMostSorters = 64;
+constexpr int kMaxSorters = 64;
 
 // Counts each expert's ids before and from `here`.
 template <class Id>
@@ -63,13 +37,13 @@ CUTE_DEVICE void count(const Layer& layer, const Call& call, int here, int* befo
 }
 
 // Every sorter counts all the ids, so that none has to wait for another. It then places its own tokens' slots.
-CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, int sorters) {
+CUTE_DEVICE void sort(const Layer& layer, const Call& call, const SortedRouting& routing, int sorters) {
   extern __shared__ int counts[];
   const int experts = expert_count(layer), per_token = slots_per_token(layer, call), thread = threadIdx.x;
   int *before = counts, *from_here = counts + experts;
   auto* starts = reinterpret_cast<Totals*>(counts + 2 * experts);  // of each expert, and of none past the last
-  const int tile_rows = call.schedule.tile_rows;
-  const int share = blocks(call.tokens, sorters);
+  const int block_m = call.schedule.block_m;
+  const int share = cdiv(call.tokens, sorters);
   const int first_token = min(blockIdx.x * share, call.tokens), end_token = min(first_token + share, call.tokens);
 
   for (int expert = thread; expert < experts; expert += kInputThreads) {
@@ -78,7 +52,7 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, 
     from_here[expert] = is_shared ? call.tokens - first_token : 0;
   }
   __syncthreads();
-  if (call.id_type == Number::int64) {
+  if (call.id_type == Dtype::int64) {
     count<int64_t>(layer, call, first_token * call.k, before, from_here);
   } else {
     count<int>(layer, call, first_token * call.k, before, from_here);
@@ -87,22 +61,22 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, 
 
   int* next_row = before;
   if (thread < 32) {  // a lane has some neighbouring experts
-    const int per_lane = blocks(experts, 32), first = thread * per_lane, end = min(first + per_lane, experts);
+    const int per_lane = cdiv(experts, 32), first = thread * per_lane, end = min(first + per_lane, experts);
     Totals own{};
     for (int expert = first; expert < end; ++expert) {
       const int rows = before[expert] + from_here[expert];
-      own.rows += rows, own.row_blocks += row_blocks_of(rows, tile_rows);
+      own.rows += rows, own.m_blocks += m_blocks_of(rows, block_m);
     }
-    Totals start{sum_up_to_lane(own.rows) - own.rows, sum_up_to_lane(own.row_blocks) - own.row_blocks};
+    Totals start{sum_up_to_lane(own.rows) - own.rows, sum_up_to_lane(own.m_blocks) - own.m_blocks};
     for (int expert = first; expert < end; ++expert) {
       const int rows = before[expert] + from_here[expert];
       starts[expert] = start, next_row[expert] += start.rows;
-      start.rows += rows, start.row_blocks += row_blocks_of(rows, tile_rows);
+      start.rows += rows, start.m_blocks += m_blocks_of(rows, block_m);
     }
     if (thread == 31) starts[experts] = start;
-    if (thread == 31 && blockIdx.x == 0) *order.totals = start;
+    if (thread == 31 && blockIdx.x == 0) *routing.totals = start;
   } else if (blockIdx.x == 0) {
-    for (int i = thread - 32; i < order.counter_count; i += kInputThreads - 32) order.counters[i] = 0;
+    for (int i = thread - 32; i < routing.counter_count; i += kInputThreads - 32) routing.counters[i] = 0;
   }
   __syncthreads();
 
@@ -110,35 +84,37 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const Order& order, 
     const int token = index / per_token;
     const Slot slot(layer, call, {call, token, index % per_token});
     const int row = slot.expert < 0 ? -1 : atomicAdd(&next_row[slot.expert], 1);
-    order.terms[index] = {row, slot.output_weight};
+    routing.terms[index] = {row, slot.output_weight};
     if (row < 0) continue;
-    order.token_of_row[row] = token;
-    if (order.weight_of_row) order.weight_of_row[row] = slot.input_weight;
+    routing.token_of_row[row] = token;
+    if (routing.weight_of_row) routing.weight_of_row[row] = slot.input_weight;
     const Totals start = starts[slot.expert];
-    if (const int in_run = row - start.rows; (in_run & (tile_rows - 1)) == 0) {
-      order.run_of_block[start.row_blocks + row_blocks_of(in_run, tile_rows)] = {
-          slot.expert, start.rows, starts[slot.expert + 1].rows - start.rows, start.row_blocks};
+    if (const int in_expert = row - start.rows; (in_expert & (block_m - 1)) == 0) {
+      routing.expert_of_block[start.m_blocks + m_blocks_of(in_expert, block_m)] = {
+          slot.expert, start.rows, starts[slot.expert + 1].rows - start.rows, start.m_blocks};
     }
   }
 }
 
 template <class Inputs>
 __global__ void __launch_bounds__(kInputThreads)
-    sort_and_convert(const Layer layer, const Call call, const Order order, const Conversion hidden, int sorters) {
+    sort_and_convert(const Layer layer, const Call call, const SortedRouting routing, const Conversion hidden,
+                     int sorters) {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();  // only now, since the GEMM reads the ids before its own wait
   if (blockIdx.x < sorters) {
-    sort(layer, call, order, sorters);
+    sort(layer, call, routing, sorters);
   } else {
     Inputs::convert(hidden, blockIdx.x - sorters);
   }
 }
 
 template <class Inputs>
-void launch_sort(Launcher& launch, const Layer& layer, const Call& call, const Order& order, const Conversion& hidden) {
-  const int sorters = min(blocks(call.tokens * slots_per_token(layer, call), kInputThreads), kMostSorters);
+void launch_sort(Launcher& launch, const Layer& layer, const Call& call, const SortedRouting& routing,
+                 const Conversion& hidden) {
+  const int sorters = min(cdiv(call.tokens * slots_per_token(layer, call), kInputThreads), kMaxSorters);
   launch(sort_and_convert<Inputs>, sorters + Inputs::parts(hidden), kInputThreads,
-         (4 * expert_count(layer) + 2) * sizeof(int), layer, call, order, hidden, sorters);
+         (4 * expert_count(layer) + 2) * sizeof(int), layer, call, routing, hidden, sorters);
 }
 
 }  // namespace moe

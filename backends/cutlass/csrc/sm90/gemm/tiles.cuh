@@ -4,14 +4,15 @@
 #include <cuda.h>
 #include <cutlass/fast_math.h>
 
-#include "combine.cuh"
+#include "../formats/inputs.cuh"
+#include "routing.cuh"
 
 namespace moe {
 
-// A tile of a projection is two halves of kHalf weight rows, times up to kRows sorted rows.
+// A tile of a projection is two halves of kHalfN weight rows, times up to kBlockM sorted rows.
 // The halves are a block of gate and the same one of up, or two neighbouring blocks of down.
-constexpr int kHalf = kColumn / 2, kRows = 128, kShortRows = 32;
-constexpr int kMultiplyingWarps = 8;
+constexpr int kBlockN = 256, kHalfN = kBlockN / 2, kBlockM = 128, kShortBlockM = 32;
+constexpr int kConsumerWarps = 8;
 
 // What one projection reads.
 struct Gemm {
@@ -34,29 +35,39 @@ struct Activated {
   }
 };
 
-// In their order. No tile of gate and up sees a whole row, so rows that have one scale are quantized by a job between.
+// Down's results for one split of its N blocks, with a row for each sorted row.
+struct DownRows {
+  uint16_t* start;
+  int row_stride, first_n_block;
+
+  CUTE_DEVICE uint16_t* at(int n_block, int row) const {
+    return start + (n_block - first_n_block) * kBlockN + int64_t(row) * row_stride;
+  }
+};
+
+// The jobs, in order. No tile of gate and up sees a whole row, so rows with one scale are quantized by a job between.
 enum JobName : int { kGateUp, kConversion, kDown };
 
 // How far the tiles of a job have come: the warps that are done with each expert's, and then with all.
 struct Progress {
   int* warps_done;  // or null
-  int warps_per_row_block;
+  int warps_per_m_block;
 };
 
 struct Job {
-  int first_column, columns;  // a launch may have none
-  cutlass::FastDivmod by_columns;
+  int first_n_block, n_blocks;  // a launch may have none
+  cutlass::FastDivmod by_n_blocks;
   Progress awaited;
   int* warps_done;  // null unless another job awaits it
 
-  void cover(int first, int count) { first_column = first, columns = count, by_columns = max(count, 1); }
+  void cover(int first, int count) { first_n_block = first, n_blocks = count, by_n_blocks = max(count, 1); }
 };
 
-struct Work {
+struct Params {
   CUtensorMap maps[3], scale_maps[3];
   Layer layer;
   Call call;
-  Order order;
+  SortedRouting routing;
   Job jobs[3];
   Gemm gemms[2];  // gate and up, and down
   Activated activated;
@@ -67,19 +78,19 @@ struct Work {
 };
 
 struct Tile {
-  int expert, column;
+  int expert, n_block;
   int first_row, rows;  // no rows: the work is done
   int job;
   int is_alone;  // no other tile reads its weights
 
   CUTE_DEVICE bool is_down() const { return job == kDown; }
-  CUTE_DEVICE int matrix(int half) const { return is_down() ? 2 : half; }
-  CUTE_DEVICE int first_output(int half) const { return (is_down() ? 2 * column + half : column) * kHalf; }
+  CUTE_DEVICE int projection(int half) const { return is_down() ? 2 : half; }
+  CUTE_DEVICE int first_output(int half) const { return (is_down() ? 2 * n_block + half : n_block) * kHalfN; }
 
-  // The row of the inputs that a row of the tile reads. Rows past the end repeat the last.
-  CUTE_DEVICE int source(const Work& work, int row) const {
+  // Returns the row of the inputs that a row of the tile reads. Rows past the end repeat the last.
+  CUTE_DEVICE int source(const Params& params, int row) const {
     const int sorted = first_row + min(row, rows - 1);
-    return is_down() ? sorted : work.order.token_of_row[sorted];
+    return is_down() ? sorted : params.routing.token_of_row[sorted];
   }
 };
 

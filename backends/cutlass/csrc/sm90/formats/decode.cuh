@@ -2,7 +2,7 @@
 // which are kGain times too small.
 #pragma once
 
-#include "basics.cuh"
+#include "numbers.cuh"
 
 namespace moe {
 
@@ -10,9 +10,9 @@ using Pair = __nv_bfloat162;
 
 CUTE_DEVICE Pair both(float value) { return __float2bfloat162_rn(value); }
 
-template <Number type>
+template <Dtype type>
 struct PlainDecoder {
-  static constexpr Number kType = type, kMultiplied = type;
+  static constexpr Dtype kType = type, kMultiplied = type;
   static constexpr int kPairsPerWord = 1;
   static constexpr int kRowsPerScale = 0;  // none
   static constexpr float kGain = 1.f;
@@ -27,10 +27,10 @@ struct PlainDecoder {
 };
 
 // A block's scale is left to multiply the sums.
-template <Number kType>
+template <Dtype kType>
 struct E4m3Decoder : PlainDecoder<kType> {
-  static constexpr int kPairsPerWord = 2, kRowsPerScale = kGroup;
-  static constexpr Number kMultiplied = Number::fp16;
+  static constexpr int kPairsPerWord = 2, kRowsPerScale = kGroupSize;
+  static constexpr Dtype kMultiplied = Dtype::fp16;
 
   CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int pair) const {
     return as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(words[word] >> 16 * pair, __NV_E4M3));
@@ -40,7 +40,7 @@ struct E4m3Decoder : PlainDecoder<kType> {
   // down to 2^-31 of that.
   template <int kCount>
   static CUTE_DEVICE float adapt(uint32_t (&pairs)[kCount]) {
-    if (kType == Number::fp16) return 1.f;
+    if (kType == Dtype::fp16) return 1.f;
     Pair largest = both(0x1p-100f);
     CUTE_UNROLL
     for (uint32_t pair : pairs) largest = __hmax2(largest, __habs2(as<Pair>(pair)));
@@ -49,8 +49,8 @@ struct E4m3Decoder : PlainDecoder<kType> {
     const Pair inverse = both(as<float>((254 << 23) - unit));
     CUTE_UNROLL
     for (uint32_t& pair : pairs) {
-      const float2 moved = unpack(Number::bf16, as<uint32_t>(as<Pair>(pair) * inverse));
-      pair = pack(Number::fp16, moved.x, moved.y);
+      const float2 moved = unpack(Dtype::bf16, as<uint32_t>(as<Pair>(pair) * inverse));
+      pair = pack(Dtype::fp16, moved.x, moved.y);
     }
     return as<float>(unit);
   }
@@ -61,7 +61,7 @@ struct E4m3Decoder : PlainDecoder<kType> {
 // Masked into a bf16's low bits, a nibble reads as a tiny number, subnormals included. One multiplication both lifts
 // and scales it, and rounds once. It leaves the weights kGain times too small, so that scales up to 2^23 don't
 // overflow.
-struct NibbleDecoder : PlainDecoder<Number::bf16> {
+struct NibbleDecoder : PlainDecoder<Dtype::bf16> {
   static constexpr int kPairsPerWord = 4, kRowsPerScale = 1;
 
   template <int kCount>
@@ -134,13 +134,13 @@ struct Mxfp4Decoder : NibbleDecoder {
   Pair scale_;
 };
 
-// Where an input's scale lies in its row.
-CUTE_DEVICE unsigned scale_byte(const Matrices& matrices, int input) {
-  return (input >> matrices.scale_shift) * matrices.scale_input_bytes;
+// Returns where an input's scale lies in its row.
+CUTE_DEVICE unsigned scale_byte(const Projection& projections, int input) {
+  return (input >> projections.scale_shift) * projections.scale_input_bytes;
 }
 
-CUTE_DEVICE float global_scale_of(const Matrices& matrices, int expert) {
-  return matrices.global_scales ? matrices.global_scales[expert] : 1.f;
+CUTE_DEVICE float global_scale_of(const Projection& projections, int expert) {
+  return projections.global_scales ? projections.global_scales[expert] : 1.f;
 }
 
 }  // namespace moe

@@ -1,37 +1,27 @@
 // The last launch: the weighted sum over each token's slots, in fp32 and a fixed order.
 #pragma once
 
-#include "sort.cuh"
+#include "../../host.cuh"
+#include "../formats/numbers.cuh"
+#include "tiles.cuh"
 
 namespace moe {
-
-constexpr int kColumn = 256;  // outputs of down that a tile makes, and a warp sums
-
-// Down's results for a slab of whole columns, with a row for each sorted row.
-struct DownRows {
-  uint16_t* start;
-  int row_stride, first_column;
-
-  CUTE_DEVICE uint16_t* at(int column, int row) const {
-    return start + (column - first_column) * kColumn + int64_t(row) * row_stride;
-  }
-};
 
 // Each row of `out` is the sum of `terms_per_row` consecutive slots.
 struct Combination {
   DownRows rows;
   const Term* terms;
   uint16_t* out;
-  int out_rows, width, terms_per_row, columns;
+  int out_rows, width, terms_per_row, n_blocks;
 };
 
 constexpr int kCombineWarps = 8, kTermsInFlight = 10;
 
-// A warp sums one column of one row.
-template <Number kType>
+// A warp sums one N block of one row.
+template <Dtype kType>
 __global__ void __launch_bounds__(32 * kCombineWarps) combine(const Combination job) {
   const unsigned warp = uniform(blockIdx.x * kCombineWarps + threadIdx.x / 32), lane = threadIdx.x % 32;
-  const int out_row = warp / job.columns, column = job.rows.first_column + warp % job.columns;
+  const int out_row = warp / job.n_blocks, n_block = job.rows.first_n_block + warp % job.n_blocks;
   if (out_row >= job.out_rows) return;
 
   float sums[8] = {};
@@ -43,7 +33,7 @@ __global__ void __launch_bounds__(32 * kCombineWarps) combine(const Combination 
     CUTE_UNROLL
     for (int i = 0; i < kTermsInFlight; ++i) {
       const int row = __shfl_sync(kWholeWarp, own.row, i);
-      eights[i] = row < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(job.rows.at(column, row)) + lane);
+      eights[i] = row < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(job.rows.at(n_block, row)) + lane);
     }
     CUTE_UNROLL
     for (int i = 0; i < kTermsInFlight; ++i) {
@@ -59,21 +49,21 @@ __global__ void __launch_bounds__(32 * kCombineWarps) combine(const Combination 
     // Or L2 would write them to memory, though nothing reads them again.
     __syncwarp();
     CUTE_UNROLL
-    for (int line = 0; line < kColumn; line += 64) {
+    for (int line = 0; line < kBlockN; line += 64) {
       if (own.row >= 0)
-        asm volatile("discard.global.L2 [%0], 128;" ::"l"(job.rows.at(column, own.row) + line) : "memory");
+        asm volatile("discard.global.L2 [%0], 128;" ::"l"(job.rows.at(n_block, own.row) + line) : "memory");
     }
   }
-  if (const int output = column * kColumn + 8 * lane; output < job.width) {
+  if (const int output = n_block * kBlockN + 8 * lane; output < job.width) {
     const uint4 eight = {pack(kType, sums[0], sums[1]), pack(kType, sums[2], sums[3]), pack(kType, sums[4], sums[5]),
                          pack(kType, sums[6], sums[7])};
     __stcs(reinterpret_cast<uint4*>(job.out + int64_t(out_row) * job.width + output), eight);
   }
 }
 
-inline void launch_combine(Launcher& launch, Number type, const Combination& job) {
-  launch(type == Number::bf16 ? combine<Number::bf16> : combine<Number::fp16>,
-         blocks(job.out_rows * job.columns, kCombineWarps), 32 * kCombineWarps, 0, job);
+inline void launch_combine(Launcher& launch, Dtype type, const Combination& job) {
+  launch(type == Dtype::bf16 ? combine<Dtype::bf16> : combine<Dtype::fp16>,
+         cdiv(job.out_rows * job.n_blocks, kCombineWarps), 32 * kCombineWarps, 0, job);
 }
 
 }  // namespace moe

@@ -1,0 +1,58 @@
+// Conversions between fp32, 16-bit floats and e4m3.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cfloat>
+
+#include "../arguments.cuh"
+#include "../ptx/basics.cuh"
+
+namespace moe {
+
+constexpr int kGroupSize = 128;  // neighbouring inputs that share a scale or are reordered together
+
+CUTE_HOST_DEVICE constexpr int in_whole_groups(int width) { return cdiv(width, kGroupSize) * kGroupSize; }
+
+CUTE_DEVICE uint32_t pack(Dtype type, float first, float second) {
+  return type == Dtype::bf16 ? as<uint32_t>(__floats2bfloat162_rn(first, second))
+                             : as<uint32_t>(__floats2half2_rn(first, second));
+}
+
+CUTE_DEVICE float2 unpack(Dtype type, uint32_t pair) {
+  return type == Dtype::bf16 ? float2{as<float>(pair << 16), as<float>(pair & 0xFFFF0000)}
+                             : __half22float2(as<__half2>(pair));
+}
+
+// The arithmetic of Format.encode.
+struct Quantizer {
+  float scale, inverse;
+
+  static CUTE_DEVICE Quantizer at(float scale) { return {scale, __frcp_rn(scale)}; }
+
+  // For values that lie in kLanes neighbouring lanes.
+  template <int kLanes>
+  static CUTE_DEVICE Quantizer fitting(float largest) {
+    CUTE_UNROLL
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+    }
+    return at(fmaxf(largest * (1.f / 448), FLT_MIN));
+  }
+
+  CUTE_DEVICE uint16_t operator()(float first, float second) const {
+    return __nv_cvt_float2_to_fp8x2({first * inverse, second * inverse}, __NV_SATFINITE, __NV_E4M3);
+  }
+
+  CUTE_DEVICE uint32_t operator()(float4 four) const {
+    return (*this)(four.x, four.y) | uint32_t((*this)(four.z, four.w)) << 16;
+  }
+};
+
+CUTE_DEVICE float largest_of(float4 four) {
+  return fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w)));
+}
+
+}  // namespace moe

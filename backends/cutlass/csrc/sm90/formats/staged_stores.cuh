@@ -1,0 +1,128 @@
+// The epilogues for weights that wgmma reads from shared memory. Results pass through it too, to be stored as rows.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "../gemm/pipeline.cuh"
+#include "numbers.cuh"
+
+namespace moe {
+
+struct alignas(128) Staging {
+  uint8_t bytes[2][64 * kHalfN * 2];
+};
+
+struct StagedWeights {
+  using Staging = moe::Staging;
+  static constexpr int kBlockKBytes = kPanelWidth, kStepsPerStage = 1, kMaxRows = kBlockM, kScaleWindow = 0;
+  static constexpr bool kLoadsFarAhead = true;
+};
+
+// Stores the activated values as e4m3. A tile's row is one scale group; past the edge it holds activate(0) = 0.
+template <class Accumulators>
+CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Accumulators& acc, Staging& staging) {
+  const auto& values = acc.values[0];
+  const int lane = threadIdx.x % 32;
+  uint8_t* out = to.at<uint8_t>(tile.first_row) + tile.n_block * kHalfN;
+  float* scales = to.scales + tile.n_block * to.scale_stride + tile.first_row;
+
+  if constexpr (Accumulators::kSwapped) {  // a row is spread over both warpgroups, so it is put together first
+    static_assert(Accumulators::kWidth * kHalfN * sizeof(float) <= sizeof staging);
+    auto* rows = reinterpret_cast<float (*)[kHalfN]>(&staging);
+    sync(kConsumers, 2 * kWarpgroup);
+    CUTE_UNROLL
+    for (int i = 0; i < Accumulators::kValues; ++i) rows[acc.row(i)][acc.weight_row(0, i)] = values[i];
+    sync(kConsumers, 2 * kWarpgroup);
+    for (int row = uniform(threadIdx.x / 32 % 8); row < tile.rows; row += 8) {
+      const float4 four = reinterpret_cast<float4*>(rows[row])[lane];
+      const auto quantize = Quantizer::fitting<32>(largest_of(four));
+      if (lane == 0) scales[row] = quantize.scale;
+      reinterpret_cast<uint32_t*>(out + row * to.width)[lane] = quantize(four);
+    }
+    sync(kConsumers, 2 * kWarpgroup);
+  } else {  // a row lies in four lanes, and a warp stores its own 16 rows
+    auto* rows = reinterpret_cast<uint8_t (*)[kHalfN]>(staging.bytes[acc.warpgroup]);
+    CUTE_UNROLL
+    for (int first = 0; first < 4; first += 2) {
+      float largest = 0.f;
+      CUTE_UNROLL
+      for (int i = first; i < Accumulators::kValues; i += 4)
+        largest = fmaxf(largest, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
+      const auto quantize = Quantizer::fitting<4>(largest);
+      const int row = acc.row(first);
+      if (lane % 4 == 0 && row < tile.rows) scales[row] = quantize.scale;
+      CUTE_UNROLL
+      for (int i = first; i < Accumulators::kValues; i += 4) {
+        uint8_t* pair = rows[row] + swizzled(row, i / 8) + acc.weight_row(0, i) % 16;
+        *reinterpret_cast<uint16_t*>(pair) = quantize(values[i], values[i + 1]);
+      }
+    }
+    __syncwarp();
+    CUTE_UNROLL
+    for (int iter = 0; iter < 4; ++iter) {
+      const int row = acc.first_row() + threadIdx.x / 32 % 4 * 16 + iter * 4 + lane / 8, chunk = lane % 8;
+      if (row < tile.rows) {
+        reinterpret_cast<uint4*>(out + row * to.width)[chunk] =
+            *reinterpret_cast<uint4*>(rows[row] + swizzled(row, chunk));
+      }
+    }
+    __syncwarp();
+  }
+}
+
+// Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, and copies them
+// out.
+template <Dtype kType, int kBlocks, class Accumulators>
+CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile& tile, Accumulators& acc,
+                            Staging& staging) {
+  auto* rows = reinterpret_cast<uint8_t (*)[2 * kHalfN]>(staging.bytes[acc.warpgroup]);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+  auto stage = [&](auto instruction, const float* eight, int row, int chunk) {
+    instruction.copy(pack(kType, eight[0], eight[1]), pack(kType, eight[2], eight[3]), pack(kType, eight[4], eight[5]),
+                     pack(kType, eight[6], eight[7]),
+                     *reinterpret_cast<cute::uint128_t*>(rows[row] + swizzled(row, chunk)));
+  };
+
+  constexpr int kPasses = Accumulators::kSwapped ? cdiv(Accumulators::kWidth, 64) : kBlocks;
+  CUTE_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int height = Accumulators::kSwapped ? min(Accumulators::kWidth - 64 * pass, 64) : 64;
+    sync(kFirstWarpgroup + acc.warpgroup, kWarpgroup);
+    if constexpr (Accumulators::kSwapped) {
+      CUTE_UNROLL
+      for (int block = 0; block < kBlocks; ++block) {
+        CUTE_UNROLL
+        for (int row = 0; row < height; row += 16) {
+          stage(cute::SM90_U16x8_STSM_T{}, &acc.values[block][(64 * pass + row) / 2], row + lane / 16 * 8 + lane % 8,
+                8 * block + 2 * warp + lane / 8 % 2);
+        }
+      }
+    } else {
+      CUTE_UNROLL
+      for (int chunk = 0; chunk < kHalfN / 8; chunk += 2) {
+        stage(cute::SM90_U32x4_STSM_N{}, &acc.values[pass][4 * chunk], 16 * warp + lane % 16, chunk + lane / 16);
+      }
+    }
+    sync(kFirstWarpgroup + acc.warpgroup, kWarpgroup);
+
+    const int first_row = Accumulators::kSwapped ? 64 * pass : acc.first_row(), chunk = lane % 16;
+    const int block = Accumulators::kSwapped ? chunk / 8 : pass;
+    const int in_tile = acc.first_weight_row(block) + 8 * (Accumulators::kSwapped ? chunk % 8 : chunk);
+    const bool inside = block < kBlocks && tile.n_block * kBlocks * kHalfN + in_tile < outputs;
+    uint16_t* out = corner + first_row * width + in_tile;
+    CUTE_UNROLL
+    for (int iter = 0; iter < height / 8; ++iter) {
+      const int row = 8 * iter + 2 * warp + lane / 16;
+      const uint4 eight = *reinterpret_cast<uint4*>(rows[row] + swizzled(row, chunk));
+      if (inside && first_row + row < tile.rows) *reinterpret_cast<uint4*>(out + row * width) = eight;
+    }
+  }
+}
+
+template <Dtype kType, class Accumulators>
+CUTE_DEVICE void store_down_rows(const Params& params, const Tile& tile, Accumulators& acc, Staging& staging) {
+  uint16_t* corner = params.down_rows.at(tile.n_block, tile.first_row);
+  store_rows<kType, 2>(corner, params.down_rows.row_stride, params.layer.hidden, tile, acc, staging);
+}
+
+}  // namespace moe

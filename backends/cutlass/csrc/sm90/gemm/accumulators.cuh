@@ -1,0 +1,44 @@
+// Where a tile's fp32 results lie in the consumers' registers.
+#pragma once
+
+#include "tiles.cuh"
+
+namespace moe {
+
+// A thread's part of a tile. Each of the two consumer warpgroups holds two blocks of 64 x kWidth.
+// Unswapped, a warpgroup has 64 of the rows. Swapped, the weights are wgmma's left operand and the rows its right
+// one, whose width can be small. Either way a thread holds the gate and the up value of the same place.
+template <bool swapped, int width>
+struct Accumulators {
+  static constexpr bool kSwapped = swapped;
+  static constexpr int kWidth = width, kValues = width / 2;
+
+  float values[2][kValues] = {};
+  int warpgroup;
+
+  // Among the tile's weight rows, where wgmma reads those from shared memory.
+  CUTE_DEVICE int first_weight_row(int block) const { return block * kHalfN + (kSwapped ? 64 * warpgroup : 0); }
+  CUTE_DEVICE int weight_row(int block, int i) const {
+    return first_weight_row(block) + (kSwapped ? left(i) : right(i));
+  }
+
+  // Within the tile.
+  CUTE_DEVICE int first_row() const { return kSwapped ? 0 : 64 * warpgroup; }
+  CUTE_DEVICE int row(int i) const { return first_row() + (kSwapped ? right(i) : left(i)); }
+
+ private:
+  // Where wgmma leaves a thread's i'th value.
+  static CUTE_DEVICE int left(int i) { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8; }
+  static CUTE_DEVICE int right(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+};
+
+// Calls `use` with swapped accumulators of the first width that holds the rows: 16, 32, 64, 96 or 128.
+template <int kMaxRows, int kWidth = 16, class Function>
+CUTE_DEVICE void with_swapped(int rows, Function use) {
+  if constexpr (kWidth < kMaxRows) {
+    if (rows > kWidth) return with_swapped<kMaxRows, kWidth == 16 ? 32 : kWidth + 32>(rows, use);
+  }
+  use(Accumulators<true, kWidth>{});
+}
+
+}  // namespace moe

@@ -1,0 +1,169 @@
+// The host's side of a grouped call: its scratch, and its launches.
+#pragma once
+
+#include "../../host.cuh"
+#include "combine.cuh"
+#include "kernel.cuh"
+#include "sort.cuh"
+
+namespace moe {
+
+// Rows of bytes, [experts, outputs, width], of which TMA copies `box_width` of a half. Past an edge it gives zeros.
+struct ByteRows {
+  const uint8_t* start;
+  cuuint64_t sizes[3], strides[2];  // the width first
+  cuuint32_t box_width;
+
+  bool describe(CUtensorMap& map, CUtensorMapL2promotion promotion) const {
+    static const auto encode = [] {  // found at run time, so that linking needs no driver
+      void* function = nullptr;
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    const cuuint32_t box[] = {box_width, kHalfN, 1}, dense[] = {1, 1, 1};
+    const auto swizzle = box_width == kPanelWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+    return encode &&
+           encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(start), sizes, strides, box, dense,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  }
+};
+
+template <class Weights>
+class GroupedCall {
+ public:
+  GroupedCall(const Layer& layer, const Call& call, Arena& arena) : layer_(layer), call_(call) {
+    const int experts = expert_count(layer), slots = call.tokens * slots_per_token(layer, call);
+    const Schedule& schedule = call.schedule;
+    params_.layer = layer, params_.call = call;
+    params_.stage_bytes = SharedStorage<Weights>::stage_bytes(schedule.block_m);
+    params_.stages =
+        min(SharedStorage<Weights>::kMaxStages, int(sizeof(SharedStorage<Weights>::stages)) / params_.stage_bytes);
+
+    const int counters =
+        2 * (experts + 1) + schedule.n_splits;  // warps_done of two jobs, and tiles_taken of each launch
+    params_.routing = {arena.take<Totals>(1),
+                       arena.take<ExpertRows>(slots / schedule.block_m + experts),
+                       arena.take<int>(slots),
+                       call.weight_on_input ? arena.take<float>(slots) : nullptr,
+                       arena.take<Term>(slots),
+                       arena.take<int>(counters),
+                       counters};
+
+    auto& [gate_up, down] = params_.gemms;
+    hidden_ = converted(arena, call.hidden, call.type, call.tokens, layer.hidden, call.static_hidden_scale);
+    activated_ = converted(arena, nullptr, Dtype::fp32, slots, layer.intermediate, call.static_activated_scale);
+    if (!Inputs::kConverted) activated_.to = arena.take<uint8_t>(slots * int64_t(row_bytes(layer.intermediate)));
+    gate_up = reading(hidden_, layer.intermediate), down = reading(activated_, layer.hidden);
+
+    if (!kConvertsRows<Weights>) {  // a step's scales of a tile's rows lie side by side
+      params_.activated = {activated_.to, activated_.scales, down.input_bytes / Inputs::kValueBytes, slots};
+      down.scale_row_stride = 1, down.scale_step_stride = slots;
+    } else {
+      params_.activated = {arena.take<float>(int64_t(slots) * layer.intermediate), nullptr, layer.intermediate};
+      activated_.from = params_.activated.rows, params_.conversion = activated_;
+    }
+
+    split_blocks_ = cdiv(cdiv(layer.hidden, kBlockN), schedule.n_splits);
+    params_.down_rows = {arena.take<uint16_t>(int64_t(split_blocks_) * slots * kBlockN), split_blocks_ * kBlockN};
+  }
+
+  void start(Launcher& launch) {
+    launch_sort<Inputs>(launch, layer_, call_, params_.routing, hidden_);
+    // Only after a launch has a new thread the context that this needs.
+    if (!launch.failed && !(describe(0) && describe(1) && describe(2))) launch.failed = "TMA refused the weights";
+
+    int* counters = params_.routing.counters;
+    Progress last{};
+    auto add = [&](JobName name, int n_blocks) {
+      Job& job = params_.jobs[name];
+      job.cover(0, n_blocks), job.awaited = last, job.warps_done = counters;
+      last = {counters, n_blocks * kConsumerWarps}, counters += expert_count(layer_) + 1;
+    };
+    add(kGateUp, cdiv(layer_.intermediate, kHalfN));
+    if (kConvertsRows<Weights>) add(kConversion, kConversionBlocks);
+    params_.jobs[kDown].awaited = last;
+
+    const int n_blocks = cdiv(layer_.hidden, kBlockN), terms = call_.combine ? slots_per_token(layer_, call_) : 1;
+    for (int first = 0; first < n_blocks; first += split_blocks_) {
+      const int count = min(split_blocks_, n_blocks - first);
+      params_.jobs[kDown].cover(first, count), params_.down_rows.first_n_block = first,
+                                               params_.tiles_taken = counters++;
+      multiply(launch);
+      launch_combine(launch, call_.type,
+                     {params_.down_rows, params_.routing.terms, static_cast<uint16_t*>(call_.out),
+                      activated_.rows / terms, layer_.hidden, terms, count});
+      for (Job& job : params_.jobs) job = {};  // later launches have only down's next split
+    }
+  }
+
+ private:
+  using Inputs = typename Weights::Inputs;
+  static constexpr int kConversionBlocks = 4;
+
+  static int row_bytes(int width) {
+    return (Inputs::kConverted ? in_whole_groups(width) : width) * Inputs::kValueBytes;
+  }
+
+  static int scales_per_row(int width) {
+    return Inputs::kScaling == Scaling::by_group ? cdiv(width, kGroupSize) : Inputs::kScaling == Scaling::by_row;
+  }
+
+  static Conversion converted(Arena& arena, const void* from, Dtype type, int rows, int width, const float* scale) {
+    auto* to = Inputs::kConverted ? arena.take<uint8_t>(int64_t(rows) * row_bytes(width)) : (uint8_t*)from;
+    return {from, type, rows, width, to, arena.take<float>(int64_t(rows) * scales_per_row(width)), scale};
+  }
+
+  struct Caching {
+    CUtensorMapL2promotion fetch;
+    bool evicts_first;
+  };
+
+  // What L2 fetches of the weights beyond a stage's own bytes must stay until it is read, or it is fetched twice.
+  static Caching caching_of(int width) {
+    const int bytes = weight_bytes<Weights>(width);
+    // Memory is a few percent faster if lines come in pairs.
+    if (Weights::kLoadsFarAhead || bytes >= 2048) return {CU_TENSOR_MAP_L2_PROMOTION_L2_256B, Weights::kLoadsFarAhead};
+    if (bytes % 128 == 0) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};
+    // Half lines are the least that memory gives. Tall tiles are not bound by it, and need L2 for their rows.
+    return {CU_TENSOR_MAP_L2_PROMOTION_L2_64B, bytes % 64 == 0 || Weights::kMaxRows > kShortBlockM};
+  }
+
+  static Gemm reading(const Conversion& inputs, int outputs) {
+    Gemm gemm{inputs.to, inputs.scales};
+    gemm.input_bytes = row_bytes(inputs.width);
+    gemm.scale_row_stride = scales_per_row(inputs.width), gemm.scale_step_stride = 1;
+    gemm.outputs = outputs, gemm.width = inputs.width, gemm.steps = cdiv(inputs.width, Weights::kBlockK);
+    gemm.evicts_first = caching_of(inputs.width).evicts_first;
+    return gemm;
+  }
+
+  bool describe(int projection) {
+    const Projection& of = layer_.projections[projection];
+    const cuuint64_t width = params_.gemms[projection / 2].width, outputs = params_.gemms[projection / 2].outputs;
+    const cuuint64_t experts = expert_count(layer_), groups = cdiv(width, 1 << of.scale_shift);
+    const ByteRows weights{of.data,
+                           {weight_bytes<Weights>(width), outputs, experts},
+                           {of.row_bytes, cuuint64_t(of.expert_bytes)},
+                           SharedStorage<Weights>::kWeightRowBytes};
+    const ByteRows scales{of.scales,
+                          {groups * of.scale_input_bytes, outputs, experts},
+                          {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)},
+                          Weights::kScaleWindow};
+    return weights.describe(params_.maps[projection], caching_of(width).fetch) &&
+           (Weights::kScaleWindow == 0 ||
+            scales.describe(params_.scale_maps[projection], CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
+  }
+
+  void multiply(Launcher& launch) {
+    using Storage = SharedStorage<Weights>;
+    launch(grouped_gemm<Weights>, Storage::kBlocksPerSm * layer_.num_sms, 3 * kWarpgroup, sizeof(Storage), params_);
+  }
+
+  const Layer& layer_;
+  const Call& call_;
+  Params params_{};
+  int split_blocks_;
+  Conversion hidden_, activated_;
+};
+
+}  // namespace moe

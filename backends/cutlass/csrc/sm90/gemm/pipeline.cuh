@@ -1,0 +1,116 @@
+// Shared memory: the ring of stages between the producer warpgroup and the two consumers.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "../ptx/wgmma.cuh"
+#include "tiles.cuh"
+
+namespace moe {
+
+enum Barrier : uint32_t { kProducers, kConsumers, kFirstWarpgroup };
+
+CUTE_DEVICE void sync(uint32_t barrier, int threads) { cutlass::arch::NamedBarrier::sync(threads, barrier); }
+
+template <class Weights>
+constexpr bool kConvertsRows = Weights::Inputs::kScaling == Scaling::by_row;
+
+// Returns the bytes of a weight row with so many inputs.
+template <class Weights, class Size>
+CUTE_HOST_DEVICE Size weight_bytes(Size width) {
+  return width * Weights::kBlockKBytes / Weights::kBlockK;
+}
+
+template <class Weights>
+struct SharedStorage {
+  // A stage is a step or two of the tile's weights, and after them the same of its rows.
+  static constexpr int kWeightRowBytes = Weights::kStepsPerStage * Weights::kBlockKBytes;
+  static constexpr int kWeightBytes = 2 * kHalfN * kWeightRowBytes;
+  static constexpr int kPanels =
+      Weights::kStepsPerStage * Weights::kBlockK * Weights::Inputs::kValueBytes / kPanelWidth;
+
+  // Short tiles leave the tensor cores and the decoding units waiting on each other, so two blocks share an SM.
+  static constexpr int kBlocksPerSm = Weights::kMaxRows <= kShortBlockM ? 2 : 1;
+  static constexpr int kMaxStages = Weights::kMaxStages;
+
+  struct Notes {
+    typename Weights::Scales scales;
+    alignas(16) Tile tile;
+  };
+
+  alignas(kPanelBytes) uint8_t stages[192 * 1024 / kBlocksPerSm];
+  typename Weights::Staging staging;
+  Notes notes[kMaxStages];
+  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
+  cutlass::arch::ClusterBarrier empty[kMaxStages];
+  int next_tile[2];  // used in turn, so one barrier a tile is enough
+
+  static CUTE_HOST_DEVICE constexpr int stage_bytes(int block_m) {
+    return kWeightBytes + block_m * kPanels * kPanelWidth;
+  }
+
+  CUTE_DEVICE void initialize() {
+    for (int stage = 0; stage < kMaxStages; ++stage) {
+      full[stage].init(kWarpgroup + 1);  // each producer thread's cp.async, and the TMA's bytes
+      empty[stage].init(kConsumerWarps);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+};
+
+// The producer's or a consumer's place in the ring.
+template <class Weights>
+class Pipeline {
+ public:
+  CUTE_DEVICE Pipeline(const Params& params, SharedStorage<Weights>& shared) : params_(params), shared_(shared) {}
+
+  CUTE_DEVICE uint8_t* weights() const {
+    return shared_.stages + stage_ * (kIsFixed ? kMaxStageBytes : params_.stage_bytes);
+  }
+  CUTE_DEVICE uint8_t* inputs() const { return weights() + shared_.kWeightBytes; }
+  CUTE_DEVICE auto& scales() const { return shared_.notes[stage_].scales; }
+  CUTE_DEVICE Tile& tile() const { return shared_.notes[stage_].tile; }
+  CUTE_DEVICE auto& full() const { return shared_.full[stage_]; }
+
+  CUTE_DEVICE void producer_acquire() const {
+    shared_.empty[stage_].wait(phase_ ^ 1);
+    keep_order();
+  }
+
+  // As in CUTLASS's own cp.async mainloops, this barrier alone orders the copies before wgmma's reads.
+  CUTE_DEVICE void producer_commit() {
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full()));
+    advance();
+  }
+
+  CUTE_DEVICE void consumer_wait() const {
+    full().wait(phase_);
+    keep_order();
+  }
+
+  CUTE_DEVICE void consumer_release() {
+    __syncwarp();
+    if (cute::elect_one_sync()) shared_.empty[stage_].arrive();
+    advance();
+  }
+
+ private:
+  // Where the tallest tiles have room for every stage, constants shorten the tensor cores' wait between steps.
+  static constexpr int kMaxStageBytes = SharedStorage<Weights>::stage_bytes(Weights::kMaxRows);
+  static constexpr bool kIsFixed = Weights::kMaxStages * kMaxStageBytes <= sizeof(SharedStorage<Weights>::stages);
+
+  // CUTLASS's barriers don't tell the compiler that memory changes across them.
+  static CUTE_DEVICE void keep_order() { asm volatile("" ::: "memory"); }
+
+  CUTE_DEVICE void advance() {
+    if (++stage_ == (kIsFixed ? Weights::kMaxStages : params_.stages)) stage_ = 0, phase_ ^= 1;
+  }
+
+  const Params& params_;
+  SharedStorage<Weights>& shared_;
+  int stage_ = 0, phase_ = 0;
+};
+
+}  // namespace moe
