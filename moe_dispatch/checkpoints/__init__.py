@@ -1,5 +1,5 @@
 """Reads one layer of a safetensors checkpoint."""
 
-from .loader import load
+from .loader import load, read_config
 
-__all__ = ["load"]
+__all__ = ["load", "read_config"]

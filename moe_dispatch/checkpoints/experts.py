@@ -1,54 +1,48 @@
-"""Copies the chosen experts of a layer into stacks, one matrix at a time."""
+"""Copies the chosen experts of a layer into `ExpertWeights`, one matrix at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from ..api.weights import ExpertWeights
+from ..base.activations import Activation
 from ..base.errors import InvalidInputError, UnsupportedError
-from .layouts import Layout
 from .matrices import Matrix, Stack
 from .quantization import Quantization
+from .tensors import LayerTensors
 
-RELEASES_PER_PROJECTION = 8  # bounds the mapped pages; each costs one more parse of the files' headers
-
-
-@dataclass(frozen=True)
-class Stacks:
-    first: list[Stack]  # w13, or the pair (gate, up)
-    down: Stack
-    shared: int
-    quant: str | None
+RELEASES_PER_PROJECTION = 8  # This bounds the mapped pages. Each release costs a parse of the files' headers.
 
 
 @dataclass(frozen=True)
 class ExpertReader:
-    layout: Layout
+    tensors: LayerTensors
     quantization: Quantization
-    roles: tuple[str, ...]  # the sections of w13: gate and up, up alone, or gate_up if their rows alternate
+    activation: Activation
+    interleaved: bool
+    dtype: torch.dtype  # what quantized weights stand for
 
-    def read(self, experts: list[int], with_shared: bool, device: torch.device) -> Stacks:
+    def read(self, experts: list[int], with_shared: bool, device: torch.device) -> ExpertWeights:
+        roles = ("gate_up",) if self.interleaved else ("gate", "up") if self.activation.gated else ("up",)
         sample = self._routed(experts[0], "down")
         (hidden, intermediate), kind, format, quant = sample.shape, sample.kind, sample.format, sample.quant
         like = f"{sample.name.rpartition(' ')[2]} is {kind}"
-        del sample  # it keeps its file mapped
-        shared = self._count_shared(intermediate) if with_shared else 0
-        slots = len(experts) + shared
+        del sample  # It keeps its file mapped.
+        shared = self._count_shared(roles, intermediate) if with_shared else 0
+        held = len(experts) + shared
 
         height = format.block[0] if format else 1
         shares_grid = height is not None and intermediate % height == 0 and not (format and format.has_global_scale)
-        if shares_grid:
-            first = [Stack(slots, len(self.roles), device)]
-            places = [(first[0], section) for section in range(len(self.roles))]
-        else:
-            first = [Stack(slots, 1, device) for _ in self.roles]
-            places = [(stack, 0) for stack in first]
-        down = Stack(slots, 1, device)
-
+        groups = [roles] if shares_grid else [(role,) for role in roles]
+        stacks = [Stack(held, group, device) for group in (*groups, ("down",))]
+        stack_of = {role: stack for stack in stacks for role in stack.roles}
         shapes = {"down": (hidden, intermediate), "gate_up": (2 * intermediate, hidden)}
-        for role, (stack, section) in zip((*self.roles, "down"), (*places, (down, 0)), strict=True):
+        for role, stack in stack_of.items():
             shape = shapes.get(role, (intermediate, hidden))
-            for slot, matrix in enumerate(self._matrices(role, experts, shared)):
+            for local_expert, matrix in enumerate(self._matrices(role, experts, shared)):
                 if matrix.kind != kind:
                     raise UnsupportedError(f"{matrix.name} is {matrix.kind}, but {like}; a layer runs in one format")
                 if matrix.shape != shape:
@@ -56,26 +50,55 @@ class ExpertReader:
                         f"{matrix.name} must be {list(shape)} for H={hidden} and I={intermediate}, "
                         f"which the first down projection has, got {list(matrix.shape)}"
                     )
-                stack.put(slot, section, matrix)
+                stack.put(local_expert, role, matrix)
                 del matrix
-                if slot % -(-slots // RELEASES_PER_PROJECTION) == 0:
-                    self.layout.files.release()
-        return Stacks(first, down, shared, quant)
+                if local_expert % math.ceil(held / RELEASES_PER_PROJECTION) == 0:
+                    self.tensors.files.release()
+        weights = self._assemble(stacks, shared)
+        return weights.quantize(quant) if quant else weights
 
     def _matrices(self, role: str, experts: list[int], shared: int) -> Iterator[Matrix]:
         for expert in experts:
             yield self._routed(expert, role)
-        for index in range(shared):  # one wide expert is the sum of its slices along I
-            yield self.quantization.read(self.layout.shared(role)).piece(index, shared, axis=int(role == "down"))
+        if shared:  # One wide expert is the sum of its slices along I.
+            yield from self.quantization.read(self.tensors.shared(role)).split(shared, axis=int(role == "down"))
 
     def _routed(self, expert: int, role: str) -> Matrix:
-        if role in ("gate", "up") and self.layout.has("gate_up"):
-            return self.quantization.read(self.layout.routed(expert, "gate_up")).piece(int(role == "up"), 2, axis=0)
-        return self.quantization.read(self.layout.routed(expert, role))
+        if role in ("gate", "up") and "gate_up" in self.tensors.roles:
+            return self.quantization.read(self.tensors.routed(expert, "gate_up")).split(2, axis=0)[role == "up"]
+        return self.quantization.read(self.tensors.routed(expert, role))
 
-    def _count_shared(self, intermediate: int) -> int:
-        down = self.quantization.read(self.layout.shared("down"))
+    def _count_shared(self, roles: tuple[str, ...], intermediate: int) -> int:
+        self.tensors.check_shared_are("down", *roles)
+        down = self.quantization.read(self.tensors.shared("down"))
         count, rest = divmod(down.shape[1], intermediate)
         if rest:
             raise UnsupportedError(f"{down.name} has I={down.shape[1]}, no multiple of the routed I={intermediate}")
         return count
+
+    def _assemble(self, stacks: list[Stack], shared: int) -> ExpertWeights:
+        with_zero_points = any(stack.needs_zero_points for stack in stacks)
+        *w13, w2 = (stack.weight(self.dtype, with_zero_points) for stack in stacks)
+        biases = [stack.joined("bias") for stack in stacks[:-1] if "bias" in stack.parts]
+        if 0 < len(biases) < len(w13):
+            raise InvalidInputError(f"{self.tensors} have a bias for one of gate and up; the other's is missing")
+        return ExpertWeights(
+            (w13[0], w13[1]) if len(w13) == 2 else w13[0],
+            w2,
+            activation=self.activation,
+            bias13=torch.cat(biases, 1) if biases else None,
+            bias2=stacks[-1].joined("bias") if "bias" in stacks[-1].parts else None,
+            interleaved=self.interleaved,
+            shared=shared,
+            input_scales=_input_scales(stacks),
+        )
+
+
+def _input_scales(stacks: list[Stack]) -> tuple[Tensor, Tensor] | None:
+    """Returns the largest static scales for w13 and w2."""
+    *gate_up, down = (stack.input_scales for stack in stacks)
+    scales = torch.stack([torch.cat(gate_up, 1).amax(1), down[:, 0]])
+    if not scales.all():  # An expert that has none, or that calibration never reached, must be scaled dynamically.
+        return None
+    scales = scales.amax(1)
+    return scales[0].to(stacks[0].device, copy=True), scales[1].to(stacks[0].device, copy=True)

@@ -1,13 +1,14 @@
-"""What a model's code knows and its tensors don't: the activation, the row order and the routing rule."""
+"""Describes what a model's code knows and its tensors don't: the activation, the row order and the routing rule."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..base.activations import Activation
-from ..base.errors import InvalidInputError, UnsupportedError
 from . import routers
 from .config import Config
+from .tensors import COUNT_KEYS
 
 ACTIVATIONS = {
     "silu": "silu",
@@ -17,22 +18,33 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
-MODIFIER_KEYS = re.compile(r"swiglu|(mlp|moe|expert|ffn).*(clamp|clip|limit|softcap)")
+ACTIVATION_KEYS = re.compile(r"((mlp|moe|experts?|ffn|hidden)_)+act(ivation)?(_fn|_func|_function|_type)?")
+MODIFIER_KEYS = re.compile(r"swiglu|(mlp|moe|expert|ffn|hidden_act|activation).*(clamp|clip|limit|softcap)")
 WITH_POST_EXPERT_NORM = ("ergo", "muse_spark")
-WITH_OWN_ACTIVATION = ("glm5_next", "hy_v4", "inkling2", "minimax_m3")  # even where the config leaves it to defaults
+WITH_OWN_ACTIVATION = ("aria", "glm5_next", "hy_v4", "inkling2", "lfm2_moe", "minimax_m3", "openai_privacy_filter")
+WITH_TEXT_CONFIG = ("gemma4", "llama4", "qwen3_5_moe", "qwen3_vl_moe")
 
 
-def named_activation(config: Config, default: str | None = None, gated: bool = True) -> Activation:
-    key = next((key for key in ("mlp_hidden_act", "hidden_activation") if config.values.get(key)), "hidden_act")
+def _named_activation(config: Config, key: str = "hidden_act", default: str | None = "silu") -> Activation:
     name = config.choice(key, (*ACTIVATIONS, "situ"), default)
     if name == "situ":
         up_cap = config.get("activation_situ_linear_beta", float)
         return Activation(gate_cap=config.need("activation_situ_beta", float), up_cap=up_cap)
-    return Activation(ACTIVATIONS[name], gated=gated)
+    return Activation(ACTIVATIONS[name], gated=True)
+
+
+def _unlisted_activation(config: Config) -> Activation:
+    """Returns the activation that the config names. All its keys must agree, since any may be the experts'."""
+    key = config.first("hidden_act", "hidden_activation", "mlp_hidden_act")
+    activation = _named_activation(config, key, None)
+    for other in filter(ACTIVATION_KEYS.fullmatch, config.values):
+        if config.values[other] and _named_activation(config, other) != activation:
+            raise config.unsupported(other, f"{key} differs, and which of them the experts use is not known")
+    return activation
 
 
 def _gpt_oss_activation(config: Config) -> Activation:
-    """Its config says silu."""
+    """Returns gpt-oss's clamped form, although its config says silu."""
     alpha, limit = config.need("swiglu_alpha", float, 1.702), config.need("swiglu_limit", float, 7.0)
     return Activation(alpha=alpha, limit=limit, up_offset=1.0)
 
@@ -40,27 +52,49 @@ def _gpt_oss_activation(config: Config) -> Activation:
 def _deepseek_v4_activation(config: Config) -> Activation:
     if (limit := config.need("swiglu_limit", float, 10.0)) <= 0:
         raise config.unsupported("swiglu_limit", "only a limit above 0 can be loaded")
-    return replace(named_activation(config, "silu"), limit=limit)
+    return replace(_named_activation(config), limit=limit)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    activation: Callable[[Config], Activation] = lambda config: named_activation(config, "silu")
+    activation: Callable[[Config], Activation] = _named_activation
     modifiers: tuple[str, ...] = ()  # the keys that `activation` reads, of those that would change it
     router: routers.Reader | None = None  # only where it is tested against transformers
     interleaved: bool = False  # in fused tensors
-    adds_shared: bool = False  # its shared experts see the routed ones' input, and are added at weight 1
+    weight_on_input: bool = False
+    hidden_keys: tuple[str, ...] = ("hidden_size",)  # The first that has a value gives the experts' H.
+    intermediate_key: str | None = "moe_intermediate_size"
+    shared_key: str | None = None  # the number or width of shared experts, if they are simply added
+
+    def check_adds_shared(self, config: Config) -> None:
+        if self.shared_key is None:
+            raise config.unsupported("model_type", "shared=True needs a family whose shared experts are simply added")
+        if (key := config.first(*self.hidden_keys)) != "hidden_size" and config.get(key, int):
+            raise config.unsupported(key, "the shared experts work outside that space, so run them yourself")
+
+    def check_sizes(self, config: Config, hidden: int, intermediate: int, shared: int) -> None:
+        config.check_size(config.first(*self.hidden_keys), hidden)
+        if self.intermediate_key:
+            config.check_size(self.intermediate_key, intermediate)
+        if self.shared_key and shared:
+            config.check_size(self.shared_key, shared * intermediate if self.shared_key.endswith("size") else shared)
 
 
-DEEPSEEK_V3 = Family(router=routers.deepseek_v3, adds_shared=True)
+MIXTRAL = Family(router=routers.mixtral, intermediate_key="intermediate_size")
+DEEPSEEK_V3 = Family(router=routers.deepseek_v3, shared_key="n_shared_experts")
+UNLISTED = Family(
+    activation=_unlisted_activation,
+    hidden_keys=("moe_latent_size", "routed_expert_hidden_size", "hidden_size"),
+    intermediate_key=None,
+)
 FAMILIES = {
-    "deepseek_v2": Family(router=routers.deepseek_v2, adds_shared=True),
+    "deepseek_v2": replace(DEEPSEEK_V3, router=routers.deepseek_v2),
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v32": DEEPSEEK_V3,
-    "deepseek_v4": Family(
-        activation=_deepseek_v4_activation, modifiers=("swiglu_limit",), router=routers.deepseek_v4, adds_shared=True
+    "deepseek_v4": replace(
+        DEEPSEEK_V3, activation=_deepseek_v4_activation, modifiers=("swiglu_limit",), router=routers.deepseek_v4
     ),
-    "gemma4": Family(activation=lambda config: named_activation(config, "gelu_pytorch_tanh")),
+    "gemma4": Family(activation=partial(_named_activation, key="hidden_activation", default="gelu_pytorch_tanh")),
     "glm4_moe": DEEPSEEK_V3,
     "glm4_moe_lite": DEEPSEEK_V3,
     "glm_moe_dsa": DEEPSEEK_V3,
@@ -69,57 +103,54 @@ FAMILIES = {
         modifiers=("swiglu_alpha", "swiglu_limit"),
         router=routers.gpt_oss,
         interleaved=True,
+        intermediate_key="intermediate_size",
     ),
-    "granitemoe": Family(router=routers.granite),
-    "granitemoehybrid": Family(router=routers.granite),
-    "granitemoeshared": Family(router=routers.granite),
+    "granitemoe": MIXTRAL,  # A softmax of the best logits is a renormalized softmax of all.
+    "granitemoehybrid": MIXTRAL,
+    "granitemoeshared": MIXTRAL,
     "kimi_k2": DEEPSEEK_V3,
-    "llama4": Family(adds_shared=True),  # with a router, a call that forgot weight_on_input would be silently wrong
-    "minimax_m2": Family(router=routers.minimax_m2),
-    "mixtral": Family(router=routers.mixtral),
+    "llama4": Family(weight_on_input=True, intermediate_key="intermediate_size", shared_key="intermediate_size"),
+    "minimax_m2": replace(MIXTRAL, router=routers.minimax_m2),
+    "mixtral": MIXTRAL,
     "nemotron_h": Family(
-        activation=lambda config: named_activation(config, "relu2", gated=False),
+        activation=lambda config: replace(_named_activation(config, "mlp_hidden_act", "relu2"), gated=False),
         router=routers.deepseek_v3,
-        adds_shared=True,
+        hidden_keys=("moe_latent_size", "hidden_size"),
+        shared_key="moe_shared_expert_intermediate_size",
     ),
-    "olmoe": Family(router=routers.qwen),
+    "olmoe": replace(MIXTRAL, router=routers.qwen),
     "qwen2_moe": Family(router=routers.qwen),
     "qwen3_5_moe": Family(router=routers.mixtral),
     "qwen3_moe": Family(router=routers.qwen),
-    "qwen3_next": Family(router=routers.qwen3_next),
+    "qwen3_next": Family(router=partial(routers.qwen, default=True)),
     "qwen3_vl_moe": Family(router=routers.mixtral),
 }
 
 
-def find_family(config: Config, is_fused: bool) -> Family:
-    name = config.need("model_type", str, "").removesuffix("_text")
-    family = FAMILIES.get(name) or _unlisted(name, config, is_fused)
-    for key, value in config.values.items():
-        if value and MODIFIER_KEYS.search(key) and key not in family.modifiers:
-            raise config.unsupported(key, f"how the family {name!r} applies it to the activation is not known")
-    return family
+def language_config(outer: Config) -> Config:
+    """Returns the language model's config. As in transformers, a known outer `model_type` decides its family."""
+    name, text = outer.get("model_type", str) or "", outer.section("text_config")
+    is_complete = name in FAMILIES and name not in WITH_TEXT_CONFIG and outer.first(*COUNT_KEYS) in outer.values
+    if text is None or is_complete:
+        return outer
+    if name in FAMILIES or name.startswith(WITH_POST_EXPERT_NORM + WITH_OWN_ACTIVATION):
+        return replace(text, values=text.values | {"model_type": name})
+    return replace(text, values=text.values | {"model_type": text.get("model_type", str) or name})
 
 
-def _unlisted(name: str, config: Config, is_fused: bool) -> Family:
-    """It is taken at its config's word, unless there is a sign that the word is not all."""
+def find_family(config: Config, outer: Config, is_fused: bool) -> Family:
+    """Returns the family. An unlisted one is taken at its config's word, unless there is a sign of more."""
+    name = (config.get("model_type", str) or "").removesuffix("_text")
     if name.startswith(WITH_POST_EXPERT_NORM):
         raise config.unsupported("model_type", "its experts end in a norm, which can't be loaded")
     if name.startswith(WITH_OWN_ACTIVATION):
-        raise config.unsupported("model_type", "its activation is clamped or capped, and is not read from the config")
-    if is_fused:
+        raise config.unsupported("model_type", "its activation is clamped or fixed, and is not read from the config")
+    if is_fused and name not in FAMILIES:
         raise config.unsupported("model_type", "the order of gate and up rows in its fused tensors is not known")
-    return Family(activation=named_activation)
-
-
-def check_adds_shared(family: Family, config: Config) -> None:
-    if not family.adds_shared:
-        raise config.unsupported("model_type", "shared=True needs a family whose shared experts are simply added")
-    if config.get("moe_latent_size", int):
-        raise config.unsupported("moe_latent_size", "the shared experts work outside that space, so run them yourself")
-
-
-def check_gating(activation: Activation, has_gate: bool, where: str) -> None:
-    if activation.gated and not has_gate:
-        raise InvalidInputError(f"{where}experts have no gate projection, but this family's {activation.name} is gated")
-    if has_gate and not activation.gated:
-        raise UnsupportedError(f"{where}experts have a gate projection, but this family's activation is ungated")
+    family = FAMILIES.get(name, UNLISTED)
+    applied = {key: config.values.get(key) for key in family.modifiers}
+    for level in (config, outer):
+        for key, value in level.values.items():
+            if value and MODIFIER_KEYS.search(key) and value != applied.get(key):
+                raise level.unsupported(key, f"how the family {name!r} applies it to the activation is not known")
+    return family

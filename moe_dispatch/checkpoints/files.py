@@ -1,6 +1,6 @@
-"""The tensors of a checkpoint, in one safetensors file or in shards."""
+"""Reads the tensors of a checkpoint, from one safetensors file or in shards."""
 
-from collections.abc import KeysView
+from collections.abc import Callable, KeysView
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -12,6 +12,7 @@ from .config import Config
 from .sources import Source
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PICKLES = ("*model*.bin", "*.pt", "*.pth")
 
 
 class Files:
@@ -21,12 +22,12 @@ class Files:
         self.source = source
         self._opened: dict[str, Any] = {}
         self._file_of: dict[str, str]
-        if source.find(SINGLE):  # it wins over an index, as in transformers
+        if source.find(SINGLE):  # It wins over an index, as in transformers.
             self._file_of = dict.fromkeys(self._open(SINGLE).keys(), SINGLE)
         elif index := source.find(INDEX):
             self._file_of = _read_index(Config.read(index))
-        elif pickles := source.pickles():
-            raise _pickled(f"{source} has only {pickles[0]}")
+        elif pickles := [path.name for pattern in PICKLES for path in source.folder.glob(pattern)]:
+            raise _pickled(f"{source} has only {min(pickles)}")
         else:
             raise InvalidInputError(f"{source} has neither {SINGLE} nor {INDEX}; pickled weights are never read")
 
@@ -35,7 +36,7 @@ class Files:
         return self._file_of.keys()
 
     def read(self, name: str) -> Tensor:
-        """A view of the mapped file: only what the caller then copies is read from disk."""
+        """Returns a view of the mapped file, so that only what the caller then copies is read from disk."""
         if name not in self._file_of:
             raise InvalidInputError(f"{self.source}: the tensor {name} is missing")
         file = self._file_of[name]
@@ -44,6 +45,17 @@ class Files:
         except SafetensorError as error:
             raise InvalidInputError(f"{self.source}: {file} does not give the tensor {name}: {error}") from error
         return tensor
+
+    def check_listed(self, matters: Callable[[str], bool]) -> None:
+        """Raises for a tensor that a shard on this machine holds and the index omits. transformers would read it."""
+        for file in filter(self.source.is_local, sorted(set(self._file_of.values()))):
+            try:
+                names = self._open(file).keys()
+            except InvalidInputError:  # No tensor was needed from it.
+                continue
+            self.release()
+            if name := next((name for name in names if name not in self._file_of and matters(name)), None):
+                raise InvalidInputError(f"{self.source}: {file} holds {name}, which {INDEX} does not list")
 
     def release(self) -> None:
         """Unmaps the files, whose pages count as this process's memory once they have been read."""
@@ -64,10 +76,9 @@ class Files:
 
 
 def _read_index(index: Config) -> dict[str, str]:
-    shards = Config(index.need("weight_map", dict), f"{index.where}weight_map.")
-    file_of = {name: shards.need(name, str) for name in shards.values}
+    file_of = index.need("weight_map", dict[str, str])
     for file in sorted(set(file_of.values())):
-        # By name and not by resolving, since the hub's cache is made of links. This class knows both separators.
+        # Links are not resolved, since the hub's cache is made of them. This class knows both separators.
         path = PureWindowsPath(file)
         if path.anchor or ".." in path.parts:
             raise InvalidInputError(f"{index.where}the shard {file} is outside the checkpoint's folder")

@@ -1,6 +1,6 @@
-"""One expert's projection in this library's packing, and the stack that many are copied into."""
+"""Holds one expert's projection in this library's packing, and the stack that many are copied into."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Matrix:
 
     @property
     def kind(self) -> str:
-        """What the matrices of a layer must have in common."""
+        """Describes what the matrices of a layer must have in common."""
         if self.format is None:
             return dtype_name(self.parts["data"].dtype)
         extras = {
@@ -37,61 +37,54 @@ class Matrix:
         stored = f"{self.format} ({dtype_name(self.parts['scales'].dtype)} scales)"
         return ", ".join([stored, *(f"with {extra}" for extra, present in extras.items() if present)])
 
-    def piece(self, index: int, count: int, axis: int) -> "Matrix":
-        """One of `count` equal runs of rows (axis 0) or columns (axis 1)."""
+    def split(self, count: int, axis: int) -> list["Matrix"]:
+        """Returns views of `count` equal runs of rows (axis 0) or columns (axis 1)."""
         if count == 1:
-            return self
+            return [self]
         block = self.format.block[axis] if self.format else None
         if self.parts["data"].shape[axis] % count or self.shape[axis] % (count * (block or 1)):
             raise UnsupportedError(f"{self.name}: {list(self.shape)} of {self.kind} can't be cut into {count} parts")
         cut = {"data", *(("scales", "zero_points") if block else ()), *(("bias",) if axis == 0 else ())}
-        parts = {key: part.chunk(count, axis)[index] if key in cut else part for key, part in self.parts.items()}
-        if axis == 1 and index and "bias" in parts:  # the pieces' results are summed
-            parts["bias"] = torch.zeros_like(parts["bias"])
-        return replace(self, parts=parts)
+        runs = {key: part.chunk(count, axis) if key in cut else [part] * count for key, part in self.parts.items()}
+        if axis == 1 and "bias" in runs:  # The pieces' results are summed, so only one has the bias.
+            runs["bias"] = [self.parts["bias"], *[torch.zeros_like(self.parts["bias"])] * (count - 1)]
+        return [replace(self, parts={key: run[index] for key, run in runs.items()}) for index in range(count)]
 
 
-@dataclass
 class Stack:
-    """Allocated once at its full size, so that loading never holds a second copy."""
+    """Collects the experts' matrices. It is allocated once, so that loading never holds a second copy."""
 
-    experts: int
-    sections: int  # matrices that each expert has here, one below the other
-    device: torch.device
-    format: Format | None = None
-    parts: dict[str, Tensor] = field(default_factory=dict)
-    input_scale: float | None = None
-    needs_zero_points: bool = False
+    def __init__(self, experts: int, roles: tuple[str, ...], device: torch.device) -> None:
+        self.roles, self.device = roles, device  # Each expert has a matrix for each role, one below the other.
+        self.parts: dict[str, Tensor] = {}
+        self.input_scales = torch.zeros(experts, len(roles), dtype=torch.float32, device="cpu")
+        self.needs_zero_points = False
 
-    def put(self, slot: int, section: int, matrix: Matrix) -> None:
+    def put(self, local_expert: int, role: str, matrix: Matrix) -> None:
         if not self.parts:
             self.format = matrix.format
             for key, part in matrix.parts.items():
-                shape = (self.experts, self.sections, *part.shape)
-                self.parts[key] = torch.empty(shape, dtype=part.dtype, device=self.device)
+                self.parts[key] = part.new_empty(*self.input_scales.shape, *part.shape, device=self.device)
         if ("bias" in matrix.parts) != ("bias" in self.parts):
             raise InvalidInputError(f"{matrix.name}: a bias is missing, here or from the other experts")
+        place = local_expert, self.roles.index(role)
         for key, part in matrix.parts.items():
-            self.parts[key][slot, section] = part
-        if matrix.input_scale is not None:
-            self.input_scale = max(self.input_scale or 0.0, matrix.input_scale)
+            self.parts[key][place] = part
+        self.input_scales[place] = matrix.input_scale or 0.0
         if "zero_points" in matrix.parts:
             self.needs_zero_points |= bool(matrix.parts["zero_points"].any())
 
-    def bias(self) -> Tensor | None:
-        return self._joined("bias") if "bias" in self.parts else None
-
     def weight(self, dtype: torch.dtype, with_zero_points: bool) -> Tensor | QuantizedTensor:
         if self.format is None:
-            return self._joined("data")
+            return self.joined("data")
         return QuantizedTensor(
-            self._joined("data"),
-            self._joined("scales"),
+            self.joined("data"),
+            self.joined("scales"),
             self.format,
             dtype=dtype,
-            zero_points=self._joined("zero_points") if with_zero_points else None,
+            zero_points=self.joined("zero_points") if with_zero_points else None,
             global_scales=self.parts["global_scales"].flatten() if "global_scales" in self.parts else None,
         )
 
-    def _joined(self, key: str) -> Tensor:
+    def joined(self, key: str) -> Tensor:
         return self.parts[key].flatten(1, 2)

@@ -1,4 +1,4 @@
-"""From each writer's tensors to this library's packing. No weight is decoded or rounded."""
+"""Converts each writer's tensors to this library's packing. No weight is decoded or rounded."""
 
 import math
 from collections.abc import Callable
@@ -9,12 +9,12 @@ from torch import Tensor
 from ..base.errors import FLOAT_DTYPES, summary
 from ..quant.elements import ELEMENTS
 from ..quant.formats import Format
-from .layouts import Stored
+from .tensors import Stored
 
 Parts = dict[str, Tensor]
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-ROWS_AT_ONCE = 64  # keeps temporaries small beside even one expert
+ROWS_AT_ONCE = 64  # This keeps temporaries small beside even one expert.
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale", "qscale_weight", "scales")
 
 
@@ -34,7 +34,7 @@ def int8(stored: Stored, format: Format) -> Parts:
 
 
 def int8_in_words(stored: Stored, format: Format) -> Parts:
-    """compressed-tensors' packed int8, each stored plus 128."""
+    """Reads compressed-tensors' packed int8, where each value is stored plus 128."""
     return _with_float_scales(stored, format, (_trimmed_words(stored, format) ^ 0x80).view(torch.int8))
 
 
@@ -50,7 +50,7 @@ def asymmetric_int4_in_words(stored: Stored, format: Format) -> Parts:
 
 
 def int4_in_bytes(stored: Stored, format: Format) -> Parts:
-    """What compressed-tensors writes beside quantized activations: one value a byte."""
+    """Reads what compressed-tensors writes beside quantized activations: one value a byte."""
     values = stored.take("weight", torch.int8, dims=2)
     if values.shape[1] % 2 or values.min() < -8 or values.max() > 7:
         raise stored.wrong("weight", "must hold an even number of columns of 4-bit values, as the config says")
@@ -77,13 +77,13 @@ def gptq_v2(stored: Stored, format: Format) -> Parts:
 
 
 def gptq(stored: Stored, format: Format) -> Parts:
-    """The first version stores each zero point less one, so the lowest wraps around to 15."""
+    """Reads the first version, which stores each zero point less one, so that the lowest wraps around to 15."""
     parts = gptq_v2(stored, format)
     return parts | {"zero_points": (parts["zero_points"] + 9) % 16 - 8}
 
 
 def symmetric(unpack: Callable[[Stored, Format], Parts], stored: Stored, format: Format) -> Parts:
-    """Here the zero points are known, so they show whether GPTQ's version is the one that the config says."""
+    """Reads symmetric GPTQ, whose known zero points show whether its version is the one that the config says."""
     parts = unpack(stored, format)
     if parts["zero_points"].any():
         raise stored.wrong("qzeros", "is off centre, but the config says sym; is its checkpoint_format right?")
@@ -91,7 +91,7 @@ def symmetric(unpack: Callable[[Stored, Format], Parts], stored: Stored, format:
 
 
 def awq(stored: Stored, format: Format) -> Parts:
-    """Packed along the outputs, so each byte is made from the nibbles of two rows."""
+    """Reads AWQ, which packs along the outputs, so that each of our bytes takes the nibbles of two rows."""
     stored_bytes = _bytes_of(stored.take("qweight", torch.int32, dims=2))
     if len(stored_bytes) % 2:
         raise stored.unsupported("qweight", f"must have an even number of rows, got {len(stored_bytes)}")
@@ -126,7 +126,7 @@ def mxfp4(stored: Stored, format: Format) -> Parts:
 
 
 def scalar(stored: Stored, suffix: str, *, is_divisor: bool = False) -> Tensor:
-    """A scale of a whole matrix, as an fp32 multiplier."""
+    """Returns a scale of a whole matrix as an fp32 multiplier."""
     value = stored.take(suffix, *FLOAT_DTYPES)
     if value.numel() != 1:
         raise stored.wrong(suffix, f"must hold one value, got {summary(value)}")
@@ -153,7 +153,7 @@ def _with_float_scales(stored: Stored, format: Format, data: Tensor, suffix: str
 
 
 def _scales(stored: Stored, suffix: str, scales: Tensor, format: Format, data: Tensor) -> Tensor:
-    """Checked against the grid that the config's block gives: the shapes alone can't tell where blocks end."""
+    """Checks scales against the grid of the config's block, since shapes alone can't tell where blocks end."""
     shape = (len(data), data.shape[1] * ELEMENTS[format.element].per_item)
     grid = format.grid_of(*shape)
     is_flattened = scales.dim() < 2 and grid == (scales.numel(), 1)
@@ -172,7 +172,7 @@ def _shaped(stored: Stored, suffix: str, dtype: torch.dtype, shape: tuple[int, i
 
 
 def _trimmed_words(stored: Stored, format: Format) -> Tensor:
-    """The bytes of `weight_packed`, less those that pad a row to whole words."""
+    """Returns the bytes of `weight_packed`, less those that pad a row to whole words."""
     data = _bytes_of(stored.take("weight_packed", torch.int32, dims=2))
     if "weight_shape" not in stored:
         return data
@@ -184,7 +184,7 @@ def _trimmed_words(stored: Stored, format: Format) -> Tensor:
 
 
 def _grids_by_group(stored: Stored, format: Format, data: Tensor) -> tuple[Tensor, Tensor]:
-    """GPTQ's and AWQ's scales, as [rows, groups], and their zero points, still packed as [groups, rows / 8]."""
+    """Returns GPTQ's or AWQ's scales as [rows, groups], and the zero points, still packed as [groups, rows / 8]."""
     scales = _scales(stored, "scales", stored.take("scales", *FLOAT_DTYPES, dims=2).mT, format, data)
     if len(data) % 8:
         raise stored.wrong("qweight", f"must have a multiple of 8 outputs, got {len(data)}")
@@ -192,12 +192,12 @@ def _grids_by_group(stored: Stored, format: Format, data: Tensor) -> tuple[Tenso
 
 
 def _bytes_of(words: Tensor) -> Tensor:
-    """By way of one axis, since a view as bytes needs a last stride of 1 even where that axis has one item."""
+    """Returns the rows as bytes. It flattens first, since that view needs a last stride of 1 even for one item."""
     return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
 
 
 def _signed_nibbles(words: Tensor) -> Tensor:
-    """The eight nibbles of each word along a row, lowest first, each less 8."""
+    """Returns the eight nibbles of each word along a row, lowest first, each less 8."""
     pairs = _bytes_of(words)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).view(torch.int8) - 8
 

@@ -1,9 +1,9 @@
 """Reads a projection by what its tensors show and the quantization config says. The two must agree."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import cast
 
 import torch
 
@@ -11,11 +11,13 @@ from ..base.errors import FLOAT_DTYPES, InvalidInputError, dtype_name
 from ..quant.formats import Format
 from ..quant.schemes import MXFP4, NVFP4, PER_TENSOR, PER_TOKEN, SCHEMES
 from . import packings
-from .config import Config
-from .layouts import Stored
+from .config import BlockSide, Config
 from .matrices import Matrix
 from .sources import Source
+from .targets import ConfigGroups, spellings
+from .tensors import Stored
 
+Block = tuple[BlockSide, BlockSide]
 FP8_QUANTS = {PER_TENSOR: "fp8_tensor", PER_TOKEN: "fp8_channel"}
 
 
@@ -29,7 +31,7 @@ class Recipe:
 
 class Quantization:
     def __init__(self, source: Source, *configs: Config) -> None:
-        """configs: those that may hold a `quantization_config`."""
+        """Takes the first `quantization_config` of these configs, or else ModelOpt's own file."""
         self._config = next(filter(None, (config.section("quantization_config") for config in configs)), None)
         method = None
         if self._config is None and (path := source.find("hf_quant_config.json")):
@@ -39,10 +41,11 @@ class Quantization:
             return
         if "quant_algo" in self._config.values:
             method = "modelopt"
-        self._recipe_of = METHODS[self._config.choice("quant_method", tuple(METHODS), method)]
-        # DeepSeek-V4 says this outside of its quantization_config.
-        outer = {key: value for config in configs for key, value in config.values.items() if key == "expert_dtype"}
-        self._config = replace(self._config, values=outer | self._config.values)
+        # DeepSeek-V4 says this outside of its quantization_config. Writers put null for what they don't use.
+        outer = [("expert_dtype", config.values.get("expert_dtype")) for config in configs]
+        values = {key: value for key, value in (*outer, *self._config.values.items()) if value is not None}
+        self._config = replace(self._config, values=values)
+        self._method = self._config.choice("quant_method", tuple(METHODS), method)
         if self._config.section("transform_config"):
             raise self._config.unsupported("transform_config", "rotated weights can't be loaded")
 
@@ -51,13 +54,14 @@ class Quantization:
         suffix = stored.first("weight", "weight_packed", "qweight", "blocks")
         if suffix not in stored:
             raise InvalidInputError(f"{name} has {', '.join(stored.names)}, but its weights are missing")
-        if _weight_dtype(stored) in FLOAT_DTYPES:  # configs list such exclusions in many ways, so the tensor decides
+        if _weight_dtype(stored) in FLOAT_DTYPES:  # Configs list exclusions in many ways, so the tensor decides.
             matrix = Matrix(name, None, {"data": stored.take("weight", dims=2)})
         elif self._config is None:
             found = dtype_name(stored.take(suffix).dtype)
             raise stored.wrong(suffix, f"is {found}, but config.json has no quantization_config to say how to read it")
         else:
-            recipe = self._recipe_of(self._config, stored)
+            config = self._groups.find(stored.module) if self._method == "compressed-tensors" else self._config
+            recipe = METHODS[self._method](config, stored)
             parts = recipe.unpack(stored, recipe.format)
             matrix = Matrix(name, recipe.format, parts, _input_scale(stored, recipe), recipe.quant)
         if "bias" in stored:
@@ -66,6 +70,10 @@ class Quantization:
                 raise stored.wrong("bias", f"must be [{matrix.shape[0]}] for each expert, got {list(bias.shape)}")
         stored.check_all_taken()
         return matrix
+
+    @cached_property
+    def _groups(self) -> ConfigGroups:
+        return ConfigGroups(cast(Config, self._config))
 
 
 def _weight_dtype(stored: Stored) -> torch.dtype | None:
@@ -84,21 +92,21 @@ def _input_scale(stored: Stored, recipe: Recipe) -> float | None:
 
 
 def _fp8(config: Config, stored: Stored) -> Recipe:
-    """This method also heads DeepSeek-V4's 4-bit experts."""
+    """Returns the recipe of the method fp8, which also heads DeepSeek-V4's 4-bit experts."""
     if "weight_scale_2" in stored:
         return Recipe(packings.modelopt_nvfp4, NVFP4, "nvfp4")
     is_fp4 = config.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
-    if is_fp4 and _weight_dtype(stored) != packings.E4M3:  # its shared experts stay fp8
+    if is_fp4 and _weight_dtype(stored) != packings.E4M3:  # Its shared experts stay fp8.
         return Recipe(packings.mxfp4, MXFP4)
     is_static = config.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
-    format = _blocks(config, "weight_block_size") if config.get("weight_block_size", list) else PER_TENSOR
+    format = Format("e4m3", config.get("weight_block_size", Block) or PER_TENSOR.block)
     return Recipe(packings.fp8, format, FP8_QUANTS.get(format), is_static)
 
 
 def _w4afp8(config: Config, stored: Stored) -> Recipe:
-    if _weight_dtype(stored) == packings.E4M3:  # what is not a routed expert
+    if _weight_dtype(stored) == packings.E4M3:  # Only routed experts have 4 bits.
         return Recipe(packings.fp8, SCHEMES["fp8"].weights)
-    return Recipe(packings.twos_complement_int4, Format("int4", (1, config.count("group_size", 128))), "w4a8")
+    return Recipe(packings.twos_complement_int4, Format("int4", (1, config.need("group_size", BlockSide, 128))), "w4a8")
 
 
 def _modelopt(config: Config, stored: Stored) -> Recipe:
@@ -109,7 +117,8 @@ def _modelopt(config: Config, stored: Stored) -> Recipe:
     if algorithm == "fp8" or (algorithm == "mixed_precision" and dtype == packings.E4M3):
         return Recipe(packings.fp8, PER_TENSOR, "fp8_tensor")
     layers = config.section("quantized_layers") or Config({}, "")
-    own = (layers.section(name) for name in layers.values if f"{stored.module}.".startswith(f"{name}."))
+    names = [name.rsplit(".", cut)[0] for name in spellings(stored.module) for cut in range(name.count(".") + 1)]
+    own = map(layers.section, names)
     algorithms = [algorithm, *(layer.need("quant_algo", str).lower() for layer in own if layer)]
     return Recipe(packings.modelopt_nvfp4, NVFP4, None if "w4a16_nvfp4" in algorithms else "nvfp4")
 
@@ -128,8 +137,7 @@ def _awq(config: Config, stored: Stored) -> Recipe:
     return Recipe(packings.awq, _int4_groups(config))
 
 
-def _compressed_tensors(config: Config, stored: Stored) -> Recipe:
-    group = _config_group(config, stored.module)
+def _compressed_tensors(group: Config, stored: Stored) -> Recipe:
     weights, inputs = group.section("weights"), group.section("input_activations")
     if weights is None:
         raise InvalidInputError(f"{group.where}weights is missing, but {stored.module} is quantized")
@@ -164,47 +172,24 @@ def _compressed_tensors(config: Config, stored: Stored) -> Recipe:
     )
 
 
-def _config_group(config: Config, module: str) -> Config:
-    """As in compressed-tensors, a target that names the module wins over a pattern, and that over a class."""
-    groups = Config(config.need("config_groups", dict), f"{config.where}config_groups.")
-    sections = list(filter(None, map(groups.section, groups.values)))
-    if len(sections) == 1:  # targets may spell a module as the model does, and not as its file does
-        return sections[0]
-    targets = {str(target): group for group in sections for target in group.need("targets", list)}
-    try:
-        patterns = sorted(target for target in targets if target.startswith("re:") and re.match(target[3:], module))
-    except re.error as error:
-        raise InvalidInputError(f"{config.where}config_groups has the bad pattern {error.pattern!r}: {error}") from None
-    for target in (module, *patterns, "Linear"):
-        if target in targets:
-            return targets[target]
-    raise InvalidInputError(f"{config.where}config_groups has no target that matches {module}, which is quantized")
-
-
 def _number(arguments: Config) -> str:
-    return f"{arguments.choice('type', ('int', 'float'), 'int')}{arguments.count('num_bits', 8)}"
+    return f"{arguments.choice('type', ('int', 'float'), 'int')}{arguments.need('num_bits', int, 8)}"
 
 
 def _strategy(weights: Config, element: str) -> Format:
     strategy = weights.choice("strategy", ("tensor", "channel", "group", "block"))
     if strategy == "block":
-        return _blocks(weights, "block_structure", element)
+        return Format(element, weights.need("block_structure", Block))
     if strategy == "group":
-        return Format(element, (1, weights.count("group_size")))
+        return Format(element, (1, weights.need("group_size", BlockSide)))
     return Format(element, (1 if strategy == "channel" else None, None))
-
-
-def _blocks(config: Config, key: str, element: str = "e4m3") -> Format:
-    sizes = config.need(key, list)
-    if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
-        raise InvalidInputError(f"{config.where}{key} must be two positive integers, got {sizes}")
-    return Format(element, (sizes[0], sizes[1]))
 
 
 def _int4_groups(config: Config) -> Format:
     if config.need("bits", int) != 4:
         raise config.unsupported("bits", "only 4 can be loaded")
-    return Format("int4", (1, None if config.need("group_size", int) == -1 else config.count("group_size")))
+    is_by_row = config.need("group_size", int) == -1
+    return Format("int4", (1, None if is_by_row else config.need("group_size", BlockSide)))
 
 
 METHODS: dict[str, Callable[[Config, Stored], Recipe]] = {

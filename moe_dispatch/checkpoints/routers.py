@@ -1,4 +1,4 @@
-"""Each family's router, as transformers computes it. A reader gives None where that can't be vouched for."""
+"""Builds each family's router as transformers computes it, or gives None where that can't be vouched for."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,19 +8,20 @@ from torch import Tensor
 from ..api.router import Router
 from ..base.errors import FLOAT_DTYPES, InvalidInputError, summary
 from .config import Config
-from .layouts import Layout
+from .tensors import LayerTensors
 
-Reader = Callable[[Config, Layout, Router], Router | None]  # it completes a softmax router that renormalizes
+Reader = Callable[[Config, LayerTensors, Router], Router | None]  # It completes a renormalizing softmax router.
 WEIGHT_NAMES = ("gate.weight", "router.weight", "router.layer.weight")
 
 
-def read_router(reader: Reader | None, config: Config, layout: Layout) -> Router | None:
-    names = [name for name in WEIGHT_NAMES if layout.block + name in layout.files.names]
-    if reader is None or not names or layout.files.read(layout.block + names[0]).dtype not in FLOAT_DTYPES:
+def read_router(reader: Reader | None, config: Config, tensors: LayerTensors) -> Router | None:
+    names = [name for name in WEIGHT_NAMES if tensors.block + name in tensors.files.names]
+    if reader is None or not names or tensors.files.read(tensors.block + names[0]).dtype not in FLOAT_DTYPES:
         return None
-    plain = Router(weight=_read(layout, names[0], dims=2), k=config.count("num_experts_per_tok"))
-    router = reader(config, layout, plain)
-    if router is None or config.need("scoring_func", str, router.scoring) != router.scoring:
+    plain = Router(weight=_read(tensors, names[0], dims=2), k=config.count("num_experts_per_tok"))
+    config.check_size("hidden_size", plain.weight.shape[1])
+    router = reader(config, tensors, plain)
+    if router is None or config.get("scoring_func", str) not in (None, router.scoring):
         return None
     try:
         router(router.weight[:0])
@@ -29,52 +30,50 @@ def read_router(reader: Reader | None, config: Config, layout: Layout) -> Router
     return router
 
 
-def mixtral(config: Config, layout: Layout, plain: Router) -> Router:
+def mixtral(config: Config, tensors: LayerTensors, plain: Router) -> Router:
     return plain
 
 
-granite = mixtral  # a softmax of the best logits is a renormalized softmax of all
+def gpt_oss(config: Config, tensors: LayerTensors, plain: Router) -> Router:
+    return replace(plain, logit_bias=_read(tensors, "router.bias"))
 
 
-def gpt_oss(config: Config, layout: Layout, plain: Router) -> Router:
-    return replace(plain, logit_bias=_read(layout, "router.bias"))
+def qwen(config: Config, tensors: LayerTensors, plain: Router, default: bool = False) -> Router:
+    return replace(plain, renormalize=_renormalizes(config, default))
 
 
-def qwen(config: Config, layout: Layout, plain: Router) -> Router:
-    return replace(plain, renormalize=config.need("norm_topk_prob", bool, False))
+def minimax_m2(config: Config, tensors: LayerTensors, plain: Router) -> Router:
+    return replace(plain, scoring="sigmoid", bias=_read(tensors, "e_score_correction_bias"))
 
 
-def qwen3_next(config: Config, layout: Layout, plain: Router) -> Router:
-    return replace(plain, renormalize=config.need("norm_topk_prob", bool, True))
-
-
-def minimax_m2(config: Config, layout: Layout, plain: Router) -> Router:
-    return replace(plain, scoring="sigmoid", bias=_read(layout, "e_score_correction_bias"))
-
-
-def deepseek_v2(config: Config, layout: Layout, plain: Router) -> Router | None:
+def deepseek_v2(config: Config, tensors: LayerTensors, plain: Router) -> Router | None:
     method = config.need("topk_method", str, "greedy")
-    if config.get("norm_topk_prob", bool) or method not in ("greedy", "group_limited_greedy"):
-        return None  # transformers has no such rule
+    if _renormalizes(config, False) or method not in ("greedy", "group_limited_greedy"):
+        return None  # transformers has no such rule.
     router = replace(_scaled(config, plain), weight=plain.weight.float(), renormalize=False)
     return router if method == "greedy" else _grouped(config, router)
 
 
-def deepseek_v3(config: Config, layout: Layout, plain: Router) -> Router:
+def deepseek_v3(config: Config, tensors: LayerTensors, plain: Router) -> Router:
     return replace(
         _grouped(config, _scaled(config, plain)),
         weight=plain.weight.float(),
         scoring="sigmoid",
-        renormalize=config.need("norm_topk_prob", bool, True),
-        bias=_read(layout, "gate.e_score_correction_bias"),
+        renormalize=_renormalizes(config, True),
+        bias=_read(tensors, "gate.e_score_correction_bias"),
     )
 
 
-def deepseek_v4(config: Config, layout: Layout, plain: Router) -> Router | None:
-    if f"{layout.block}gate.tid2eid" in layout.files.names:
-        return None  # this layer routes by token id
-    bias = "gate.bias" if f"{layout.block}gate.bias" in layout.files.names else "gate.e_score_correction_bias"
-    return replace(_scaled(config, plain), scoring="sqrtsoftplus", bias=_read(layout, bias))
+def deepseek_v4(config: Config, tensors: LayerTensors, plain: Router) -> Router | None:
+    if f"{tensors.block}gate.tid2eid" in tensors.files.names:
+        return None  # This layer routes by token id.
+    bias = "gate.bias" if f"{tensors.block}gate.bias" in tensors.files.names else "gate.e_score_correction_bias"
+    return replace(_scaled(config, plain), scoring="sqrtsoftplus", bias=_read(tensors, bias))
+
+
+def _renormalizes(config: Config, default: bool) -> bool:
+    """Reads `norm_topk_prob`, whose null is false in the models' code."""
+    return bool(config.get("norm_topk_prob", bool)) if "norm_topk_prob" in config.values else default
 
 
 def _scaled(config: Config, router: Router) -> Router:
@@ -82,17 +81,17 @@ def _scaled(config: Config, router: Router) -> Router:
 
 
 def _grouped(config: Config, router: Router) -> Router:
-    if config.values.get("n_group", 0) is None:  # an absent key has a default in the model's code; null is no groups
+    if config.values.get("n_group", 0) is None:  # Null means no groups, but an absent key has a default.
         return router
     groups, top_groups = config.count("n_group"), config.count("topk_group")
     return router if groups == top_groups else replace(router, groups=groups, top_groups=top_groups)
 
 
-def _read(layout: Layout, name: str, dims: int = 1) -> Tensor:
-    tensor = layout.files.read(layout.block + name)
-    if tensor.dim() != dims or len(tensor) != layout.count or tensor.dtype not in FLOAT_DTYPES:
+def _read(tensors: LayerTensors, name: str, dims: int = 1) -> Tensor:
+    tensor = tensors.files.read(tensors.block + name)
+    if tensor.dim() != dims or len(tensor) != tensors.count or tensor.dtype not in FLOAT_DTYPES:
         raise InvalidInputError(
-            f"{layout.files.source}: the tensor {layout.block}{name} must hold floats for the config's "
-            f"{layout.count} experts, got {summary(tensor)}"
+            f"{tensors.files.source}: the tensor {tensors.block}{name} must hold floats for the config's "
+            f"{tensors.count} experts, got {summary(tensor)}"
         )
     return tensor.clone()

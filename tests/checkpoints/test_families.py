@@ -35,6 +35,8 @@ DEEPSEEK = GROUPED | {"first_k_dense_replace": 1, "kv_lora_rank": 8, "q_lora_ran
 INDEXED = DEEPSEEK | {"index_n_heads": 2, "index_head_dim": 64}
 V4 = ROUTED | {"head_dim": 16, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "index_n_heads": 2}
 NEMOTRON = GROUPED | {"layers_block_type": ["mlp", "moe"], "moe_shared_expert_intermediate_size": 32}
+GEMMA = QWEN | {"enable_moe_block": True, "top_k_experts": 3, "vocab_size_per_layer_input": 8}
+LLAMA = LOCAL | {"intermediate_size_mlp": 16, "head_dim": 16}
 MODELS = {
     "deepseek_v2": DEEPSEEK,
     "deepseek_v2 grouped": DEEPSEEK | {"topk_method": "group_limited_greedy"},
@@ -107,7 +109,7 @@ def test_the_router_and_the_experts_match_transformers(tmp_path, case):
     block, hidden = block_of(saved_layer(tmp_path, model_type, MODELS[case])), torch.randn(64, HIDDEN)
     weights = load(tmp_path, 1)
     assert_close(run(hidden, weights, weights.router(hidden)), routed_part(block, hidden)[-1])
-    if FAMILIES[model_type.removesuffix("_text")].adds_shared:
+    if FAMILIES[model_type.removesuffix("_text")].shared_key:
         whole = load(tmp_path, 1, shared=True)
         assert_close(run(hidden, whole, whole.router(hidden)), block(hidden[None])[0])
     else:
@@ -154,7 +156,7 @@ def test_bf16_logits_are_computed_as_transformers_does(tmp_path, model_type):
 
 
 def test_llama4_has_no_router_since_it_weights_the_input(tmp_path):
-    block = block_of(saved_layer(tmp_path, "llama4_text", LOCAL | {"intermediate_size_mlp": 16, "head_dim": 16}))
+    block = block_of(saved_layer(tmp_path, "llama4_text", LLAMA))
     weights, hidden = load(tmp_path, 1, shared=True), torch.randn(64, HIDDEN)
     assert weights.router is None
     scores, ids = block.router(hidden)[0].topk(3)
@@ -164,7 +166,7 @@ def test_llama4_has_no_router_since_it_weights_the_input(tmp_path):
 @pytest.mark.parametrize(
     "model_type, options",
     [
-        ("gemma4_text", QWEN | {"enable_moe_block": True, "top_k_experts": 3, "vocab_size_per_layer_input": 8}),
+        ("gemma4_text", GEMMA),
         ("phimoe", LOCAL),  # not a listed family
     ],
 )

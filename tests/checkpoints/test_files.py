@@ -10,6 +10,7 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from moe_dispatch import InvalidInputError, UnsupportedError, load
+from moe_dispatch.checkpoints import read_config
 from tests.checkpoints import writers
 
 INDEX = "model.safetensors.index.json"
@@ -79,6 +80,29 @@ def test_a_shard_that_lacks_what_the_index_says(folder):
         load(folder, 1)
 
 
+@pytest.mark.parametrize("shard", ["expert-1.safetensors", "other.safetensors"])
+@pytest.mark.parametrize("name", ["experts.1.down_proj.bias", "shared_experts.down_proj.weight", "gate.tid2eid"])
+def test_a_tensor_in_a_shard_but_not_in_the_index(checkpoint, tmp_path, name, shard):
+    unlisted = (writers.BLOCK + name, "model.layers.1.self_attn.inv_freq", "model.layers.10.mlp.gate.weight")
+    others = dict.fromkeys((*unlisted, "lm_head.weight"), shard)
+    checkpoint.tensors |= dict.fromkeys(others, torch.ones(16))
+    checkpoint.save(tmp_path, lambda name: others.get(name) or shard_of(name))
+    index = json.loads((tmp_path / INDEX).read_text())
+    index["weight_map"] = {name: file for name, file in index["weight_map"].items() if name not in unlisted}
+    (tmp_path / INDEX).write_text(json.dumps(index))
+    with pytest.raises(InvalidInputError, match=f"{shard} holds {unlisted[0]}, which {INDEX} does not list"):
+        load(tmp_path, 1)
+    del checkpoint.tensors[unlisted[0]]
+    checkpoint.save(tmp_path, lambda name: others.get(name) or shard_of(name))
+    (tmp_path / INDEX).write_text(json.dumps(index))
+    assert torch.equal(load(tmp_path, 1).w2, checkpoint.stacked("down_proj"))
+
+
+def test_a_damaged_shard_that_is_not_needed(checkpoint, folder):
+    (folder / "expert-0.safetensors").write_bytes(b"")
+    assert torch.equal(load(folder, 1, experts=[1]).w2, checkpoint.stacked("down_proj")[1:2])
+
+
 def test_pickled_weights(checkpoint, folder):
     point_index_at(folder, "pytorch_model-1.bin")
     with pytest.raises(UnsupportedError, match=r"pytorch_model-1\.bin.*pickled"):
@@ -130,6 +154,12 @@ def test_the_hub_is_asked_for_the_needed_files_of_one_revision(checkpoint, folde
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert torch.equal(load("someone/model", 1, experts=[2]).w2, checkpoint.stacked("down_proj")[2:])
     assert given == [("config.json", None), (INDEX, folder.name), ("expert-2.safetensors", folder.name)]
+    given.clear()
+    load("someone/model", 1, experts=[2], revision="v2")
+    assert [revision for _, revision in given] == ["v2", folder.name, folder.name]
+    given.clear()
+    assert read_config("someone/model", revision="v2").count("n_routed_experts") == writers.E
+    assert given == [("config.json", "v2")]
     with pytest.raises(InvalidInputError, match=r"someone/other is no folder.*config\.json: not there"):
         load("someone/other", 1)
     (folder / "expert-0.safetensors").unlink()

@@ -69,7 +69,7 @@ def set_key(checkpoint, path, value):
         ("float", "n_routed_experts", E + 1, InvalidInputError, f"experts.{E}.gate_proj are missing"),
         ("float", "n_routed_experts", E - 1, InvalidInputError, f"experts.{E - 1}.*n_routed_experts is {E - 1}"),
         ("float", "n_routed_experts", None, InvalidInputError, "number of experts is missing"),
-        ("float", "n_routed_experts", "3", InvalidInputError, "n_routed_experts must be an integer"),
+        ("float", "n_routed_experts", "3", InvalidInputError, "n_routed_experts: Expected `int`"),
         ("float", "swiglu_limit", 0.5, UnsupportedError, "swiglu_limit is 0.5; how the family"),
         ("symmetric", "quantization_config.checkpoint_format", "gptq_v2", InvalidInputError, "qzeros is off centre"),
         ("float", "model_type", "muse_spark", UnsupportedError, "end in a norm"),
@@ -86,7 +86,7 @@ def set_key(checkpoint, path, value):
         ("fused", "n_routed_experts", E + 1, InvalidInputError, f"down_proj must hold the config's {E + 1} experts"),
         ("fp8", "quantization_config", None, InvalidInputError, "weight is float8_e4m3fn, but.*no quantization_config"),
         ("fp8", "quantization_config.weight_block_size", [64, 64], InvalidInputError, r"scale_inv must be \[4, 2\]"),
-        ("fp8", "quantization_config.weight_block_size", [128], InvalidInputError, "two positive integers"),
+        ("fp8", "quantization_config.weight_block_size", [128], InvalidInputError, "block_size: Expected.*length 2"),
         ("fp8", "quantization_config.activation_scheme", "static", InvalidInputError, "input_scale is missing"),
         ("v4", "expert_dtype", None, InvalidInputError, "weight must be float8_e4m3fn, got int8"),
         ("nvfp4", "quantization_config.quant_algo", "NVFP4_AWQ", UnsupportedError, 'quant_algo is "NVFP4_AWQ"'),
@@ -118,6 +118,7 @@ def test_a_config(tmp_path, kind, key, value, error, message):
         ("float", f"{BLOCK}experts.norm.weight", lambda _: torch.ones(H), UnsupportedError, "experts.norm.weight"),
         ("float", f"{BLOCK}experts.down_proj", lambda _: torch.ones(E, H, I), InvalidInputError, "also stored fused"),
         ("float", "draft.layers.1.mlp.experts.0.w1.weight", lambda _: torch.ones(1), UnsupportedError, "ambiguous"),
+        ("fused", f"{BLOCK}experts.up_proj", lambda _: torch.ones(E, 96, 128), InvalidInputError, "also joined"),
         ("routed", f"{BLOCK}gate.weight", lambda t: t[1:], InvalidInputError, "gate.weight must hold floats for"),
         ("fp8", f"{UP}.weight_scale_inv", lambda t: t / 0, InvalidInputError, f"{UP}.weight_scale_inv.*not finite"),
         ("v4", f"{UP}.scale", lambda t: 3 * t.float(), InvalidInputError, f"{UP}.scale must hold powers of two"),
@@ -171,9 +172,18 @@ def test_shared_experts_that_cannot_join_the_routed_ones(tmp_path):
             load(tmp_path, 1, shared=True)
 
 
+@pytest.mark.parametrize("name", ["shared_experts.norm.weight", "shared_expert_gate.weight", "shared_mlp.w2.weight"])
+def test_no_tensor_of_the_shared_experts_is_dropped(tmp_path, name):
+    checkpoint = writers.unquantized(hidden=16, intermediate=8, shared=1)
+    checkpoint.tensors[BLOCK + name] = torch.ones(16)
+    assert load(checkpoint.save(tmp_path), 1, shared=False).shared == 0
+    with pytest.raises(UnsupportedError, match=name):
+        load(tmp_path, 1, shared=True)
+
+
 @pytest.mark.parametrize(
     "argument, value",
-    [("layer", -1), ("layer", "1"), ("device", "nowhere")]
+    [("layer", -1), ("layer", "1"), ("device", "nowhere"), ("revision", "main"), ("revision", 1), ("shared", "no")]
     + [("experts", ids) for ids in ([], [0, 0], [E], [-1], [0.0], 2, [True, False], torch.tensor([True, False]))],
 )
 def test_an_argument(tmp_path, argument, value):

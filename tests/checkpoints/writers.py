@@ -139,6 +139,14 @@ def modelopt(checkpoint, algorithm):
     return checkpoint
 
 
+def as_mixtral(checkpoint):
+    """Renames the tensors as Mixtral's files have them."""
+    checkpoint.config["model_type"] = "mixtral"
+    for old, new in {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}.items():
+        checkpoint.tensors = {name.replace(old, new): tensor for name, tensor in checkpoint.tensors.items()}
+    return checkpoint
+
+
 def nvfp4_matrix(weight):
     packed = NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=per_tensor_amax_to_scale(weight.abs().max().float()))
     scales = {

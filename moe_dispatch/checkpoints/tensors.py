@@ -1,4 +1,4 @@
-"""Which tensors make up each projection of each expert of a layer."""
+"""Finds the tensors that make up each projection of each expert of a layer."""
 
 import re
 from collections import defaultdict
@@ -17,16 +17,18 @@ COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_e
 LOOKALIKES = re.compile("mtp|vision|visual|audio|shared_mlp")  # other stacks of layers, and Granite's shared expert
 SEPARATE = re.compile(rf"(experts\.\d+|shared_experts?)\.({'|'.join(ROLES)})\.(.+)")
 FUSED = re.compile(rf"(?:experts\.|(?=\w+_linear))({'|'.join(FUSED_ROLES)})(?:[._](.+))?")
+# Within a layer, this matches a shared expert, or any dense MLP beside the experts.
+SHARED = re.compile(r"(?!.*(attn|attention|router|\bexperts\.)).*\b(shared?_(?!head)|(down_proj|w2)\b)")
 
 
 @dataclass
 class Stored:
-    """The tensors of one projection, by suffix. It keeps count, so that none is left unread."""
+    """Gives the tensors of one projection by suffix, and keeps count so that none is left unread."""
 
     files: Files
     module: str
     names: dict[str, str]
-    slot: tuple[int, int] | None = None  # (expert, of how many) within fused tensors
+    fused_at: tuple[int, int] | None = None  # (expert, of how many) within fused tensors
     transposed: bool = False
     _taken: set[str] = field(default_factory=set)
 
@@ -34,7 +36,7 @@ class Stored:
         return suffix in self.names
 
     def first(self, *suffixes: str) -> str:
-        """The one that is present among several spellings; failing that, the first."""
+        """Returns the first of these spellings that is present, or else the first."""
         return next((suffix for suffix in suffixes if suffix in self), suffixes[0])
 
     def name(self, suffix: str) -> str:
@@ -45,8 +47,8 @@ class Stored:
         self._taken.add(suffix)
         if dtypes and tensor.dtype not in dtypes:
             raise self.wrong(suffix, f"must be {' or '.join(map(dtype_name, dtypes))}, got {dtype_name(tensor.dtype)}")
-        if self.slot is not None and tensor.numel() != 1:
-            expert, count = self.slot
+        if self.fused_at is not None and tensor.numel() != 1:
+            expert, count = self.fused_at
             if len(tensor) != count:
                 raise self.wrong(suffix, f"must hold the config's {count} experts, got {summary(tensor)}")
             tensor = tensor[expert].mT if self.transposed and tensor.dim() == 3 else tensor[expert]
@@ -65,35 +67,51 @@ class Stored:
             raise self.unsupported(left[0], "is no part of the format that the config and the other tensors describe")
 
 
-class Layout:
-    """A layer's experts, stored one by one or fused: stacked in one tensor, with gate and up joined."""
+class LayerTensors:
+    """Sorts a layer's tensors by expert and role. Fused experts are stacked in one tensor, with gate and up joined."""
 
     def __init__(self, files: Files, config: Config, layer: int) -> None:
         self.files = files
-        self.block = _find_block(files, layer)  # the prefix of its names, with the final dot
-        self._count_key = config.first(*COUNT_KEYS)
-        if config.values.get(self._count_key) is None:
+        self.block = _find_block(files, layer)  # the prefix of the experts' names, with the final dot
+        self._layer = "".join(self.block.rpartition(f"layers.{layer}.")[:2])
+        count_key = config.first(*COUNT_KEYS)
+        if config.values.get(count_key) is None:
             raise InvalidInputError(f"{config.where}the number of experts is missing: one of {', '.join(COUNT_KEYS)}")
-        self.count = config.count(self._count_key)
+        self.count = config.count(count_key)
+        self._count_claim = f"{count_key} is {self.count}"
         self._names: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)  # by owner and role, then suffix
         self._modules: dict[tuple[str, str], str] = {}
         for name in sorted(name for name in files.names if name.startswith(self.block)):
             self._enter(name)
+        self.shared_names = set(filter(self._is_shared, files.names))
+        self.roles = {role for owner, role in self._names if owner != "shared"}
         self.is_fused = any(owner == "fused" for owner, _ in self._names)
         self._check_owners()
 
-    def has(self, role: str) -> bool:
-        return any(found == role and owner != "shared" for owner, found in self._names)
+    def __str__(self) -> str:
+        return f"{self.files.source}: {self.block}experts"
+
+    def is_part(self, name: str) -> bool:
+        """Tells whether a tensor of this name belongs to the layer's experts or router."""
+        return name.startswith(self.block) or self._is_shared(name)
+
+    def check_shared_are(self, *roles: str) -> None:
+        known = {name for role in roles for name in self._stored("shared", role).names.values()}
+        if left := sorted(self.shared_names - known):
+            raise UnsupportedError(f"{self.files.source}: shared=True would leave out the tensor {left[0]}")
 
     def routed(self, expert: int, role: str) -> Stored:
         if not self.is_fused:
             return self._stored(f"experts.{expert}", role)
         stored = self._stored("fused", role)
-        stored.slot, stored.transposed = (expert, self.count), self._is_transposed()
+        stored.fused_at, stored.transposed = (expert, self.count), self._is_transposed()
         return stored
 
     def shared(self, role: str) -> Stored:
         return self._stored("shared", role)
+
+    def _is_shared(self, name: str) -> bool:
+        return name.startswith(self._layer) and bool(SHARED.match(name, len(self._layer)))
 
     def _enter(self, name: str) -> None:
         rest = name.removeprefix(self.block)
@@ -109,34 +127,38 @@ class Layout:
         if suffix in self._names[key]:
             raise InvalidInputError(f"{self.files.source}: {name} and {self._names[key][suffix]} name the same tensor")
         self._names[key][suffix] = name
-        if key not in self._modules or suffix != "input_scale":  # W4AFP8 files those under w1, w2 and w3
+        if key not in self._modules or suffix != "input_scale":  # W4AFP8 files those under w1, w2 and w3.
             self._modules[key] = self.block + module
 
     def _check_owners(self) -> None:
         expected = {"fused"} if self.is_fused else {f"experts.{expert}" for expert in range(self.count)}
         for (owner, _), module in self._modules.items():
             if owner != "shared" and owner not in expected:
-                cause = "the experts are also stored fused" if self.is_fused else f"{self._count_key} is {self.count}"
+                cause = "the experts are also stored fused" if self.is_fused else self._count_claim
                 raise InvalidInputError(f"{self.files.source} has {module}, but {cause}")
+        if "gate_up" in self.roles and self.roles & {"gate", "up"}:
+            raise InvalidInputError(f"{self} have gate or up alone, and also joined")
+        self.routed(self.count - 1, min(self.roles - {"down"}, default="down"))  # It must exist, read or not.
 
     def _stored(self, owner: str, role: str) -> Stored:
         if (owner, role) not in self._modules:
             expert = {"fused": "experts", "shared": "shared_experts"}.get(owner, owner)
             seen = (module for (other, found), module in self._modules.items() if found == role and other != "shared")
             spelling = next(seen, f"{role}_proj").rpartition(".")[2]
-            raise InvalidInputError(f"{self.files.source}: the tensors of {self.block}{expert}.{spelling} are missing")
+            missing = f"the tensors of {self.block}{expert}.{spelling} are missing"
+            raise InvalidInputError(f"{self.files.source}: {missing}, and {self._count_claim}")
         return Stored(self.files, self._modules[owner, role], self._names[owner, role])
 
     def _is_transposed(self) -> bool:
-        """Either shape alone can be square, but together they tell: the outputs span 2I x H, the inputs only H x I."""
-        if not self.has("gate_up") or "weight" not in self._stored("fused", "gate_up"):
+        """Tells from both shapes, since either can be square: the outputs span 2I x H, the inputs only H x I."""
+        if "gate_up" not in self.roles or "weight" not in self._stored("fused", "gate_up"):
             return False
         first, down = (self.files.read(self._stored("fused", role).name("weight")) for role in ("gate_up", "down"))
         return first.dim() == down.dim() == 3 and first.shape[1] * down.shape[1] < first.shape[2] * down.shape[2]
 
 
 def _find_block(files: Files, layer: int) -> str:
-    pattern = re.compile(r"((?:.*?\.)?layers\.(\d+)\.(?:\w+\.)?)(?:experts|input_linear|output_linear)\.")
+    pattern = re.compile(r"((?:.*?\.)?layers\.(\d{1,9})\.(?:\w+\.)?)(?:experts|input_linear|output_linear)\.")
     matches = filter(None, map(pattern.match, files.names))
     layer_of = {match[1]: int(match[2]) for match in matches if not LOOKALIKES.search(match[1])}
     blocks = sorted(block for block, number in layer_of.items() if number == layer)
@@ -145,10 +167,6 @@ def _find_block(files: Files, layer: int) -> str:
     if blocks:
         return blocks[0]
     exists = any(f".layers.{layer}." in f".{name}" for name in files.names)
-    cause = (
-        f"layer {layer} is dense: it has no tensors of experts, or none in a known layout"
-        if exists
-        else f"there is no layer {layer}"
-    )
+    cause = f"layer {layer} is dense, or in no known layout" if exists else f"there is no layer {layer}"
     others = ", ".join(map(str, sorted(set(layer_of.values())))) or "none"
     raise InvalidInputError(f"{files.source}: {cause}. Layers with experts in a known layout: {others}")
