@@ -142,7 +142,9 @@ def _cut(problem: Problem, tile: GemmConfig, step: Step) -> tuple[tuple[int], ma
     columns = cdiv(tiles.matrix_shape(problem, step)[0], width * tile.span)
     run = tiles.scale_run(problem, tile.k)
     drain = tiles.must_drain(tile, problem) and not INTERPRETED
-    shape = constants(tile.m, width, tile.k, run, tile.group_m, tile.span, tile.stages, tile.swap, drain)
+    in_turn = step == "up" and tiles.is_row_scaled(problem.format) and tiles.multiplies_quantized(problem)
+    in_turn = in_turn and not INTERPRETED
+    shape = constants(tile.m, width, tile.k, run, tile.group_m, tile.span, tile.stages, tile.swap, drain, in_turn)
     return (row_blocks * columns,), matmul.Tile(*shape)
 
 

@@ -14,6 +14,7 @@ from moe_dispatch.backend import Projection
 from moe_dispatch.ops.launch import constants, pointers
 
 from .kernels.operands import Strided, WeightOperand
+from .tiles import is_row_scaled
 
 
 class Weights:
@@ -66,7 +67,7 @@ def _specialization(
         per_item=inputs // items,
         is_transposed=strides[0][2] > strides[0][1],
         strides=[constants(*(*of_part, 0, 0)[:3]) if of_part else [] for of_part in strides],
-        sizes=constants(outputs, inputs, *block, *kinds, inputs // items),
+        sizes=constants(outputs, inputs, *block, *kinds, inputs // items, is_row_scaled(format)),
     )
 
 

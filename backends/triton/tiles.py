@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from moe_dispatch import Format
 from moe_dispatch.backend import Problem
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP, next_power_of_2
 
@@ -36,12 +37,12 @@ class GemmConfig:
 
 def default_config(problem: Problem, step: Step) -> GemmConfig:
     """Fitted to searches on an H100."""
-    rows = problem.tokens * problem.k / problem.experts
-    quantized, k = problem.format is not None, 128 if problem.format else 64
+    rows, format, is_hopper = problem.rows_per_expert, problem.format, problem.target.architecture == "sm90"
+    quantized, k = format is not None, 128 if format else 64
     narrow = step == "down" and quantized and problem.intermediate <= 4 * k
     if is_packed(problem):  # on the left, decoded weights stay in registers
         m = 16 if rows <= 8 else 32 if rows <= 24 else 64 if rows <= 96 or narrow else 128
-        mxfp4_up = step == "up" and problem.format is not None and problem.format.scale == "e8m0"
+        mxfp4_up = step == "up" and format is not None and format.scale == "e8m0"
         wide_down = step == "down" and not narrow
         k = 64 if m == 128 or mxfp4_up or (m == 64 and wide_down) else 128
         return GemmConfig(m, 128, k, 16, 4, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
@@ -50,9 +51,11 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
         return GemmConfig(
             16 if rows <= 8 else 32, 128, 128, 16, 4, stages, swap=True, tma=True, span=2 if narrow else 1
         )
+    if not is_hopper and not multiplies_quantized(problem):
+        k = 64  # The decoded weights of a whole step are held in registers.
     if step == "down" and quantized:  # two programs share an SM, so one scales while the other multiplies
         return GemmConfig(64, 128, k, 16, 4, 4, tma=True, span=(4 if rows <= 96 else 8) if narrow else 1)
-    if rows <= 96:
+    if rows <= 96 or (quantized and not is_hopper):  # Without wgmma, 128 rows of 8-bit weights spill.
         return GemmConfig(64, 256, k, 16, 8, 4) if quantized else GemmConfig(64, 128, k, 16, 4, 3, tma=True)
     return GemmConfig(128, 256, k, 16, 8, 4, tma=step == "down")
 
@@ -128,7 +131,12 @@ def must_drain(tile: GemmConfig, problem: Problem) -> bool:
     Triton 3.6 to 3.8 then let the next step overwrite those registers while they are read (its issue 9433).
     """
     scaled_first = is_packed(problem) or scale_run(problem, tile.k) < tile.k
-    return problem.target.architecture == "sm90" and tile.warps >= 4 and tile.swap and scaled_first
+    scaled_last = is_row_scaled(problem.format) and not multiplies_quantized(problem)
+    return problem.target.architecture == "sm90" and tile.warps >= 4 and tile.swap and (scaled_first or scaled_last)
+
+
+def is_row_scaled(format: Format | None) -> bool:
+    return format is not None and format.block[1] is None
 
 
 def is_packed(problem: Problem) -> bool:

@@ -13,17 +13,27 @@ KERNELS = """sort_and_quantize grouped_gate_up grouped_down combine gemv_gate_up
 problem_sizes permute_rows transpose_scales"""
 
 
-@pytest.mark.parametrize("architecture", ["sm80", "sm89", "sm90", "sm100", "sm120"])
-def test_compiles_and_fits(architecture, pytestconfig):
+def compiled(pytestconfig, *arguments):
     result = subprocess.run(
-        [sys.executable, "-m", "tests.support.compile_ahead", architecture],
+        [sys.executable, "-m", "tests.support.compile_ahead", *arguments],
         cwd=pytestconfig.rootpath,
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    kernels = json.loads(result.stdout)
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("architecture", ["sm80", "sm90"])
+def test_a_scale_per_row_does_not_spill(architecture, pytestconfig):
+    stacks = [kernel["stack"] for kernel in compiled(pytestconfig, architecture, "row_scaled")]
+    assert len(stacks) == 6 and max(stacks) <= 32  # A few indices wait on the stack until the main loop is over.
+
+
+@pytest.mark.parametrize("architecture", ["sm80", "sm89", "sm90", "sm100", "sm120"])
+def test_compiles_and_fits(architecture, pytestconfig):
+    kernels = compiled(pytestconfig, architecture)
     assert {kernel["name"] for kernel in kernels} - {"quantize_rows", "quantize_activated"} == set(KERNELS.split())
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[architecture]
     assert [kernel for kernel in kernels if kernel["may_overwrite_operand"]] == []

@@ -89,3 +89,12 @@ def test_strips_from_a_table(size, quant, tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path))
     assert f"strips: from {tmp_path}" in str(case.explain("triton"))
     check(case, "triton")
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("quant", ["fp8_channel", "fp8_tensor", "int8", "w8a16"])
+def test_scales_that_span_a_row(quant, swap, monkeypatch):
+    stock, tile = plan.gemm_plan, GemmConfig(32, 256, 128, 16, 8, 3, swap=swap)
+    legal = {step: lambda p, step=step: tiles.legalize(tile, p, step) for step in tiles.STEPS}
+    monkeypatch.setattr(plan, "gemm_plan", lambda p: replace(stock(p), up=legal["up"](p), down=legal["down"](p)))
+    check(make_case(20, hidden=160, intermediate=144, experts=2, quant=quant), "triton")

@@ -249,4 +249,4 @@ def test_other_processes_compile_into_tritons_cache(tmp_path, monkeypatch):
     with compilers.compilers(layer.weights(DEVICE)) as compile_soon:
         good, bad = compile_soon(tiny, cut), compile_soon(tiny, replace(cut, up=replace(cut.up, n=3)))
         assert good.result() is None and "CompilationError" in bad.result()
-    assert {path.stem for path in tmp_path.glob("*/*.cubin")} == {"vector_up", "vector_down"}
+    assert {path.stem for path in tmp_path.glob("*/*.cubin")} == {"gemv_gate_up", "gemv_down"}

@@ -1,11 +1,14 @@
 """`python -m tests.support.compile_ahead sm80` compiles the real launches for a GPU that need not be here.
 
+With `row_scaled` after the architecture, it compiles the largest default tiles of the formats with a scale per row.
 It is a program because a process that has Triton's interpreter on can't compile.
 """
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -83,6 +86,13 @@ def launches(architecture):
     yield from of_ops(with_e4m3=architecture != "sm80")
 
 
+def row_scaled_launches(architecture):
+    weights = ExpertWeights(empty(24, 2816, 4096), empty(24, 4096, 1408))
+    for quant in ("fp8_channel", "int8", "w8a16"):
+        call = sample_call(explain(weights, tokens=4096, k=8, quant=quant, device=architecture).problem)
+        yield from (one for one in TritonLayer(weights.quantize(quant)).launches(call) if one.stages > 1)
+
+
 def around_cutlass(weights):
     call = sample_call(explain(weights, tokens=16, k=8, device="sm100").problem)
     return (launch for launch in BlackwellLayer(weights, Mock())._launches(call) if isinstance(launch, Launch))
@@ -106,11 +116,19 @@ def branches_while_reading_registers(ptx):
     return "RB" in "".join(mark.lastgroup for mark in marks)
 
 
+def stack_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"]), file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def facts_of(kernel):
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
+        "stack": stack_bytes(kernel),
         "tensor_cores": "mma" in ptx,
         "may_overwrite_operand": branches_while_reading_registers(ptx),
     }
@@ -119,5 +137,6 @@ def facts_of(kernel):
 if __name__ == "__main__":
     target = Target(architecture=sys.argv[1])
     triton.runtime.driver.set_active(AbsentGPU(target.capability))
-    kernels = [launch.start(target, only_compile=True) for launch in launches(target.architecture)]
+    chosen = row_scaled_launches if "row_scaled" in sys.argv else launches
+    kernels = [launch.start(target, only_compile=True) for launch in chosen(target.architecture)]
     json.dump(list(map(facts_of, kernels)), sys.stdout)

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     STAGES: tl.constexpr
     SWAP: tl.constexpr  # weights as the left operand: wgmma needs 64 rows there, but only 8 on the right
     DRAIN: tl.constexpr  # each step waits for its products
+    IN_TURN: tl.constexpr  # a's product is added before b's begins, so that they need not both be in registers
 
 
 @triton.jit
@@ -64,14 +65,16 @@ def multiply(
         if WITH_B:
             b_tile = _load_operand(b, b_tma, expert, n, k, tile)
         sum_a = _accumulate(sum_a, x_tile, x_scales, a, a_tile, expert, n, k, tile)
+        if tile.IN_TURN:
+            sum_a = tl.inline_asm_elementwise("", "=f,0", [sum_a], tl.float32, is_pure=False, pack=1)
         if WITH_B:
             sum_b = _accumulate(sum_b, x_tile, x_scales, b, b_tile, expert, n, k, tile)
         if tile.DRAIN:
             tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
-    sum_a *= load_global_scale(a, expert, True)
+    sum_a = _scale_sums(sum_a, a, expert, n, tile)
     if WITH_B:
-        sum_b *= load_global_scale(b, expert, True)
+        sum_b = _scale_sums(sum_b, b, expert, n, tile)
     if tile.SWAP:
         return sum_a.T, sum_b.T
     else:
@@ -105,18 +108,28 @@ def _accumulate(
     if w.zero_points is not None:
         zero_points = load_grid(w.zero_points, w, expert, n, k, tile.N, RUNS, tile.RUN, True)
         weights -= by_runs(weights, zero_points.to(weights.dtype))
-    if w.scales is None:
+    if w.scales is None or (w.ROW_SCALED and x_tile.dtype.primitive_bitwidth > 8):
         return _product(x_tile, weights, total, tile)
     else:
-        scales = load_grid(w.scales, w, expert, n, k, tile.N, RUNS, tile.RUN, True)
+        scales = 1.0 if w.ROW_SCALED else load_grid(w.scales, w, expert, n, k, tile.N, RUNS, tile.RUN, True)
         if RUNS > 1 or w.PER_ITEM > 1:
             return _product(x_tile, _scaled(weights, scales, w), total, tile)
         else:
-            scales = scales.to(tl.float32) * tl.broadcast_to(x_scales, tile.M)[None, :]
+            scales = tl.cast(scales, tl.float32) * tl.broadcast_to(x_scales, tile.M)[None, :]
             if not tile.SWAP:
                 scales = scales.T
             # Each step starts from zero: Hopper sums fp8 products with fewer bits than fp32 has.
             return total + _product(x_tile, weights, None, tile).to(tl.float32) * scales
+
+
+@triton.jit
+def _scale_sums(total: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.tensor, tile: Tile) -> tl.tensor:
+    """Applies the scales that span whole rows. Inside the loop they would take a register for each sum."""
+    if w.ROW_SCALED:
+        scales = decode(load_grid(w.scales, w, expert, n, 0, tile.N, 1, 1, True), w.SCALE, tl.float32)
+        scales = tl.broadcast_to(scales, tile.N, 1)
+        total *= scales if tile.SWAP else scales.T
+    return total * load_global_scale(w, expert, True)
 
 
 @triton.jit

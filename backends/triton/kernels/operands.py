@@ -32,6 +32,7 @@ class WeightOperand(NamedTuple):
     ELEMENT: tl.constexpr  # as in Format, or "float"
     SCALE: tl.constexpr
     PER_ITEM: tl.constexpr  # values in an item of the data
+    ROW_SCALED: tl.constexpr  # the format has one scale along all of K
 
 
 @triton.jit
