@@ -2,6 +2,7 @@
 
 from . import ops
 from .api.module import MoELayer
+from .api.pickles import alias_moved_modules
 from .api.router import Router
 from .api.routing import TopK, route
 from .api.run import explain, run
@@ -13,6 +14,8 @@ from .quant.formats import Format
 from .quant.tensor import QuantizedTensor
 from .runtime.registry import hookimpl
 from .runtime.selection import Decision
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation",
@@ -34,3 +37,5 @@ __all__ = [
     "route",
     "run",
 ]
+
+alias_moved_modules()

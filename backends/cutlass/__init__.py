@@ -126,6 +126,7 @@ class CutlassW4a16(CutlassBackend):
         ON_HOPPER,
         formats=(*INT4_GROUPS, Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0")),
         dtypes=(torch.bfloat16,),
+        features=(*ON_HOPPER.features, "expert_input_scales"),  # it leaves activations unquantized
         size_multiple=64,
         narrower=dict.fromkeys(INT4_GROUPS, replace(ON_HOPPER, formats=INT4_GROUPS, needs=("bf16_scales",))),
     )

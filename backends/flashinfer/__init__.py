@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_dispatch import ExpertWeights, Format, QuantizedTensor, hookimpl
-from moe_dispatch.backend import Backend, Call, Capabilities, Problem, Target, Tuning
+from moe_dispatch import Format, QuantizedTensor, hookimpl
+from moe_dispatch.backend import Backend, Call, Capabilities, Experts, Problem, Target, Tuning
 
 from . import native
 
@@ -23,6 +23,7 @@ FEATURES = (
     "expert_map",
     "graph_capture",
     "static_scales",
+    "expert_input_scales",
 )
 EITHER_FORMAT = Capabilities(
     architectures=ARCHITECTURES,
@@ -33,9 +34,10 @@ EITHER_FORMAT = Capabilities(
     features=(*FEATURES, "bias", "modified_activation"),
     needs=("clamps_only_inputs",),
     size_multiple=32,
-    most_experts=native.MOST_EXPERTS,
-    most_slots=native.MOST_SLOTS,
+    most_experts=native.MAX_EXPERTS,
+    most_slots=native.MAX_SLOTS,
     own_layout=True,
+    prepares_views=True,
     requires=("flashinfer",),
 )
 
@@ -57,10 +59,10 @@ class FlashinferFp4(Backend):
     def missing_tools(self, target: Target) -> str | None:
         return native.missing_tools()
 
-    def prepare(self, weights: ExpertWeights) -> Any:
-        from .layer import Layer
+    def prepare(self, weights: Experts) -> Any:
+        from .layer import FlashinferLayer
 
-        return Layer(weights)
+        return FlashinferLayer(weights)
 
     def rearranged(self, prepared: Any) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
         return prepared.first, prepared.second
@@ -76,7 +78,7 @@ class FlashinferFp4(Backend):
     def build(self, prepared: Any, problem: Problem) -> None:
         prepared.warm_up(problem)
 
-    def tune(self, weights: ExpertWeights, tuning: Tuning) -> list[Path]:
+    def tune(self, weights: Experts, tuning: Tuning) -> list[Path]:
         from .tactics import tune
 
         return tune(self.prepare(weights).run, tuning)

@@ -9,22 +9,24 @@ from flashinfer.fused_moe import trtllm_fp4_block_scale_routed_moe
 from flashinfer.tllm_enums import RoutingMethodType, SfLayout
 from torch import Tensor
 
-from moe_dispatch import Activation, ExpertWeights, QuantizedTensor, UnsupportedError
-from moe_dispatch.backend import Call, Problem, config_dir
+from moe_dispatch import Activation, QuantizedTensor, UnsupportedError
+from moe_dispatch.backend import Call, Experts, Problem, config_dir
 
 from . import layout, operands, tactics
-from .native import MOST_EXPERTS
+from .native import MAX_EXPERTS
 from .slots import distinct_slots
 
-MOST_TOKENS = 1 << 15  # flashinfer has no bound of its own, and is reported to crash near 300,000
-MOST_VALUES = 1 << 30  # in a GEMM's result, so that padding it can't overflow a 32-bit index
+MAX_TOKENS = 1 << 15  # flashinfer has no bound of its own, and is reported to crash near 300,000
+MAX_VALUES = 1 << 30  # in a GEMM's result, so that padding it can't overflow a 32-bit index
 ALIGNMENT = 32  # bytes: the widest vector that a kernel loads
 SCALARS = ("output1_scale_scalar", "output1_scale_gate_scalar", "output2_scale_scalar")
 UNUSED = ("routing_bias", "n_group", "topk_group", "routed_scaling_factor")
 
 
-class Layer:
-    def __init__(self, weights: ExpertWeights) -> None:
+class FlashinferLayer:
+    """Holds the matrices in the kernels' layout. Biases and scalars are small, and are arranged for each call."""
+
+    def __init__(self, weights: Experts) -> None:
         gate, up, down = weights.projections()
         assert gate is not None and weights.format is not None
         _, hidden, intermediate = weights.w2.shape
@@ -32,20 +34,14 @@ class Layer:
         halves = [{"gate": gate, "up": up}[name] for name in layout.HALVES]
         self.first = operands.matrices([cast(QuantizedTensor, half.weight) for half in halves], self.width)
         self.second = operands.matrices([cast(QuantizedTensor, down.weight)], self.intermediate)
-        self.encode_scale: Tensor | None = None  # for nvfp4
-        scalars: dict[str, Tensor | None] = dict.fromkeys(SCALARS)
-        if weights.format.scale == "e4m3":
-            self.encode_scale, scalars = operands.nvfp4_scalars(gate, up, down)
+        self.projections, self.activation = (gate, up, down), cast(Activation, weights.activation)
+        self.halves, self.is_nvfp4 = halves, weights.format.has_global_scale
         self.arguments = {
             **dict.fromkeys(UNUSED),
-            **scalars,
-            **operands.activation_constants(cast(Activation, weights.activation), self.first[0]),
             "gemm1_weights": self.first[0],
             "gemm1_weights_scale": self.first[1].view(torch.float8_e4m3fn),  # e8m0 bytes too go under this type
-            "gemm1_bias": operands.bias(*halves),
             "gemm2_weights": self.second[0],
             "gemm2_weights_scale": self.second[1].view(torch.float8_e4m3fn),
-            "gemm2_bias": operands.bias(down),
             "intermediate_size": self.intermediate,
             "valid_hidden_size": None if self.width == hidden else hidden,
             "local_expert_offset": 0,
@@ -59,7 +55,7 @@ class Layer:
         values_per_token = call.problem.slots_per_token * max(self.width, 2 * self.intermediate)
         try:
             tactics.load(call.problem.target, config_dir())
-            for chunk in call.chunks(max(1, min(MOST_TOKENS, MOST_VALUES // values_per_token))):
+            for chunk in call.chunks(max(1, min(MAX_TOKENS, MAX_VALUES // values_per_token))):
                 self._launch(chunk)
         except torch.OutOfMemoryError:
             raise
@@ -67,7 +63,7 @@ class Layer:
             raise UnsupportedError(f"flashinfer failed on {call.problem}: {type(error).__name__}: {error}") from error
 
     def warm_up(self, problem: Problem) -> None:
-        """flashinfer loads its modules in the first call."""
+        """Makes a first call, in which flashinfer loads its modules."""
         hidden = self.first[0].new_zeros(1, problem.hidden, dtype=torch.bfloat16)
         call = Call(
             problem=replace(problem, tokens=1, k=1),
@@ -84,10 +80,11 @@ class Layer:
 
     def _launch(self, call: Call) -> None:
         problem = call.problem
-        data, scales = self._quantize(call.hidden)
+        encode_scale, scalars = operands.nvfp4_scalars(*self.projections) if self.is_nvfp4 else (None, {})
+        data, scales = self._quantize(call.hidden, encode_scale)
         out = torch.empty_like(call.out) if call.out.data_ptr() % ALIGNMENT else call.out
         # Counting the experts held elsewhere keeps K within E, and has the tuner time a true share of the rows.
-        everywhere = min(MOST_EXPERTS, max(problem.experts, problem.all_experts or 0) + problem.shared)
+        everywhere = min(MAX_EXPERTS, max(problem.experts, problem.all_experts or 0) + problem.shared)
         trtllm_fp4_block_scale_routed_moe(
             topk_ids=distinct_slots(call),
             hidden_states=data,
@@ -96,21 +93,23 @@ class Layer:
             num_experts=everywhere,
             top_k=problem.slots_per_token,
             output=out.detach(),
+            gemm1_bias=operands.bias(*self.halves),
+            gemm2_bias=operands.bias(self.projections[2]),
+            **dict.fromkeys(SCALARS) | scalars,
+            **operands.activation_constants(self.activation, self.first[0]),
             **self.arguments,
         )
         if out is not call.out:
             call.out.copy_(out)
 
-    def _quantize(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def _quantize(self, hidden: Tensor, encode_scale: Tensor | None) -> tuple[Tensor, Tensor]:
         if hidden.shape[1] != self.width:
             hidden = torch.nn.functional.pad(hidden, (0, self.width - hidden.shape[1]))
         elif hidden.data_ptr() % ALIGNMENT:
             hidden = hidden.clone()
         hidden = hidden.detach().view(-1).view(-1, self.width)  # a lone row may have stride 1, which means transposed
-        if self.encode_scale is None:
+        if encode_scale is None:
             data, scales = flashinfer.mxfp8_quantize(hidden, is_sf_swizzled_layout=False)
             return data.view(torch.float8_e4m3fn), scales
-        data, scales = flashinfer.fp4_quantize(
-            hidden, self.encode_scale, is_sf_swizzled_layout=False, nvfp4_4over6=None
-        )
+        data, scales = flashinfer.fp4_quantize(hidden, encode_scale, is_sf_swizzled_layout=False, nvfp4_4over6=None)
         return data, scales

@@ -22,7 +22,7 @@ def padded_hidden(hidden: int, format: Format) -> int:
 
 
 def arrange(parts: Sequence[QuantizedTensor], columns: int) -> tuple[Tensor, Tensor]:
-    """The data and scales of one GEMM whose rows come from `parts` in turn, padded to `columns` values."""
+    """Returns the data and scales of one GEMM whose rows come from `parts` in turn, padded to `columns` values."""
     format, (experts, rows, _) = parts[0].format, parts[0].shape
     height, groups = len(parts) * padded(rows), columns // format.block_of(rows, columns)[1]
     data, scales = (parts[0].data.new_empty(experts, height, width) for width in (columns // 2, groups))
@@ -35,7 +35,7 @@ def arrange(parts: Sequence[QuantizedTensor], columns: int) -> tuple[Tensor, Ten
 
 
 def arrange_bias(parts: Sequence[Tensor]) -> Tensor:
-    """[E, rows] each, to fp32 in the order of the weights' rows."""
+    """Turns [E, rows] each into fp32 in the order of the weights' rows."""
     return _shuffle([part.float().T for part in parts], len(parts[0]), 0).T.contiguous()
 
 

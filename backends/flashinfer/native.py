@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moe_dispatch import BuildError
 
-MOST_EXPERTS, MOST_SLOTS = 2048, 32  # the largest routing kernel's
+MAX_EXPERTS, MAX_SLOTS = 2048, 32  # the largest routing kernel's
 GET_PACKAGE = "pip install 'moe-dispatch[flashinfer]'"
 
 _built: set[str] = set()  # asked on every call, so a yes is remembered

@@ -8,7 +8,7 @@ from moe_dispatch.ops.with_torch import local_experts
 
 
 def distinct_slots(call: Call) -> tuple[Tensor, Tensor]:
-    """int32 local ids and fp32 weights, [T, K + shared]. A row names an expert at most once; -1 skips a slot.
+    """Returns int32 local ids and fp32 weights, [T, K + shared]. A row names an expert at most once; -1 skips.
 
     flashinfer loses a repeated id's weight in small batches, lets huge ids wrap, and ignores its own scaling factor.
     """

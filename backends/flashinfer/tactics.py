@@ -31,7 +31,7 @@ def load(target: Target, user_folder: str) -> None:
 
 
 def _path(folder: Path, target: Target) -> Path:
-    """flashinfer neither reads nor replaces a file of another version or card."""
+    """Returns a file for this version and card, since flashinfer neither reads nor replaces another's."""
     return (
         folder / f"flashinfer_{flashinfer.__version__}" / f"{target.card or target.architecture}.json".replace(" ", "_")
     )

@@ -2,8 +2,8 @@
 
 import torch
 
-from moe_dispatch import ExpertWeights, hookimpl
-from moe_dispatch.backend import Backend, Call, Capabilities
+from moe_dispatch import hookimpl
+from moe_dispatch.backend import Backend, Call, Capabilities, Experts
 from moe_dispatch.ops.reference import Rounding, run_layer
 
 SCRATCH_BYTES = 1 << 30
@@ -31,11 +31,13 @@ class TorchBackend(Backend):
             "weight_on_input",
             "uncombined",
             "static_scales",
+            "expert_input_scales",
             "zero_points",
         ),
+        prepares_views=True,
     )
 
-    def run(self, prepared: ExpertWeights, call: Call) -> None:
+    def run(self, prepared: Experts, call: Call) -> None:
         problem = call.problem
         token_bytes = 4 * problem.slots_per_token * (problem.hidden + 2 * problem.intermediate)
         for chunk in call.chunks(max(1, SCRATCH_BYTES // token_bytes)):

@@ -38,6 +38,7 @@ class TritonBackend(Backend):
             "uncombined",
             "graph_capture",
             "static_scales",  # it does better without them
+            "expert_input_scales",
             "zero_points",
         ),
         requires=("triton",),

@@ -1,20 +1,20 @@
 """A layer's router and experts as a `torch.nn.Module`."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ..backend.derived import not_kept
 from ..base.activations import Activation
-from ..base.errors import InvalidInputError, check_device, check_dtype, dtype_name, summary
-from ..quant.tensor import Matrices, layout_of
-from ..runtime import arguments
+from ..base.errors import InvalidInputError, check_device, check_dtype, summary
+from ..layer.checks import check_experts
+from ..layer.experts import MATRICES
+from ..quant.tensor import Matrices
 from . import state
 from .router import Router
-from .run import run
+from .run import as_weights, run
 from .weights import ExpertWeights
 
 
@@ -24,28 +24,34 @@ class MoELayer(nn.Module):
     router: by default the weights' own, which `load` sets. Without one, each call must pass `topk`.
     """
 
+    _weights: ExpertWeights
+
     def __init__(self, weights: ExpertWeights | tuple[Matrices, Matrices], router: Router | None = None) -> None:
         super().__init__()
-        weights = _rebuilt(arguments.as_weights(weights), lambda _, tensor: tensor.detach(), router)
-        if isinstance(weights.activation, nn.Module):
-            self.activation = weights.activation  # so that it is moved and saved
+        weights = copy.copy(as_weights(weights))
+        if weights.shared_undecided:
+            raise InvalidInputError(
+                "weights: this layer of the model also has shared experts, which load() left out. "
+                "Pass it shared=True to run them here, or shared=False if you add them yourself"
+            )
+        weights.router = router or weights.router
         self._held: dict[str, Tensor] = {}
         self._hold(weights)
 
     @classmethod
     def from_state_dict(cls, state_dict: Mapping[str, Tensor]) -> Self:
-        """The layer that gave this `state_dict()`. It holds those tensors, where they are."""
-        return cls(state.read(state_dict))
+        """Returns the layer that gave this `state_dict()`, with its own copy of the tensors."""
+        return cls(state.read(state_dict).map_tensors(lambda _, tensor: tensor.detach().clone()).take_ownership())
 
     @property
     def weights(self) -> ExpertWeights:
         """The buffers as `ExpertWeights`, with the router as their `.router`."""
         if assigned := [name for name, tensor in self._held.items() if self._buffers[name] is not tensor]:
-            self._hold(_rebuilt(self._weights, lambda name, old: getattr(self, name) if name in assigned else old))
+            self._hold(self._weights.map_tensors(lambda name, old: getattr(self, name) if name in assigned else old))
         return self._weights
 
     def forward(self, hidden: Tensor, topk: tuple[Tensor, Tensor] | None = None, **options: Any) -> Tensor:
-        """`topk` replaces the router's choice. The options are those of `run`."""
+        """Runs the layer. `topk` replaces the router's choice, and the options are those of `run`."""
         weights = self.weights
         if topk is None:
             if weights.router is None:
@@ -58,40 +64,50 @@ class MoELayer(nn.Module):
         return repr(weights) + (f", k={weights.router.k}" if weights.router else "")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        stays_a_buffer = isinstance(value, nn.Parameter) and name in vars(self).get("_held", ())
-        super().__setattr__(name, value.detach() if stays_a_buffer else value)
+        """Passes on what is assigned to a tensor or a setting of the layer, which would otherwise have no effect."""
+        if name in vars(self).get("_held", ()):
+            self._buffers[name] = value  # even a Parameter
+        elif "_weights" in vars(self) and _is_setting(self._weights, name, value):
+            changed = copy.copy(self.weights)
+            setattr(changed, name, Activation(value) if name == "activation" and isinstance(value, str) else value)
+            self._hold(changed)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = _plain(self.weights)
-        tensors = state.tensors_of(plain)
-        return {**super().__getstate__(), "_weights": plain, "_held": tensors, "_buffers": self._buffers | tensors}
+        weights = self.weights
+        others = {name: tensor for name, tensor in self._buffers.items() if name not in self._held}
+        return {**super().__getstate__(), "_weights": weights, "_held": {}, "_buffers": others}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        self._hold(self._weights)
 
     def _hold(self, weights: ExpertWeights) -> None:
-        for name in self._held:
-            del self._buffers[name]
-        self._weights, self._held = weights, state.tensors_of(weights)
-        self._buffers.update(self._held)
-
-    @contextmanager
-    def _set_aside(self) -> Iterator[None]:
-        """Within it, `nn.Module`'s own methods see only what a subclass has added."""
-        ours = {name: self._buffers.pop(name) for name in self._held}
-        try:
-            yield
-        finally:
-            self._buffers.update(ours)
+        """Makes these the layer. The buffers don't persist, so `nn.Module` saves and loads only what others add."""
+        check_experts(weights)
+        _check_router(weights)
+        tensors = state.tensors_of(weights)
+        self._buffers.update(tensors)
+        self._non_persistent_buffers_set.update(tensors)
+        dropped = self._held.keys() - tensors.keys()
+        vars(self).update(_weights=weights, _held=tensors)
+        for name in dropped:
+            delattr(self, name)
+        self._modules.pop("activation", None)
+        if isinstance(weights.activation, nn.Module):
+            self._modules["activation"] = weights.activation  # so that it is moved and saved
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `.to()`, `.cuda()`, `.half()` and their kind come to."""
+        """Does the work of `.to()`, `.cuda()`, `.half()` and their kind."""
         self._hold(_applied(self.weights, fn))
-        with self._set_aside():
-            super()._apply(fn, recurse)
+        done = {id(tensor) for tensor in self._held.values()}
+        super()._apply(lambda tensor: tensor if id(tensor) in done else fn(tensor), recurse)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in state.save(_plain(self.weights)).items()})
-        with self._set_aside():
-            super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: tensor for name, tensor in state.save(self.weights).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -105,18 +121,19 @@ class MoELayer(nn.Module):
     ) -> None:
         self._hold(self.weights)  # their attributes may have been assigned to
         left: list[str] = []
-        with self._set_aside():
-            super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing_keys, left, error_msgs)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing_keys, left, error_msgs)
         ours = {key.removeprefix(prefix): state_dict[key] for key in left}
         if ours.keys() & {state.DESCRIPTION, *self._held}:
-            self._load(state.read(ours, _function_of(self.weights)), local_metadata.get("assign_to_params_buffers"))
+            activation = self._weights.activation
+            saved = state.read(ours, None if isinstance(activation, Activation) else activation)
+            self._load(saved, local_metadata.get("assign_to_params_buffers"))
         else:
             missing_keys += [prefix + name for name in (state.DESCRIPTION, *self._held)]
         unexpected_keys += [prefix + name for name in ours if name not in (state.DESCRIPTION, *self._held)]
 
     def _load(self, saved: ExpertWeights, assign: bool | None) -> None:
-        """All of the layer or none of it."""
-        current = self.weights
+        """Takes all of the saved layer, or none of it."""
+        current = self._weights
         _check_router(saved)
         if _outline(saved) != _outline(current):
             raise InvalidInputError(f"state is of {_outline(saved)}, but this layer is of {_outline(current)}")
@@ -124,60 +141,44 @@ class MoELayer(nn.Module):
             self._hold(saved)
         elif _can_overwrite(current, saved):
             for name, tensor in state.tensors_of(saved).items():
-                self._held[name].copy_(tensor.detach())
+                self._held[name].detach().copy_(tensor.detach())
         elif current.device.type == "meta":
             raise InvalidInputError("this layer is on the meta device, so pass assign=True to load_state_dict")
         else:
-            copied = _rebuilt(saved, lambda _, tensor: tensor.detach().to(current.device, copy=True))
-            copied = _applied(copied, lambda tensor: tensor.to(current.dtype))
-            self._hold(copied.prepare() if current.layout_owner() else copied)
+            copied = saved.map_tensors(lambda _, tensor: tensor.detach().to(current.device, copy=True))
+            copied = _applied(copied, lambda tensor: tensor.to(current.dtype)).take_ownership()
+            self._hold(copied.prepare() if current.prepared else copied)
 
 
-def _rebuilt(
-    weights: ExpertWeights,
-    change: Callable[[str, Tensor], Tensor],
-    router: Router | None = None,
-    dtype: torch.dtype | None = None,
-) -> ExpertWeights:
-    """The same layer, of other tensors."""
-    if router is not None:
-        if not isinstance(router, Router):
-            raise InvalidInputError(f"router must be a moe_dispatch.Router, got {summary(router)}")
-        weights = weights.with_matrices(weights.matrices())
-        weights.router = router
-    _check_router(weights)
-    description = state.describe(weights) | {"dtype": dtype_name(dtype or weights.dtype)}
-    tensors = {name: change(name, tensor) for name, tensor in state.tensors_of(weights).items()}
-    return state.assemble(description, tensors, _function_of(weights), tuple(map(layout_of, weights.matrices())))
+def _is_setting(weights: ExpertWeights, name: str, value: Any) -> bool:
+    """Tells a change to the layer from a subclass's own attribute, such as a module called `shared` or `router`."""
+    if name == "router":
+        return isinstance(value, Router)
+    return name == "activation" or (name in vars(weights) and name != "quant" and not isinstance(value, nn.Module))
 
 
+@torch.no_grad()
 def _applied(weights: ExpertWeights, fn: Callable[[Tensor], Tensor]) -> ExpertWeights:
-    """A cast reaches only unquantized matrices and the experts' biases. Everything moves."""
+    """Moves every tensor as `fn` does, but casts only unquantized matrices and the experts' biases."""
     target = fn(torch.empty(0, dtype=weights.dtype, device=weights.device))
     check_dtype("the dtype of a MoELayer", target.dtype)
-    castable = ("bias13", "bias2") if weights.format else ("bias13", "bias2", "w13", "gate", "up", "w2")
+    castable, moves = ("bias13", "bias2", *(() if weights.format else MATRICES)), target.device != weights.device
 
     def apply(name: str, tensor: Tensor) -> Tensor:
         is_cast = fn(tensor.new_empty(0)).dtype != tensor.dtype
-        return tensor.to(target.device) if is_cast and name not in castable else fn(tensor)
+        result = tensor.to(target.device) if is_cast and name not in castable else fn(tensor)
+        return result.requires_grad_() if tensor.requires_grad and result is not tensor else result
 
-    return _rebuilt(weights if target.device == weights.device else _plain(weights), apply, dtype=target.dtype)
-
-
-def _plain(weights: ExpertWeights) -> ExpertWeights:
-    """Out of any backend's own layout."""
-    with not_kept():
-        return weights.restored() if weights.layout_owner() else weights
-
-
-def _function_of(weights: ExpertWeights) -> Callable[[Tensor], Tensor] | None:
-    return None if isinstance(weights.activation, Activation) else weights.activation
+    result = (weights.restored() if moves else weights).map_tensors(apply, target.dtype)
+    return result.take_ownership() if moves else result
 
 
 def _check_router(weights: ExpertWeights) -> None:
     if weights.router is None:
         return
-    weights.router._check()
+    if not isinstance(weights.router, Router):
+        raise InvalidInputError(f"router must be a moe_dispatch.Router, got {summary(weights.router)}")
+    weights.router.check()
     check_device("router", weights.router.weight.device, "weights", weights.device)
     held, hidden, _ = weights.w2.shape
     wanted = [held - weights.shared if weights.expert_map is None else len(weights.expert_map), hidden]
@@ -186,7 +187,7 @@ def _check_router(weights: ExpertWeights) -> None:
 
 
 def _outline(weights: ExpertWeights) -> str:
-    """What a state must have in common with the layer that loads it."""
+    """Describes what a state must have in common with the layer that loads it."""
     held, hidden, intermediate = weights.w2.shape
     sizes = f"E={held - weights.shared}, shared={weights.shared}, H={hidden}, I={intermediate}"
     return f"{sizes} {'with' if weights.router else 'without'} a router"
@@ -194,9 +195,10 @@ def _outline(weights: ExpertWeights) -> str:
 
 def _can_overwrite(current: ExpertWeights, saved: ExpertWeights) -> bool:
     ours, theirs = state.tensors_of(current), state.tensors_of(saved)
-    if state.describe(current) != state.describe(saved) or current.layout_owner() or state.entangled(ours):
+    if state.describe(current) != state.describe(saved) or current.layout_owner():
         return False
-    return all(
+    padded = [name for name in ours if current.prepared and name.endswith("_scales") and all(ours[name].stride())]
+    return set(state.entangled(ours)) <= set(padded) and all(
         (tensor.shape, tensor.dtype) == (theirs[name].shape, theirs[name].dtype)
         and not tensor.is_meta
         and not tensor.is_inference()

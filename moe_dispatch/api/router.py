@@ -1,31 +1,41 @@
 """A layer's own router."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..base.errors import InvalidInputError, check_device, check_dtype, check_tensor, summary
+from ..layer.spec import plain
 from .routing import TopK, route
+
+TENSORS = ("weight", "logit_bias", "bias")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Router:
-    """A linear map to logits, then `route` with the other fields."""
+class RouterSettings:
+    """Holds the options of `route` that are not tensors."""
 
-    weight: Tensor  # [E, H]
-    logit_bias: Tensor | None = None  # [E]
     k: int
     scoring: str = "softmax"
     renormalize: bool = True
-    bias: Tensor | None = None
     softcap: float | None = None
     groups: int | None = None
     top_groups: int | None = None
     routed_scaling_factor: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Router(RouterSettings):
+    """Maps hidden states to logits linearly, then calls `route` with the other fields."""
+
+    weight: Tensor  # [E, H]
+    logit_bias: Tensor | None = None  # [E]
+    bias: Tensor | None = None  # [E]
 
     def __call__(self, hidden: Tensor) -> TopK:
         check_tensor("hidden", hidden)
@@ -49,7 +59,7 @@ class Router:
             routed_scaling_factor=self.routed_scaling_factor,
         )
 
-    def _check(self) -> None:
+    def check(self) -> None:
         """Raises what a call would, and for tensors that it would broadcast."""
         check_tensor("the router's weight", self.weight)
         check_dtype("the router's weight", self.weight.dtype)
@@ -63,11 +73,22 @@ class Router:
         self(self.weight[:0])
 
     def to(self, device: torch.device | str | int) -> "Router":
-        return self._changed(lambda tensor: tensor.to(device=device))
+        return self.map_tensors(lambda _, tensor: tensor.to(device=device))
 
-    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Router":
-        logit_bias, bias = (None if part is None else change(part) for part in (self.logit_bias, self.bias))
-        return replace(self, weight=change(self.weight), logit_bias=logit_bias, bias=bias)
+    def settings(self) -> dict[str, Any]:
+        return {field.name: plain(getattr(self, field.name)) for field in fields(RouterSettings)}
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        return {f"router_{name}": getattr(self, name) for name in TENSORS if getattr(self, name) is not None}
+
+    def map_tensors(self, change: Callable[[str, Tensor], Tensor]) -> "Router":
+        changed: dict[str, Any] = {name: change(name, tensor) for name, tensor in self.named_tensors().items()}
+        return replace(self, **{name.removeprefix("router_"): tensor for name, tensor in changed.items()})
+
+    @classmethod
+    def unflatten(cls, settings: RouterSettings, tensors: Mapping[str, Tensor]) -> "Router":
+        parts: dict[str, Any] = {name: tensors.get(f"router_{name}") for name in TENSORS}
+        return cls(**vars(settings), **parts)
 
 
 def _without_autocast(device_type: str) -> AbstractContextManager[object]:

@@ -52,10 +52,8 @@ def route(
     values = (logits, bias, k, scoring, bool(renormalize), softcap, groups, top_groups, routed_scaling_factor)
     if torch.compiler.is_compiling():
         weights, ids = _route_op(*values)
-    elif tracked := needs_grad(logits):
-        weights, ids = forward_only(lambda: _route(*values), tracked)
     else:
-        weights, ids = _route(*values)
+        weights, ids = forward_only(lambda: _route(*values), needs_grad(logits))
     return TopK(weights, ids)
 
 
@@ -78,7 +76,7 @@ def route_with_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> 
 
 
 def _nan_first(merit: Tensor) -> Tensor:
-    """A NaN is chosen, so that it shows in the weights."""
+    """Ranks a NaN highest, so that it shows in the weights."""
     return merit.where(~merit.isnan(), torch.inf) + 0.0  # and -0.0 ties with 0.0
 
 

@@ -1,17 +1,19 @@
 """What the author of a backend may use."""
 
-from ..api.weights import Projection
 from ..base.devices import Target, target_of
 from ..base.tables import config_dir, config_folders, read_config, update_config
 from ..base.validation import validate
-from .capabilities import Backend, Capabilities
+from ..layer.experts import Experts, Projection
+from .capabilities import Capabilities
 from .derived import derived
+from .interface import Backend
 from .problem import Call, Problem, RoutingRule, Tuning
 
 __all__ = [
     "Backend",
     "Call",
     "Capabilities",
+    "Experts",
     "Problem",
     "Projection",
     "RoutingRule",

@@ -1,21 +1,16 @@
 """What a backend declares, and the one function that turns a declaration into reasons."""
 
 import importlib.util
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..api.weights import ExpertWeights
 from ..base.devices import Target
 from ..base.errors import InvalidInputError, check_count, dtype_name, summary
 from ..quant.formats import Format
-from ..quant.tensor import QuantizedTensor
-from .problem import CONDITIONS, FEATURES, Call, Problem, RoutingRule, Tuning
+from .problem import CONDITIONS, FEATURES, Problem
 
 # The fields of Capabilities that are lists: the type of their items, and an example.
 _LISTS: dict[str, tuple[Any, str]] = {
@@ -51,13 +46,14 @@ class Capabilities:
     most_experts: int | None = None  # held here, the shared ones included
     most_slots: int | None = None  # K plus the shared experts
     own_layout: bool = False  # it rearranges quantized, gated weights: see `Backend.rearranged`
-    prepares_views: bool = False  # `Backend.prepare` reads no values, so its result may serve later calls
+    # `prepare` reads no values, so its result may serve later calls, and `run` reads only the experts in use.
+    prepares_views: bool = False
     scale_alignment: int = 1  # bytes; it is fastest if each row of scales starts at a multiple
     # Further limits, by architecture or by the weights' Format.
     narrower: Mapping[Any, "Capabilities"] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        """A wrong declaration fails as its plugin loads, not in everyone's calls."""
+        """Refuses a wrong declaration as its plugin loads, and not in everyone's calls."""
         for name, (kind, example) in _LISTS.items():
             listed = getattr(self, name)
             is_list = isinstance(listed, Collection) and not isinstance(listed, str)
@@ -77,6 +73,7 @@ class Capabilities:
         if not all(name.isidentifier() for name in self.requires):
             raise InvalidInputError(f"requires must name top-level modules, got {self.requires}")
         check_count("size_multiple", self.size_multiple, 1)
+        check_count("scale_alignment", self.scale_alignment, 1)
         check_count("most_routed_experts", self.most_routed_experts, 0)
         for name in ("most_experts", "most_slots"):
             if getattr(self, name) is not None:
@@ -84,7 +81,7 @@ class Capabilities:
 
 
 def objections(declared: Capabilities, problem: Problem) -> Iterator[str]:
-    """Why the problem is outside the declaration; nothing if it is inside."""
+    """Yields each reason why the problem is outside the declaration."""
     yield from device_objections(declared, problem.target)
     general = list(_layer_objections(declared, problem))
     yield from general
@@ -121,63 +118,3 @@ def device_objections(declared: Capabilities, target: Target) -> Iterator[str]:
         yield f"runs on {', '.join(declared.architectures)}, not on {target.architecture}"
     elif not target.described:
         yield from (f"needs the {name} package" for name in declared.requires if not importlib.util.find_spec(name))
-
-
-class Backend(ABC):
-    """One way to run the experts. Import heavy modules inside the methods, not beside the declaration."""
-
-    name: str
-    priority: int  # of those that can run a problem, the highest does
-    capabilities: Capabilities
-    caveat = "not run on hardware"  # what users are told of its untested architectures
-
-    def prepare(self, weights: ExpertWeights) -> Any:
-        """What `run` needs of these weights. It may be asked again for the same tensors: see `derived`."""
-        return weights
-
-    @abstractmethod
-    def run(self, prepared: Any, call: Call) -> None:
-        """Writes every element of `call.out`, and changes nothing else."""
-
-    def build(self, prepared: Any, problem: Problem) -> None:
-        """Compiles what problems like this one need, whatever their tokens and k."""
-        return None
-
-    def rearranged(self, prepared: Any) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-        """If it declares `own_layout`: the (data, scales) of w13 and of w2, experts first and a scale to each block.
-
-        `ExpertWeights.prepare` keeps only these, and they come back to `prepare` in tensors that have a `layout`.
-        """
-        raise NotImplementedError
-
-    def restore(self, matrices: QuantizedTensor) -> tuple[Tensor, Tensor]:
-        """New, plain data and scales of the projection that `matrices.layout` names."""
-        raise NotImplementedError
-
-    def is_compiled(self, target: Target) -> bool:
-        """False while it would wait for a slow compiler. It is then not chosen automatically."""
-        return True
-
-    def compile(self, target: Target) -> None:
-        """Does that slow work, with no need of the device, or raises `BuildError`."""
-        return None
-
-    def missing_tools(self, target: Target) -> str | None:
-        """What `compile` lacks and how to get it, as in "needs nvcc: ...". Asked only if it is not compiled."""
-        return None
-
-    def activation_format(self, problem: Problem) -> Format | None:
-        """How it quantizes activations here: as the problem allows, or more precisely. None is not at all."""
-        return problem.activation_format
-
-    def notes(self, problem: Problem) -> list[str]:
-        """Lines for `explain`."""
-        return []
-
-    def tune(self, weights: ExpertWeights, tuning: Tuning) -> list[Path]:
-        """Searches its own choices for this layer, and saves them where `run` finds them. Returns those files."""
-        return []
-
-    def route(self, logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
-        """fp32 weights and int32 ids for contiguous [T, E] logits, if it declares their scoring and E."""
-        raise NotImplementedError

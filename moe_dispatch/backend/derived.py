@@ -1,88 +1,68 @@
-"""Keeps what is computed from a weight tensor for as long as that tensor's storage lives and is unchanged."""
+"""Lets a backend keep what it computes from prepared weights."""
 
 import contextlib
-import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..base.devices import is_capturing
-from ..base.errors import UnsupportedError
 
 Value = TypeVar("Value")
-
-_entries: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, tuple[Hashable, Any]]]"
-_entries = weakref.WeakKeyDictionary()
-_unfinished: list[torch.cuda.Event] = []
-_refreshes = 0
-_lock = threading.RLock()
-_keeping = ContextVar("keeping", default=True)
+_active: "ContextVar[DerivedValues | None]" = ContextVar("derived", default=None)
 
 
 def derived(source: Tensor, tag: Hashable, make: Callable[[], Value]) -> Value:
-    """The result of `make()`, computed once for each `tag` and each state of `source`.
+    """Returns `make()`. In `Backend.prepare`, of weights that `.prepare()` returned, it is kept for later calls.
 
-    The result must not hold `source` or a view of it, or neither is ever freed.
+    A write to `source` that torch counts, or `.refresh()`, refills its tensors in place.
+    It must not hold `source` or a view of it, or neither is ever freed.
     """
-    if not _keeping.get():
-        return make()
-    view = (tag, source.storage_offset(), source.shape, source.stride(), source.dtype)
-    state = (source.data_ptr(), _version(source))
-    with _lock:
-        entries = _entries.setdefault(source.untyped_storage(), {})
-        if view not in entries or entries[view][0] != state:
-            if is_capturing(source.device):
-                raise UnsupportedError(
-                    "the weights would have to be converted during CUDA graph capture; "
-                    "warm up with the same call first, or pass weights.quantize(...).prepare()"
-                )
-            entries.pop(view, None)
-            with torch.no_grad():
-                entries[view] = (state, make())
-            if source.is_cuda:
-                _unfinished.append(torch.cuda.current_stream(source.device).record_event())
-        return cast(Value, entries[view][1])
+    kept = _active.get()
+    return make() if kept is None else kept.get(source, tag, make)
 
 
-@contextlib.contextmanager
-def not_kept() -> Iterator[None]:
-    """Within it, `derived` neither reads nor writes what is kept."""
-    before = _keeping.set(False)
-    try:
-        yield
-    finally:
-        _keeping.reset(before)
+class DerivedValues:
+    """Holds one layer's `derived` values, each with the version of its source."""
+
+    def __init__(self) -> None:
+        self._values: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[int, Any]]] = weakref.WeakKeyDictionary()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        before = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(before)
+
+    def expire(self) -> None:
+        for values in self._values.values():
+            values.update({key: (-1, value) for key, (_, value) in values.items()})
+
+    def get(self, source: Tensor, tag: Hashable, make: Callable[[], Value]) -> Value:
+        values = self._values.setdefault(source.untyped_storage(), {})
+        key = (tag, source.storage_offset(), source.shape, source.stride(), source.dtype)
+        version = 0 if source.is_inference() else source._version
+        made_at, kept = values.get(key, (None, None))
+        if made_at == version:
+            return cast(Value, kept)
+        with torch.inference_mode(False), torch.no_grad():
+            value = make()
+            if is_capturing(source.device):  # nothing is computed until the graph is replayed
+                return value
+            if _shapes(kept) == _shapes(value) and None not in _shapes(value):
+                torch._foreach_copy_(tree_leaves(kept), tree_leaves(value))
+                value = cast(Value, kept)
+        if source.is_cuda:  # other streams may use it next
+            torch.cuda.current_stream(source.device).synchronize()
+        values[key] = version, value
+        return value
 
 
-def wait_for_derived(device: torch.device) -> None:
-    """Makes the current stream wait for conversions that another stream may still be running."""
-    if _unfinished and device.type == "cuda" and not is_capturing(device):
-        with _lock:
-            _unfinished[:] = [event for event in _unfinished if not event.query()]
-            for event in _unfinished:
-                torch.cuda.current_stream(device).wait_event(event)
-
-
-def refresh(sources: Iterable[Tensor]) -> None:
-    """Forgets what was derived, and outdates every fingerprint: other objects may hold the same tensors."""
-    global _refreshes
-    with _lock:
-        for source in sources:
-            _entries.pop(source.untyped_storage(), None)
-        _refreshes += 1
-
-
-def fingerprint(tensors: Iterable[Tensor]) -> Hashable:
-    """Differs whenever something derived from these tensors may be out of date."""
-    states = [
-        (weakref.ref(t.untyped_storage()), t.data_ptr(), _version(t), t.shape, t.stride(), t.dtype) for t in tensors
-    ]
-    return _refreshes, *states
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _shapes(value: Any) -> list[Hashable]:
+    return [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else None for leaf in tree_leaves(value)] or [None]

@@ -29,6 +29,7 @@ FEATURES = {
     "uncombined": "combine=False",
     "graph_capture": "CUDA graph capture",
     "static_scales": "static activation scales",
+    "expert_input_scales": "a static scale for each expert's intermediate",
     "zero_points": "zero points",
 }
 
@@ -61,9 +62,10 @@ class Problem:
     features: frozenset[str]
     conditions: frozenset[str] = frozenset()  # those that hold
     all_experts: int | None = None  # routed, wherever they are held; None if all are here
+    layout: str | None = None  # the backend whose own layout the weights are in
 
     def __hash__(self) -> int:
-        """Every call looks its problem up, and the fields left out are slow to hash."""
+        """Leaves out the fields that are slow to hash, since every call looks its problem up."""
         return hash((self.tokens, self.k, self.experts, self.hidden, self.intermediate, self.features))
 
     def __str__(self) -> str:
@@ -77,7 +79,7 @@ class Problem:
 
     @property
     def rows_per_expert(self) -> float:
-        """What a routed expert gets on average."""
+        """The rows that a routed expert gets on average."""
         return self.tokens * self.k / (self.all_experts or self.experts)
 
 
@@ -99,7 +101,7 @@ class Call:
     out: Tensor  # [T, H], or [T, K + shared, H] without `combine`
 
     def chunks(self, most_tokens: int) -> Iterator["Call"]:
-        """Calls of about equal length that together do this one's work."""
+        """Yields calls of about equal length that together do this one's work."""
         tokens = self.problem.tokens
         if tokens <= most_tokens:
             yield self

@@ -56,7 +56,7 @@ class Activation:
 
     @property
     def is_modified(self) -> bool:
-        """Whether it is more than the named function."""
+        """Tells whether it is more than the named function."""
         return (self.alpha, self.limit, self.up_offset, self.gate_cap, self.up_cap) != (1, None, 0, None, None)
 
     def apply(self, gate: Tensor | None, up: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class BuildError(UnsupportedError):
 
 
 def summary(value: Any) -> str:
-    """What came, short enough for a message."""
+    """Describes a value, briefly enough for a message."""
     if isinstance(value, torch.Tensor):
         return f"a {dtype_name(value.dtype)} tensor of shape {list(value.shape)}"
     if value is None or isinstance(value, str | int | float | torch.dtype):

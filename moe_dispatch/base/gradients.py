@@ -12,17 +12,17 @@ Result = TypeVar("Result")
 
 
 def needs_grad(*tensors: Tensor | None) -> list[Tensor]:
-    """Those of the tensors that autograd would track."""
+    """Returns those of the tensors that autograd would track."""
     return [t for t in tensors if t is not None and t.requires_grad] if torch.is_grad_enabled() else []
 
 
 def forward_only(compute: Callable[[], Result], tracked: list[Tensor]) -> Result:
-    """`compute()`, joined to `tracked` in the autograd graph, so that their gradients can't silently be missing."""
-    return cast(Result, _ForwardOnly.apply(compute, *tracked))
+    """Joins `compute()` to `tracked` in the autograd graph, so that their gradients can't silently be missing."""
+    return cast(Result, _ForwardOnly.apply(compute, *tracked)) if tracked else compute()
 
 
 def refuse_backward_of(op: Any) -> None:
-    """The same for a custom op. It raises when run, not when traced, so a model with trainable weights compiles."""
+    """Does the same for a custom op. It raises when run, not when traced, so a trainable model compiles."""
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.inputs = [[_shape_of(t) for t in x] if _is_tensors(x) else _shape_of(x) for x in inputs]
@@ -55,7 +55,7 @@ def _(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def _refuse_backward() -> NoReturn:
-    raise UnsupportedError("moe_dispatch is for inference: backward through run or route is not supported")
+    raise UnsupportedError("moe_dispatch is for inference: backward through run, route or ops is not supported")
 
 
 class _ForwardOnly(torch.autograd.Function):

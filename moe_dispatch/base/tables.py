@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from .errors import InvalidInputError
+from .validation import validate
 
 VARIABLE = "MOE_DISPATCH_CONFIG_DIR"
 SHIPPED_VARIABLE = "MOE_DISPATCH_SHIPPED_TABLES"
-MOST_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 
 
 def config_dir() -> str:
-    """The variable's value now: what `config_folders` takes, and what a cache of tables should be keyed by."""
+    """Returns the variable's value: what `config_folders` takes, and what a cache of tables should be keyed by."""
     return os.environ.get(VARIABLE, "")
 
 
 def config_folders(user_folder: str) -> list[Path]:
-    """The user's folder, which is the default one if the variable's value is empty, and then ours."""
+    """Returns the user's folder, which is the default one if the variable's value is empty, and then ours."""
     folder = _user_path(user_folder)
     if user_folder and not os.path.isdir(folder):
         raise InvalidInputError(f"{VARIABLE} must name a folder, got {user_folder!r}")
@@ -33,7 +34,7 @@ def config_folders(user_folder: str) -> list[Path]:
 
 
 def writable_folder() -> Path:
-    """The user's folder, made if need be."""
+    """Returns the user's folder, made if need be."""
     folder = _user_path(config_dir())
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,15 +50,14 @@ def _user_path(user_folder: str) -> Path:
 
 
 def read_config(path: Path, version: int) -> dict[str, Any]:
-    """A JSON object, less its "format_version", which must be `version` if it is there."""
-    if path.stat().st_size > MOST_BYTES:
-        raise InvalidInputError(f"{path}: a table is at most {MOST_BYTES} bytes, got {path.stat().st_size}")
+    """Reads a JSON object, less its "format_version", which must be `version` if it is there."""
     try:
-        table = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise ValueError(f"a table is at most {MAX_BYTES} bytes, got {size}")
+        decoded = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"{path}: can't read it as JSON: {error}") from error
-    if not isinstance(table, dict):
-        raise InvalidInputError(f"{path}: must be an object, got {json.dumps(table)[:40]}")
+    table = validate(decoded, dict[str, Any], path)
     if (found := table.pop("format_version", version)) != version:
         raise InvalidInputError(f'{path}: "format_version" must be {version} for this release, got {found!r}')
     return table
@@ -74,8 +74,8 @@ def update_config(path: Path, version: int, change: Callable[[dict[str, Any]], d
         with FileLock(path.with_name(".lock")):
             table = change(read_config(path, version) if path.exists() else {})
             text = _in_lines({"format_version": version} | table)
-            if len(text) > MOST_BYTES:
-                raise InvalidInputError(f"{path}: a table is at most {MOST_BYTES} bytes, and this one is full")
+            if len(text) > MAX_BYTES:
+                raise InvalidInputError(f"{path}: a table is at most {MAX_BYTES} bytes, and this one is full")
             with partial.open("w") as file:
                 file.write(text)
                 file.flush()
@@ -86,7 +86,7 @@ def update_config(path: Path, version: int, change: Callable[[dict[str, Any]], d
 
 
 def _in_lines(table: dict[str, Any]) -> str:
-    """JSON with a line for each member, and for each item of one that is a list."""
+    """Writes JSON with a line for each member, and for each item of one that is a list."""
 
     def shown(value: Any) -> str:
         is_list = value and isinstance(value, list)

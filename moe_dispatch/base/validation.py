@@ -9,9 +9,12 @@ from .errors import InvalidInputError
 Schema = TypeVar("Schema")
 
 
-def validate(value: Any, schema: type[Schema], where: object) -> Schema:
-    """Converts `value` to `schema`, or raises an error that names `where` and the key at fault."""
+def validate(value: Any, schema: type[Schema], where: object, *, strict: bool = True) -> Schema:
+    """Converts `value` to `schema`, or raises an error that names `where` and the key at fault.
+
+    strict: False lets 0 and 1 stand for booleans, and text for numbers.
+    """
     try:
-        return msgspec.convert(value, schema, str_keys=True)
+        return msgspec.convert(value, schema, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         raise InvalidInputError(f"{where}: {error}") from None

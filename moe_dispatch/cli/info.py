@@ -6,7 +6,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from ..backend.capabilities import Backend
+from ..backend.interface import Backend
 from ..base.devices import Target, default_device, target_of
 from ..runtime import registry
 from ..runtime.selection import obstacles

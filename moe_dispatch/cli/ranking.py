@@ -10,7 +10,7 @@ from typing import Any
 from ..backend.problem import Problem
 from ..base.tables import update_config
 from ..runtime import winners
-from ..runtime.selection import AUTOMATIC, decide, reread_tables
+from ..runtime.selection import AUTOMATIC, clear_cache, decide
 from .contest import MARGIN
 
 SIZES = tuple(1 << power for power in range(14))
@@ -43,7 +43,7 @@ def record(folder: Path, problem: Problem, measured: Mapping[int, str]) -> Path:
             if (entry.format, entry.shape) == (problem.format, shape):
                 listed |= {max(1, math.ceil(round(rows * shape[0] / sizes["k"], 6))) for rows in entry.turns}
                 del layers[index]
-        reread_tables()  # another process may have written since
+        clear_cache()  # another process may have written since
         chosen = {tokens: _present_choice(replace(problem, tokens=tokens)) for tokens in listed} | dict(measured)
         turns = {str(next(run)): name for name, run in groupby(sorted(chosen), chosen.__getitem__)}
         layer = {"weights": problem.format and asdict(problem.format), **sizes, "from_tokens": turns}
@@ -51,7 +51,7 @@ def record(folder: Path, problem: Problem, measured: Mapping[int, str]) -> Path:
 
     path = folder / "winners" / winners.file_name(problem.target)
     update_config(path, winners.FORMAT_VERSION, merged)
-    reread_tables()
+    clear_cache()
     return path
 
 

@@ -12,13 +12,13 @@ import typer
 from rich.table import Table
 
 from ..api.run import run
-from ..backend.capabilities import Backend
+from ..backend.interface import Backend
 from ..backend.problem import Call, Tuning
 from ..base import tables
 from ..base.devices import target_of
 from ..base.errors import UnsupportedError
 from ..runtime import registry
-from ..runtime.selection import reconsider
+from ..runtime.selection import clear_cache
 from . import ranking, timing
 from .contest import FINAL_ROUNDS, Contest, Key, Runner, Search
 from .layers import Layer
@@ -103,7 +103,7 @@ def _as_they_are_built(lineup: Lineup, begin: Callable[[str], None]) -> Iterator
             begin(f"building {name}" if name in builds else f"{name} is built")
             if name in builds:
                 lineup.attempt(name, "in its build", builds[name].result)
-                reconsider()
+                clear_cache()
             yield name
 
 

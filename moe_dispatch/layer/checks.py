@@ -1,6 +1,6 @@
-"""Checks that the tensors of an `ExpertWeights` fit together."""
+"""Checks that a layer's tensors fit together."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,11 +17,9 @@ from ..base.errors import (
 )
 from ..quant.tensor import Matrices, QuantizedTensor, format_of, layout_of
 
-if TYPE_CHECKING:
-    from ..api.weights import ExpertWeights
 
-
-def check_weights(weights: "ExpertWeights") -> None:
+def check_experts(weights: Any) -> None:
+    """Raises unless these `Experts` are a layer. Their attributes may hold anything until then."""
     if not isinstance(weights.activation, Activation) and not callable(weights.activation):
         raise InvalidInputError(f"set .activation to an Activation or a callable, got {summary(weights.activation)}")
     if isinstance(weights.w13, tuple) and len(weights.w13) != 2:
@@ -55,7 +53,7 @@ def check_weights(weights: "ExpertWeights") -> None:
         check_expert_map(weights.expert_map)
         check_device("expert_map", weights.expert_map.device, "w2", w2.device)
     if weights.input_scales is not None:
-        _check_input_scales(weights.input_scales, w2.device)
+        _check_input_scales(weights.input_scales, experts, w2.device)
     check_count("shared", weights.shared, 0)
     if weights.shared >= experts:
         raise InvalidInputError(f"shared must leave a routed expert among the {experts}, got {weights.shared}")
@@ -81,14 +79,14 @@ def _check_matrices(name: str, matrices: Any, w2: Matrices) -> None:
         raise InvalidInputError(f"{name} is {kind} but w2 is {wanted}; give both in one format")
 
 
-def _check_input_scales(scales: Any, device: torch.device) -> None:
+def _check_input_scales(scales: Any, experts: int, device: torch.device) -> None:
     if not isinstance(scales, tuple) or len(scales) != 2:
         raise InvalidInputError(f"input_scales must be a pair of tensors, for w13 and w2, got {summary(scales)}")
     for scale in scales:
         check_tensor("each of input_scales", scale)
         check_dtype("input_scales", scale.dtype)
         check_device("input_scales", scale.device, "w2", device)
-        if scale.numel() != 1:
+        if scale.numel() != 1 and scale.shape != (experts,):
             raise InvalidInputError(
-                f"each of input_scales must hold one value, got {summary(scale)}; of a scale per expert, pass .max()"
+                f"each of input_scales must hold one value, or one for each of {experts} experts, got {summary(scale)}"
             )

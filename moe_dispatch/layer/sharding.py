@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,48 +13,51 @@ from ..base.activations import Activation
 from ..base.errors import InvalidInputError, UnsupportedError, check_count, summary
 from ..quant.elements import ELEMENTS
 from ..quant.tensor import Matrices
-from .checks import check_weights
+from .checks import check_experts
+from .experts import Experts
 
-if TYPE_CHECKING:
-    from ..api.weights import ExpertWeights
+Weights = TypeVar("Weights", bound=Experts)
 
 EXPERTS, ROWS, COLUMNS = range(3)
 KERNEL_MULTIPLE = 32  # of I: it keeps rows aligned for the kernels, and lets a float shard be packed later
 
 
 @torch.no_grad()
-def shard(weights: "ExpertWeights", rank: int, ranks: int, by: str) -> "ExpertWeights":
+def shard(weights: Weights, rank: int, ranks: int, by: str) -> Weights:
     check_count("ranks", ranks, 1)
     check_count("rank", rank, 0)
     if rank >= ranks:
         raise InvalidInputError(f"rank must be from 0 to {ranks - 1} for {ranks} ranks, got {rank}")
     if not isinstance(by, str) or by not in ("experts", "intermediate"):
         raise InvalidInputError(f'by must be "experts" or "intermediate", got {summary(by)}')
-    check_weights(weights)
+    check_experts(weights)
 
     return (_by_experts if by == "experts" else _by_intermediate)(weights, rank, ranks)
 
 
-def _by_experts(weights: "ExpertWeights", rank: int, ranks: int) -> "ExpertWeights":
+def _by_experts(weights: Weights, rank: int, ranks: int) -> Weights:
     routed = weights.w2.shape[0] - weights.shared
     mine = _share(routed, rank, ranks)
     shared = _share(weights.shared, ranks - 1 - rank, ranks)  # the last ranks have the fewest routed experts
     # Backends need a routed expert, so a rank that has none holds one that no id leads to.
     runs = [mine or range(1), range(routed + shared.start, routed + shared.stop)]
 
-    slots = weights.expert_map
-    if slots is None:
-        slots = torch.arange(routed, dtype=torch.int32, device=weights.device)
+    local = weights.expert_map
+    if local is None:
+        local = torch.arange(routed, dtype=torch.int32, device=weights.device)
     rest = copy.copy(weights)
-    rest.expert_map = (slots - mine.start).where((slots >= mine.start) & (slots < mine.stop), -1)
+    rest.expert_map = (local - mine.start).where((local >= mine.start) & (local < mine.stop), -1)
     rest.shared = len(shared)
     rest.bias13, rest.bias2 = (
         None if bias is None else _gather(bias, EXPERTS, runs) for bias in (weights.bias13, weights.bias2)
     )
-    return rest.with_matrices([_cut(matrices, EXPERTS, runs) for matrices in weights.matrices()], unshared=True)
+    if weights.input_scales:
+        scale13, scale2 = (s if s.numel() == 1 else _gather(s, EXPERTS, runs) for s in weights.input_scales)
+        rest.input_scales = (scale13, scale2)
+    return rest.with_own_matrices([_cut(matrices, EXPERTS, runs) for matrices in weights.matrices()])
 
 
-def _by_intermediate(weights: "ExpertWeights", rank: int, ranks: int) -> "ExpertWeights":
+def _by_intermediate(weights: Weights, rank: int, ranks: int) -> Weights:
     width = weights.w2.shape[COLUMNS]
     step = width if ranks == 1 else _step(weights, ranks)
     steps = _share(-(-width // step), rank, ranks)
@@ -70,11 +73,11 @@ def _by_intermediate(weights: "ExpertWeights", rank: int, ranks: int) -> "Expert
     rest.bias13 = None if weights.bias13 is None else _gather(weights.bias13, ROWS, fused)
     rest.bias2 = weights.bias2 if rank == 0 else None
     first = [_cut(matrices, ROWS, fused if len(w13) == 1 else [mine]) for matrices in w13]
-    return rest.with_matrices([*first, _cut(w2, COLUMNS, [mine])], unshared=True)
+    return rest.with_own_matrices([*first, _cut(w2, COLUMNS, [mine])])
 
 
-def _step(weights: "ExpertWeights", ranks: int) -> int:
-    """I is cut at multiples of this."""
+def _step(weights: Experts, ranks: int) -> int:
+    """Returns the number whose multiples I is cut at."""
     if not isinstance(weights.activation, Activation):
         raise UnsupportedError(
             'by="intermediate" needs an activation that is known to treat each column alone, but it is a callable; '
@@ -91,8 +94,8 @@ def _step(weights: "ExpertWeights", ranks: int) -> int:
     return rounder if width % (ranks * step) and width >= ranks * rounder else step
 
 
-def _block_width(weights: "ExpertWeights") -> int:
-    """The fewest columns of I that share no block and no byte with others. A scale of a whole axis is copied."""
+def _block_width(weights: Experts) -> int:
+    """Returns the fewest columns of I that share no block and no byte with others. A whole axis's scale is copied."""
     if weights.format is None:
         return 1
     width, (rows, columns) = weights.w2.shape[COLUMNS], (size or 1 for size in weights.format.block)
@@ -108,7 +111,7 @@ def _block_width(weights: "ExpertWeights") -> int:
 
 
 def _share(count: int, rank: int, ranks: int) -> range:
-    """A rank's run of `count` things. The first ranks get the remainder."""
+    """Returns a rank's run of `count` things. The first ranks get the remainder."""
     each, extra = divmod(count, ranks)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))
@@ -135,6 +138,6 @@ def _cut(matrices: Matrices, axis: int, runs: Sequence[range]) -> Matrices:
 
 
 def _gather(tensor: Tensor, axis: int, runs: Sequence[range]) -> Tensor:
-    """A contiguous copy: a view would keep the whole layer's storage alive."""
+    """Copies the runs side by side: a view would keep the whole layer's storage alive."""
     movable = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # torch does little with one-byte floats
     return torch.cat([movable.narrow(axis, run.start, len(run)) for run in runs], axis).view(tensor.dtype)

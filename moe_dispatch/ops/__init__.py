@@ -5,8 +5,8 @@ No step waits for the GPU, so every result has room for all the slots; past the 
 """
 
 import importlib
-from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,22 +24,14 @@ from ..base.errors import (
     dtype_name,
     summary,
 )
+from ..base.gradients import forward_only, needs_grad
+from .alignment import Alignment
 
 __all__ = ["Alignment", "align", "expand", "finalize", "permute", "problem_sizes", "quantize", "transpose_scales"]
 
-_MOST_INDICES = 2**31 - 2**16  # 32 bits, less the last block's overhang
-_MOST_EXPERTS = 1 << 16
+_MAX_INDICES = 2**31 - 2**16  # 32 bits, less the last block's overhang
+_MAX_EXPERTS = 1 << 16
 _ROW_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.int8, torch.uint8, torch.int32)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Alignment:
-    """The slots in the order of their experts, and within an expert in their own order. Made by `align`; all int32."""
-
-    offsets: Tensor  # [experts + shared + 1]: expert e has the rows from offsets[e] to offsets[e + 1]
-    slot_of_row: Tensor  # [slots], -1 past the last expert's rows
-    row_of_slot: Tensor  # [T, K + shared], -1 for a skipped slot
-    shared: int
 
 
 def align(topk_ids: Tensor, experts: int, *, shared: int = 0, expert_map: Tensor | None = None) -> Alignment:
@@ -50,8 +42,8 @@ def align(topk_ids: Tensor, experts: int, *, shared: int = 0, expert_map: Tensor
     _check_matrix("topk_ids", topk_ids, ID_DTYPES)
     check_count("experts", experts, 1)
     check_count("shared", shared, 0)
-    if experts + shared > _MOST_EXPERTS:
-        raise InvalidInputError(f"experts and shared must add up to at most {_MOST_EXPERTS}, got {experts + shared}")
+    if experts + shared > _MAX_EXPERTS:
+        raise InvalidInputError(f"experts and shared must add up to at most {_MAX_EXPERTS}, got {experts + shared}")
     _check_indices("topk_ids", len(topk_ids) * (topk_ids.shape[1] + shared), "slots")
     if expert_map is not None:
         check_expert_map(expert_map)
@@ -62,7 +54,7 @@ def align(topk_ids: Tensor, experts: int, *, shared: int = 0, expert_map: Tensor
 
 
 def problem_sizes(alignment: Alignment, outputs: int, inputs: int, *, swap: bool = False) -> Tensor:
-    """int32 [experts + shared, 3]: each expert's (rows, outputs, inputs), or with `swap` (outputs, rows, inputs)."""
+    """Returns int32 [experts + shared, 3]: each expert's (rows, outputs, inputs). `swap` exchanges the first two."""
     _check_alignment(alignment)
     for name, size in (("outputs", outputs), ("inputs", inputs)):
         check_count(name, size, 1)
@@ -72,41 +64,41 @@ def problem_sizes(alignment: Alignment, outputs: int, inputs: int, *, swap: bool
 
 
 def expand(token_rows: Tensor, alignment: Alignment) -> Tensor:
-    """[T, width] becomes [slots, width] in the experts' order: a token's row is copied for each of its slots."""
+    """Turns [T, width] into [slots, width] in the experts' order, copying a token's row for each of its slots."""
     _check_alignment(alignment)
     tokens, per_token = alignment.row_of_slot.shape
     _check_rows("token_rows", token_rows, _ROW_DTYPES, tokens, "token", alignment)
-    rows: Tensor = _steps(token_rows).permute(token_rows.contiguous(), alignment, per_token)
+    rows: Tensor = _run("permute", token_rows, alignment, per_token)
     return rows
 
 
 def permute(slot_rows: Tensor, alignment: Alignment) -> Tensor:
-    """[slots, width] goes from the slots' order into the experts'."""
+    """Moves [slots, width] from the slots' order into the experts'."""
     _check_alignment(alignment)
     _check_rows("slot_rows", slot_rows, _ROW_DTYPES, len(alignment.slot_of_row), "slot", alignment)
-    rows: Tensor = _steps(slot_rows).permute(slot_rows.contiguous(), alignment, 1)
+    rows: Tensor = _run("permute", slot_rows, alignment, 1)
     return rows
 
 
 def quantize(rows: Tensor, *, group: int | None = 128) -> tuple[Tensor, Tensor]:
-    """e4m3 [rows, width], and fp32 scales [rows, groups]. `group` is 128 columns, or None for the whole row."""
+    """Returns e4m3 [rows, width], and fp32 scales [rows, groups]. `group` is 128 columns, or None for the whole row."""
     _check_matrix("rows", rows, FLOAT_DTYPES)
     if group not in (128, None):
         raise InvalidInputError(f"group must be 128 or None, got {summary(group)}")
     _check_indices("rows", len(rows) * -(-rows.shape[1] // 128), "groups")
-    data, scales = _steps(rows, least_capability=89).quantize(rows.detach().contiguous(), group is None)
+    data, scales = _run("quantize", rows, group is None, min_capability=89)
     return data, scales
 
 
 def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
-    """fp32 [slots, groups] in the experts' order becomes flat, each expert's own stretch holding [groups, its rows].
+    """Flattens fp32 [slots, groups] in the experts' order, so that each expert's stretch holds [groups, its rows].
 
     That is how Hopper's block-scaled GEMMs read them.
     """
     _check_alignment(alignment)
     _check_rows("scales", scales, (torch.float32,), len(alignment.slot_of_row), "slot", alignment)
     _check_indices("scales", scales.numel(), "values")
-    transposed: Tensor = _steps(scales).transpose_scales(scales.contiguous(), alignment)
+    transposed: Tensor = _run("transpose_scales", scales, alignment)
     return transposed
 
 
@@ -134,13 +126,19 @@ def finalize(
     _check_rows("topk_weights", topk_weights, (*FLOAT_DTYPES, torch.float64), tokens, "token", alignment)
     if topk_weights.shape[1] != k:
         raise InvalidInputError(f"topk_weights must be {[tokens, k]}, as the ids were, got {summary(topk_weights)}")
-    tensors = (rows.detach().contiguous(), topk_weights.detach().contiguous())
-    out: Tensor = _steps(rows).finalize(*tensors, alignment, float(routed_scaling_factor), bool(combine))
+    out: Tensor = _run("finalize", rows, topk_weights, alignment, float(routed_scaling_factor), bool(combine))
     return out
 
 
-def _steps(tensor: Tensor, least_capability: int = 80) -> ModuleType:
-    on_gpu = tensor.numel() and (target_of(tensor.device).capability or 0) >= least_capability
+def _run(step: str, *arguments: Any, min_capability: int = 80) -> Any:
+    """Runs a step on contiguous tensors. Backward raises, since the kernels have none."""
+    function = getattr(_steps(arguments[0], min_capability), step)
+    given = [value.detach().contiguous() if isinstance(value, Tensor) else value for value in arguments]
+    return forward_only(lambda: function(*given), needs_grad(*filter(torch.is_tensor, arguments)))
+
+
+def _steps(tensor: Tensor, min_capability: int = 80) -> ModuleType:
+    on_gpu = tensor.numel() and (target_of(tensor.device).capability or 0) >= min_capability
     return importlib.import_module(f"moe_dispatch.ops.{'with_kernels' if on_gpu else 'with_torch'}")
 
 
@@ -167,5 +165,5 @@ def _check_rows(
 
 
 def _check_indices(name: str, count: int, things: str) -> None:
-    if count > _MOST_INDICES:
-        raise InvalidInputError(f"{name} has {count} {things}, but 32-bit indices allow {_MOST_INDICES}; split it")
+    if count > _MAX_INDICES:
+        raise InvalidInputError(f"{name} has {count} {things}, but 32-bit indices allow {_MAX_INDICES}; split it")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..api.weights import ExpertWeights
 from ..backend import Call, Projection
+from ..layer.experts import Experts
 from ..quant.formats import Format
 from .with_torch import local_experts
 
@@ -24,28 +24,28 @@ class Rounding:
         return self.of_input(rows, static)
 
 
-def run_layer(weights: ExpertWeights, call: Call, rounding: Rounding) -> Tensor:
-    """The result in fp32, in the shape of `call.out`."""
+def run_layer(weights: Experts, call: Call, rounding: Rounding) -> Tensor:
+    """Returns the result in fp32, in the shape of `call.out`."""
     gate, up, down = weights.projections()
     experts, input_weights, output_weights = _slots(call)
-    is_static = rounding.format is not None and (
-        rounding.format.block == (None, None) or rounding.format.scale == "e4m3"
-    )
-    static = (up.input_scale, down.input_scale) if is_static else (None, None)
-    inputs = rounding.of_input(call.hidden.float(), static[0])
+    format = rounding.format
+    is_static = format is not None and (format.block == (None, None) or format.has_global_scale)
+    scale13, scales2 = (up.input_scale, down.input_scale) if is_static else (None, None)
+    inputs = rounding.of_input(call.hidden.float(), scale13)
     rows = inputs.new_zeros(*experts.shape, call.problem.hidden)
     with torch.autocast(inputs.device.type, enabled=False):
         for expert in experts[experts >= 0].unique().tolist():
             token, slot = (experts == expert).nonzero(as_tuple=True)
             x = inputs[token] * input_weights[token, slot, None]
             x = weights.activate(_project(gate, expert, x) if gate else None, _project(up, expert, x))
-            x = _project(down, expert, rounding.of_intermediate(x, static[1]))
+            scale2 = scales2[expert] if scales2 is not None and scales2.numel() > 1 else scales2
+            x = _project(down, expert, rounding.of_intermediate(x, scale2))
             rows[token, slot] = x * output_weights[token, slot, None]
     return rows.sum(1) if call.combine else rows
 
 
 def _slots(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """For [T, K + shared] slots: the local expert, or -1 to skip, and the factors on its input and output."""
+    """Returns each of the [T, K + shared] slots' local expert, or -1, and the factors on its input and output."""
     problem, routing = call.problem, call.topk_weights.float()
     on_input, on_output = (
         (routing, torch.ones_like(routing)) if call.weight_on_input else (torch.ones_like(routing), routing)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ..backend import target_of
-from . import Alignment, steps
+from . import steps
+from .alignment import Alignment
 from .kernels.rows import Rows
 from .kernels.sort import SortedRouting
 from .launch import Launch, constants

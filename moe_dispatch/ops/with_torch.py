@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from ..quant.formats import Format
-from . import Alignment
+from .alignment import Alignment
 from .sizes import ACTIVATION_GROUP
 
 
 def local_experts(ids: Tensor, experts: int, shared: int, expert_map: Tensor | None) -> Tensor:
-    """For [T, K + shared] slots, the local expert, or -1 to skip."""
+    """Returns the local expert of each of the [T, K + shared] slots, or -1 to skip it."""
     ids = ids.long()
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
@@ -33,7 +33,7 @@ def problem_sizes(alignment: Alignment, outputs: int, inputs: int, swap: bool) -
 
 
 def permute(source: Tensor, alignment: Alignment, slots_per_source: int) -> Tensor:
-    return source.detach()[alignment.slot_of_row // slots_per_source]
+    return source[alignment.slot_of_row // slots_per_source]
 
 
 def quantize(rows: Tensor, whole_row: bool) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
     expert = torch.searchsorted(bounds, rows, right=True) - 1
     start, length = bounds[expert], bounds.diff()[expert]
     places = (start * groups + rows - start)[:, None] + torch.arange(groups, device=scales.device) * length[:, None]
-    return scales.new_empty(count * groups).scatter_(0, places.flatten(), scales.detach().flatten())
+    return scales.new_empty(count * groups).scatter_(0, places.flatten(), scales.flatten())
 
 
 def finalize(rows: Tensor, weights: Tensor, alignment: Alignment, scaling_factor: float, combine: bool) -> Tensor:

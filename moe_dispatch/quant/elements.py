@@ -63,7 +63,7 @@ ELEMENTS = {
 
 
 def _pack(nibbles: Tensor) -> Tensor:
-    """The even column goes in a byte's low half."""
+    """Packs two nibbles to a byte, the even column in the low half."""
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 

@@ -40,11 +40,11 @@ class Format:
         return f"{self.element} {named.get(self.block, blocks)}{scales}"
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
-        """The block's size within a matrix of this shape."""
+        """Returns the block's size within a matrix of this shape."""
         return self.block[0] or rows, self.block[1] or columns
 
     def encode(self, values: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The data and scales of [..., rows, columns]. Kernels repeat this arithmetic bit for bit.
+        """Returns the data and scales of [..., rows, columns]. Kernels repeat this arithmetic bit for bit.
 
         scale: one for each matrix, or for all. It replaces float scales, and is the global scale of e4m3 ones.
         """
@@ -61,7 +61,7 @@ class Format:
         return element.encode(scaled), scales.reshape(*stack, down, across)
 
     def round(self, values: Tensor, scale: Tensor | None = None) -> Tensor:
-        """A matrix as it would be after `encode`, in fp32."""
+        """Returns a matrix as it would be after `encode`, in fp32."""
         rounded = self.decode(*self.encode(values, scale))
         return rounded * scale.float().reshape(()) if self.has_global_scale and scale is not None else rounded
 
@@ -71,10 +71,11 @@ class Format:
 
     @property
     def scale_dtype(self) -> torch.dtype:
+        """The type of the scales that `encode` gives."""
         return ELEMENTS[self.element].scale_dtype if self.scale == "float" else SCALE_DTYPES[self.scale][0]
 
     def scale_for(self, largest: Tensor) -> Tensor:
-        """The static or global scale at which `largest` is the largest value that fits."""
+        """Returns the static or global scale at which `largest` is the largest value that fits."""
         reach = ELEMENTS[self.element].largest * (ELEMENTS["e4m3"].largest if self.has_global_scale else 1)
         # On a GPU, dividing by a number multiplies by its reciprocal. Saying so gives every device the same bits.
         return (largest.float() * (1 / reach)).clamp(min=SMALLEST_SCALE)
@@ -89,12 +90,12 @@ class Format:
                 )
 
     def grid_of(self, rows: int, columns: int) -> tuple[int, int]:
-        """The shape of the scales of a matrix of this shape."""
+        """Returns the shape of the scales of a matrix of this shape."""
         height, width = self.block_of(rows, columns)
         return -(-rows // height), -(-columns // width)
 
     def _store_scales(self, needed: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The scales as stored, and the fp32 steps that they stand for."""
+        """Returns the scales as stored, and the fp32 steps that they stand for."""
         if self.has_global_scale:
             whole = 1.0 if given is None else given
             stored = ELEMENTS["e4m3"].encode(needed / whole)
@@ -107,7 +108,7 @@ class Format:
         return stored, stored.float()
 
     def decode(self, data: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
-        """One matrix in fp32, before any global scale."""
+        """Returns one matrix in fp32, before any global scale."""
         values = ELEMENTS[self.element].decode(data)
         rows, columns = values.shape
         height, width = self.block_of(rows, columns)

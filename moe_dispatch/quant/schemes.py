@@ -32,6 +32,7 @@ SCHEMES = {
         Scheme("fp8", Format("e4m3", (128, 128)), Format("e4m3", (1, 128))),
         Scheme("fp8_channel", PER_TOKEN, PER_TOKEN, static=PER_TENSOR, any_block=False),
         Scheme("fp8_tensor", PER_TENSOR, PER_TOKEN, static=PER_TENSOR, any_block=False),
+        Scheme("fp8_w8a16", PER_TOKEN, None),
         Scheme("w8a16", INT8_ROWS, None),
         Scheme("int8", INT8_ROWS, INT8_ROWS),
         Scheme("w4a16", Format("int4", (1, 32)), None, takes_zero_points=True),
@@ -45,7 +46,7 @@ SCHEMES = {
 def find_scheme(
     quant: str | None, stored: Format | None, has_zero_points: bool, has_input_scales: bool
 ) -> Scheme | None:
-    """The scheme that runs weights of format `stored` when the caller asks for `quant`; None is unquantized."""
+    """Returns the scheme that runs weights of format `stored` when the caller asks for `quant`; None is floats."""
     if quant is None:
         if stored is None:
             return None

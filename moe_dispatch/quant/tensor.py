@@ -1,19 +1,23 @@
 """A stack of quantized matrices, one per expert."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backend.derived import derived
 from ..base.devices import find_device
 from ..base.errors import InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
 from .elements import ELEMENTS
 from .formats import SCALE_DTYPES, Format
 from .schemes import check_runnable
 
+PARTS = ("data", "scales", "zero_points", "global_scales")
 VALUES_AT_ONCE = 1 << 22
+
+Restore = Callable[["QuantizedTensor"], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,12 @@ class Layout:
     projection: str  # "gate", "up" or "down"
     rows: int
     columns: int
+    restore: Restore = field(repr=False, compare=False)  # gives new, plain data and scales
 
     @classmethod
-    def of_layer(cls, backend: str, hidden: int, intermediate: int) -> list["Layout"]:
-        halves = [cls(backend, half, intermediate, hidden) for half in ("gate", "up")]
-        return [*halves, cls(backend, "down", hidden, intermediate)]
+    def of_layer(cls, backend: str, hidden: int, intermediate: int, restore: Restore) -> list["Layout"]:
+        halves = [cls(backend, half, intermediate, hidden, restore) for half in ("gate", "up")]
+        return [*halves, cls(backend, "down", hidden, intermediate, restore)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +54,7 @@ class QuantizedTensor:
     zero_points: Tensor | None = None
     global_scales: Tensor | None = None
     layout: Layout | None = None
+    owned: bool = field(default=False, init=False)  # nobody else holds its tensors; `replace` does not carry it over
 
     def __post_init__(self) -> None:
         check_tensor("data", self.data)
@@ -90,7 +96,15 @@ class QuantizedTensor:
         return f"QuantizedTensor({list(self.shape)}, {self.format}, {self.device})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self.restored())
+        """Gives one-byte tensors as uint8, since torch can't unpickle float8 ones."""
+        plain = self.restored()
+        as_bytes = {name: part.view(torch.uint8) for name, part in plain.parts().items() if _is_float8(part)}
+        return {part.name: getattr(plain, part.name) for part in fields(self) if part.init} | as_bytes
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, data=state["data"].view(ELEMENTS[state["format"].element].storage))
+        if self.scales.itemsize == 1:
+            vars(self).update(scales=self.scales.view(self.format.scale_dtype))
 
     @property
     def shape(self) -> torch.Size:
@@ -111,21 +125,28 @@ class QuantizedTensor:
         return replace(self, **moved)
 
     def parts(self) -> dict[str, Tensor]:
-        parts = {"data": self.data, "scales": self.scales}
-        optional = {"zero_points": self.zero_points, "global_scales": self.global_scales}
-        return parts | {name: part for name, part in optional.items() if part is not None}
+        return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
+
+    def take_ownership(self) -> None:
+        object.__setattr__(self, "owned", True)
+
+    def move_scales(self, scales: Tensor) -> None:
+        """Points the scales, for all who hold that tensor, at a copy that lies elsewhere.
+
+        The old memory lasts as long as this object, since a graph may have been captured with it.
+        """
+        object.__setattr__(self, "_old_scales", self.scales.untyped_storage())
+        self.scales.data = scales
 
     def restored(self) -> "QuantizedTensor":
-        """In the plain layout: a copy, unless it is so already."""
+        """Returns it in the plain layout: a copy, unless it is so already."""
         if self.layout is None:
             return self
-        from ..runtime.registry import installed  # it imports this module
-
-        data, scales = installed().backends[self.layout.backend].restore(self)
+        data, scales = self.layout.restore(self)
         return replace(self, data=data, scales=scales, layout=None)
 
     def decode(self, expert: int) -> Tensor:
-        """One expert's matrix in fp32."""
+        """Returns one expert's matrix in fp32."""
         if self.layout is not None:
             alone: dict[str, Any] = {name: part[expert, None] for name, part in self.parts().items()}
             return replace(self, **alone).restored().decode(0)
@@ -153,45 +174,62 @@ def layout_of(matrices: Matrices) -> Layout | None:
     return matrices.layout if isinstance(matrices, QuantizedTensor) else None
 
 
-@torch.no_grad()
 def quantize(values: Tensor, format: Format) -> QuantizedTensor:
-    """Goes a few experts at a time, so that the fp32 temporaries stay small."""
+    result = empty_quantized(values, format)
+    quantize_into(result, values, range(0 if values.is_meta else len(values)))
+    return result
+
+
+def empty_quantized(values: Tensor, format: Format) -> QuantizedTensor:
+    """Allocates what float `values` take in `format`."""
     experts, rows, columns = values.shape
     element = ELEMENTS[format.element]
     format.check_packable(columns)
     data = values.new_empty((experts, rows, columns // element.per_item), dtype=element.storage)
     scales = values.new_empty((experts, *format.grid_of(rows, columns)), dtype=format.scale_dtype)
     global_scales = values.new_empty(experts, dtype=torch.float32) if format.has_global_scale else None
-    at_once = max(1, VALUES_AT_ONCE // (rows * columns))
-    for first in range(0, 0 if values.is_meta else experts, at_once):
-        some = slice(first, first + at_once)
-        if global_scales is not None:
-            global_scales[some] = format.scale_for(values[some].abs().amax((1, 2)))
-        data[some], scales[some] = format.encode(values[some], None if global_scales is None else global_scales[some])
     return QuantizedTensor(data, scales, format, dtype=values.dtype, global_scales=global_scales)
 
 
+@torch.no_grad()
+def quantize_into(target: QuantizedTensor, values: Tensor, experts: range) -> None:
+    """Converts these experts a few at a time, so that the fp32 temporaries stay small."""
+    at_once = max(1, VALUES_AT_ONCE // values.shape[1:].numel())
+    for first in experts[::at_once]:
+        some, global_scales = slice(first, min(first + at_once, experts.stop)), None
+        if target.global_scales is not None:
+            global_scales = target.global_scales[some] = target.format.scale_for(values[some].abs().amax((1, 2)))
+        target.data[some], target.scales[some] = target.format.encode(values[some], global_scales)
+
+
 def take_rows(matrices: Matrices, rows: slice) -> Matrices:
-    """A view of some rows of every expert. Rows that cut across scale blocks get scales of their own."""
+    """Returns a view of some rows of every expert. Scales are copied only where the rows cut across their blocks."""
     if isinstance(matrices, Tensor):
         return matrices[:, rows]
     matrices = matrices.restored()
     start, stop, step = rows.indices(matrices.shape[1])
     height, width = matrices.format.block
-    keeps_blocks = height is None or height == 1 or (step == 1 and start % height == 0)
+    if height is None or (start < step and stop == matrices.shape[1] and height % step == 0):
+        # Every block keeps an equal share of its rows, so the grid stays as it is.
+        return replace(
+            matrices,
+            data=matrices.data[:, rows],
+            format=replace(matrices.format, block=(height and height // step, width)),
+        )
+    lower = math.gcd(start, height) if step == 1 else 1  # the height of blocks that the rows don't cut
 
     def of_rows(grid: Tensor) -> Tensor:
-        if height is None:
-            return grid
-        if keeps_blocks:
-            return grid[:, start // height : -(-stop // height) : step]
-        tag = ("row scales", height, start, stop, step)
-        return derived(grid, tag, lambda: grid.repeat_interleave(height, 1)[:, start:stop:step].contiguous())
+        split = grid if lower == height else grid.repeat_interleave(height // lower, 1)
+        return split[:, start // lower : -(-stop // lower) : step]
 
     return replace(
         matrices,
         data=matrices.data[:, rows],
         scales=of_rows(matrices.scales),
         zero_points=None if matrices.zero_points is None else of_rows(matrices.zero_points),
-        format=matrices.format if keeps_blocks else replace(matrices.format, block=(1, width)),
+        format=replace(matrices.format, block=(lower, width)),
     )
+
+
+def _is_float8(tensor: Tensor) -> bool:
+    return tensor.itemsize == 1 and tensor.is_floating_point()

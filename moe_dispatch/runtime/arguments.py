@@ -1,23 +1,66 @@
 """Checks the arguments of `run`, so that no backend has to."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..api.weights import ExpertWeights
-from ..base.errors import ID_DTYPES, InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
+from ..backend.problem import Call
+from ..base.errors import (
+    ID_DTYPES,
+    InvalidInputError,
+    UnsupportedError,
+    check_device,
+    check_dtype,
+    check_expert_map,
+    check_number,
+    check_tensor,
+    dtype_name,
+    summary,
+)
+from ..layer.experts import Experts
+from ..ops.conversion import convert
 from ..quant.formats import SMALLEST_SCALE
 from ..quant.tensor import QuantizedTensor
 
 
-def as_weights(weights: Any) -> ExpertWeights:
-    if isinstance(weights, ExpertWeights):
-        return weights
-    if not isinstance(weights, tuple | list) or len(weights) != 2:
-        raise InvalidInputError(f"weights must be ExpertWeights or a pair (w13, w2), got {summary(weights)}")
-    return ExpertWeights(*weights)
+class Options(NamedTuple):
+    """Holds the checked options of `run`, as values that a custom op can take."""
+
+    quant: str | None
+    backend: str | None  # names, with commas between them
+    routed_scaling_factor: float
+    expert_map: Tensor | None
+    weight_on_input: bool
+    combine: bool
+
+
+def as_options(
+    weights: Experts,
+    quant: Any = None,
+    backend: Any = None,
+    routed_scaling_factor: Any = 1.0,
+    expert_map: Any = None,
+    weight_on_input: Any = None,
+    combine: Any = True,
+) -> Options:
+    if quant is not None and not isinstance(quant, str):
+        weights.scheme(quant)  # raises, with the names that there are
+    check_number("routed_scaling_factor", routed_scaling_factor)
+    expert_map = weights.expert_map if expert_map is None else expert_map
+    if expert_map is not None:
+        check_expert_map(expert_map)
+    on_input = weights.weight_on_input if weight_on_input is None else weight_on_input
+    return Options(quant, as_names(backend), float(routed_scaling_factor), expert_map, bool(on_input), bool(combine))
+
+
+def as_names(backend: Any) -> str | None:
+    if backend is None or isinstance(backend, str):
+        return backend
+    if not isinstance(backend, list | tuple) or not all(isinstance(name, str) for name in backend):
+        raise InvalidInputError(f"backend must be a name or a list of names, got {summary(backend)}")
+    return ",".join(backend)
 
 
 def as_topk(topk: Any) -> tuple[Tensor, Tensor]:
@@ -38,7 +81,7 @@ def as_topk(topk: Any) -> tuple[Tensor, Tensor]:
     return weights, ids
 
 
-def check_batch(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor) -> None:
+def check_batch(hidden: Tensor, weights: Experts, topk_weights: Tensor, topk_ids: Tensor) -> None:
     check_tensor("hidden", hidden)
     check_dtype("hidden", hidden.dtype)
     shape, device, w2 = hidden.shape, hidden.device, weights.w2
@@ -51,6 +94,11 @@ def check_batch(hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, to
     check_device("weights", w2.device, "hidden", device)
     check_device("topk weights", topk_weights.device, "hidden", device)
     check_device("topk ids", topk_ids.device, "hidden", device)
+
+
+def output_shape(hidden: Tensor, topk_ids: Tensor, shared: int, combine: bool) -> tuple[int, ...]:
+    *batch, width = hidden.shape
+    return (*batch, width) if combine else (*batch, topk_ids.shape[-1] + shared, width)
 
 
 def check_out(out: Any, shape: tuple[int, ...], hidden: Tensor) -> None:
@@ -66,8 +114,22 @@ def check_out(out: Any, shape: tuple[int, ...], hidden: Tensor) -> None:
         raise InvalidInputError(f"out must have memory for each element, but is expanded: strides {out.stride()}")
 
 
-def check_scales(weights: ExpertWeights) -> None:
-    """Synchronizes."""
+def check_values(weights: Experts, call: Call) -> None:
+    """Makes the checks of MOE_DISPATCH_CHECK, which wait for the GPU."""
+    problem, expert_map = call.problem, call.expert_map
+    if "graph_capture" in problem.features:
+        raise UnsupportedError(
+            "MOE_DISPATCH_CHECK reads values on the host, which CUDA graph capture forbids; "
+            "warm up with it set, then unset it to capture"
+        )
+    _check_range("topk ids", call.topk_ids, problem.experts if expert_map is None else len(expert_map))
+    if expert_map is not None:
+        _check_range("expert_map", expert_map, problem.experts)
+    check_scales(convert(weights, problem.format, None) if problem.format and not weights.format else weights)
+
+
+def check_scales(weights: Experts) -> None:
+    """Raises for a scale that is not finite. It waits for the GPU."""
     for matrices in weights.matrices():
         if isinstance(matrices, QuantizedTensor):
             for scales in (matrices.scales, matrices.global_scales):
@@ -76,20 +138,13 @@ def check_scales(weights: ExpertWeights) -> None:
                     raise InvalidInputError(
                         f"weights: the scales of {name} must be finite, but expert {expert}'s are not"
                     )
-    for scale in weights.input_scales or ():
-        if not SMALLEST_SCALE <= scale.item() < math.inf:
-            raise InvalidInputError(f"weights: input_scales must be finite and above 0, got {scale.item()}")
+    for scale in (value for scales in weights.input_scales or () for value in scales.flatten().tolist()):
+        if not SMALLEST_SCALE <= scale < math.inf:
+            raise InvalidInputError(f"weights: input_scales must be finite and above 0, got {scale}")
 
 
 def _is_finite(scales: Tensor) -> Tensor:
     return ~scales.isnan() if scales.itemsize == 1 else scales.isfinite()  # the one-byte kinds have no infinity
-
-
-def check_ids(ids: Tensor, expert_map: Tensor | None, experts: int) -> None:
-    """Synchronizes."""
-    _check_range("topk ids", ids, experts if expert_map is None else len(expert_map))
-    if expert_map is not None:
-        _check_range("expert_map", expert_map, experts)
 
 
 def _check_range(name: str, ids: Tensor, count: int) -> None:

@@ -1,178 +1,31 @@
-"""The way of one checked call: describe it, select a backend, get its prepared weights, launch."""
+"""The way of one checked call, eager or compiled: describe it, select a backend, get its view, launch."""
 
-import functools
 import os
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..api.weights import ExpertWeights
-from ..backend.derived import wait_for_derived
+from ..backend.interface import Backend
 from ..backend.problem import Call, Problem
-from ..base.activations import Activation
-from ..base.devices import Target, is_capturing, target_of
-from ..base.errors import InvalidInputError, UnsupportedError, check_device, dtype_name
-from ..quant.elements import ELEMENTS
-from ..quant.formats import Format
-from . import arguments
-from .memo import Memo
-from .readiness import make_ready
-from .selection import Preference, choose, parse_request
+from ..base.devices import is_capturing, target_of
+from ..base.errors import BuildError, UnsupportedError, check_device
+from ..layer.experts import Experts
+from . import arguments, selection, trial
+from .arguments import Options
+from .prepared import PreparedLayer, get_prepared
+from .selection import Request
 
 
-class Options(NamedTuple):
-    quant: str | None = None
-    backend: Preference = None
-    routed_scaling_factor: float = 1.0
-    expert_map: Tensor | None = None
-    weight_on_input: bool = False
-    combine: bool = True
-
-
-def output_shape(hidden: Tensor, topk_ids: Tensor, shared: int, combine: bool) -> tuple[int, ...]:
-    *batch, width = hidden.shape
-    return (*batch, width) if combine else (*batch, topk_ids.shape[-1] + shared, width)
-
-
-def describe(
-    weights: ExpertWeights,
-    memo: Memo,
-    options: Options,
-    target: Target,
-    dtype: torch.dtype,
-    tokens: int,
-    k: int,
-    capturing: bool = False,
-) -> Problem:
-    quant, _, scaling_factor, expert_map, weight_on_input, combine = options
-    # Anything but a name is refused by `_describe_layer`, and may not even be hashable.
-    layer = memo.facts.get((quant, target)) if quant is None or isinstance(quant, str) else None
-    if layer is None:
-        layer = memo.facts[quant, target] = _describe_layer(weights, quant, target)
-    all_experts = None if expert_map is None else expert_map.shape[0]
-    return _describe_call(
-        layer, dtype, tokens, k, all_experts, scaling_factor != 1, weight_on_input, combine, capturing
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _describe_call(
-    layer: Problem,
-    dtype: torch.dtype,
-    tokens: int,
-    k: int,
-    all_experts: int | None,
-    scaled: bool,
-    weight_on_input: bool,
-    combine: bool,
-    capturing: bool,
-) -> Problem:
-    if layer.format is None and dtype != layer.dtype:
-        raise InvalidInputError(
-            f"hidden is {dtype_name(dtype)} but the weights are {dtype_name(layer.dtype)}; cast one to the other"
-        )
-    routed = layer.experts if all_experts is None else all_experts
-    if not 1 <= k <= routed:
-        raise InvalidInputError(
-            f"topk must choose k = 1 to {routed} experts a token, got {k}; "
-            "for weights that hold only some of a layer's experts, pass expert_map"
-        )
-    features = {
-        "scaling_factor": scaled,
-        "expert_map": all_experts is not None,
-        "weight_on_input": weight_on_input,
-        "uncombined": not combine,
-        "graph_capture": capturing,
-    }
-    used = layer.features | _those_that_hold(features)
-    return replace(layer, dtype=dtype, tokens=tokens, k=k, all_experts=all_experts, features=used)
-
-
-def _describe_layer(weights: ExpertWeights, quant: str | None, target: Target) -> Problem:
-    """The problem of the smallest plain call."""
-    scheme = weights.scheme(quant)
-    held, hidden, intermediate = weights.w2.shape
-    converting = scheme.weights if scheme and not weights.format else None
-    if converting:
-        converting.check_packable(hidden, intermediate)
-    static = scheme.static if scheme and weights.input_scales is not None else None
-    on_blackwell = scheme.on_blackwell if scheme and (target.capability or 0) >= 100 else None
-    activation_format = static or on_blackwell or (scheme.activations if scheme else None)
-    activation = weights.activation if isinstance(weights.activation, Activation) else None
-    split = isinstance(weights.w13, tuple) or (converting is not None and weights._splits_for(converting))
-    features = {
-        "bias": weights.bias13 is not None or weights.bias2 is not None,
-        "shared_experts": weights.shared,
-        "interleaved": weights.interleaved,
-        "split_gate_up": split,
-        "strided_weights": not converting and not all(tensor.is_contiguous() for tensor in weights.tensors()),
-        "ungated": not weights.is_gated(),
-        "modified_activation": activation and activation.is_modified,
-        "callable_activation": activation is None,
-        "static_scales": static,
-        "zero_points": weights.has_zero_points(),
-    }
-    conditions = {
-        "aligned_rows": _has_aligned_rows(weights, converting),
-        "unmixed_blocks": split or weights.format is None or not weights._has_blocks_across_halves(weights.format),
-        "quantized_activations": activation_format is not None,
-        "input_scales": static,
-        "bf16_scales": _scale_dtypes(weights, converting) == {torch.bfloat16},
-        "clamps_only_inputs": activation and not (activation.gate_cap or activation.up_cap or activation.clamp_after),
-    }
-    layer = Problem(
-        target=target,
-        dtype=weights.dtype,
-        tokens=1,
-        k=1,
-        experts=held - weights.shared,
-        shared=weights.shared,
-        hidden=hidden,
-        intermediate=intermediate,
-        format=converting or weights.format,
-        activation_format=activation_format,
-        activation=activation,
-        features=_those_that_hold(features),
-        conditions=_those_that_hold(conditions),
-    )
-    return _first_seen(layer)
-
-
-@functools.lru_cache(maxsize=256)
-def _first_seen(layer: Problem) -> Problem:
-    """One object for all of a model's layers, which caches then find without comparing fields."""
-    return layer
-
-
-def _those_that_hold(facts: Mapping[str, object]) -> frozenset[str]:
-    return frozenset(name for name, holds in facts.items() if holds)
-
-
-def _scale_dtypes(weights: ExpertWeights, converting: Format | None) -> set[torch.dtype]:
-    if converting:
-        return {converting.scale_dtype}
-    return {matrices.scales.dtype for matrices in weights.matrices() if not isinstance(matrices, Tensor)}
-
-
-def _has_aligned_rows(weights: ExpertWeights, converting: Format | None) -> bool:
-    if converting:
-        element = ELEMENTS[converting.element]
-        return all(size // element.per_item * element.storage.itemsize % 16 == 0 for size in weights.w2.shape[1:])
-    for matrices in weights.matrices():
-        data = matrices if isinstance(matrices, Tensor) else matrices.data
-        expert, row, column = data.stride()
-        if column != 1 or not expert or not row or (data.data_ptr() | (expert | row) * data.itemsize) % 16:
-            return False
-    return True
+class Ready(NamedTuple):
+    backend: Backend
+    view: Any  # what its `run` takes
+    weights: Experts  # what the view points into: the caller's, or their conversion
 
 
 def execute(
     hidden: Tensor,
-    weights: ExpertWeights,
-    memo: Memo,
+    weights: Experts,
     topk_weights: Tensor,
     topk_ids: Tensor,
     options: Options,
@@ -180,32 +33,26 @@ def execute(
 ) -> Tensor:
     if hidden.is_cuda and hidden.get_device() != torch.cuda.current_device():
         with torch.cuda.device_of(hidden):
-            return execute(hidden, weights, memo, topk_weights, topk_ids, options, out)
+            return execute(hidden, weights, topk_weights, topk_ids, options, out)
 
     device, width, k, expert_map = hidden.device, hidden.shape[-1], topk_ids.shape[-1], options.expert_map
     if expert_map is not None:
         check_device("expert_map", expert_map.device, "hidden", device)
-    tokens = hidden.numel() // width
-    problem = describe(weights, memo, options, target_of(device), hidden.dtype, tokens, k, is_capturing(device))
-    request = parse_request(options.backend)
-    launches = tokens and not hidden.is_meta
-    if not launches:
-        choose(problem, request)  # it is refused as a full batch would be
+    tokens, layer = hidden.numel() // width, get_prepared(weights)
+    problem = layer.describe(weights, options, target_of(device), hidden.dtype, tokens, k, is_capturing(device))
+    request = selection.parse_request(options.backend)
 
     rows = hidden.contiguous()
-    if out is not None and _can_write_directly(out, hidden, (topk_weights, topk_ids, *memo.tensors)):
+    if out is not None and _can_write_directly(out, hidden, (topk_weights, topk_ids, *weights.flatten().tensors)):
         result = out
-        torch.autograd.graph.increment_version(out)  # torch does not see a kernel's writes
     elif options.combine:
         result = torch.empty_like(rows, memory_format=torch.contiguous_format)  # faster than new_empty
     else:
-        result = hidden.new_empty(output_shape(hidden, topk_ids, weights.shared, options.combine))
+        result = hidden.new_empty(arguments.output_shape(hidden, topk_ids, weights.shared, options.combine))
 
-    if launches:
-        backend, prepared = make_ready(weights, memo, problem, request)
-        wait_for_derived(device)
-        if os.environ.get("MOE_DISPATCH_CHECK", "0") not in ("", "0"):
-            _check_values(weights, topk_ids, expert_map, problem)
+    if not tokens or hidden.is_meta:
+        selection.choose(problem, request)  # it is refused as a full batch would be
+    else:
         call = Call(
             problem=problem,
             hidden=_as_rows(rows),
@@ -217,8 +64,66 @@ def execute(
             combine=options.combine,
             out=_as_rows(result) if options.combine else result.view(tokens, -1, width),
         )
-        backend.run(prepared, call)
+        if os.environ.get("MOE_DISPATCH_CHECK", "0") not in ("", "0"):
+            arguments.check_values(weights, call)
+        ready = get_ready(layer, weights, problem, request, call)
+        ready.backend.run(ready.view, call)
+    if result is out:
+        torch.autograd.graph.increment_version(out)  # torch does not see a kernel's writes
     return result if out is None or out is result else out.copy_(result)
+
+
+def get_built(problem: Problem, request: Request) -> Backend:
+    """Selects a backend, and builds it if need be. One that fails to build gives way, unless it was named."""
+    while not (backend := selection.choose(problem, request)).is_compiled(problem.target):
+        _refuse_during_capture(problem, f"{backend.name} would have to be built")
+        try:
+            backend.compile(problem.target)
+        except BuildError as error:
+            _give_way(backend, problem, request, error)
+        else:
+            selection.clear_cache()
+            break
+    return backend
+
+
+def get_ready(layer: PreparedLayer, weights: Experts, problem: Problem, request: Request, call: Call | None) -> Ready:
+    """Returns a built backend with its view of the weights. One on trial is checked first, unless it was named."""
+    while True:
+        backend = get_built(problem, request)
+        try:
+            if request.names or (fault := _fault_on_trial(backend, layer, weights, problem)) is None:
+                return Ready(backend, *layer.view(backend, weights, problem, call))
+        except BuildError as error:  # its library does not load
+            _give_way(backend, problem, request, error)
+        else:
+            reason = f"failed its check against the reference on {problem.target.architecture}: {fault}"
+            selection.rule_out(backend, problem.target, reason)
+
+
+def _give_way(backend: Backend, problem: Problem, request: Request, error: BuildError) -> None:
+    if request.names:
+        raise error
+    headline, _, log = str(error).partition("\n")
+    selection.rule_out(backend, problem.target, f"failed to build ({headline})", log)
+
+
+def _fault_on_trial(backend: Backend, layer: PreparedLayer, weights: Experts, problem: Problem) -> str | None:
+    if problem.target.architecture not in backend.capabilities.on_trial:
+        return None
+    if (kernels := (backend, problem.format, problem.activation_format, problem.dtype)) not in layer.passed:
+        _refuse_during_capture(problem, f"{backend.name} would have to be checked against the reference")
+        if fault := trial.find_fault(backend, layer, weights, problem):
+            return fault
+        layer.passed.add(kernels)
+    return None
+
+
+def _refuse_during_capture(problem: Problem, what: str) -> None:
+    if "graph_capture" in problem.features:
+        raise UnsupportedError(
+            f"{what} during CUDA graph capture; warm up with the same call first, or call .prepare()"
+        )
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -230,13 +135,3 @@ def _can_write_directly(out: Tensor, hidden: Tensor, other_inputs: tuple[Tensor,
     inputs = other_inputs if in_place else (hidden, *other_inputs)
     storage = out.untyped_storage().data_ptr()
     return out.is_contiguous() and all(tensor.untyped_storage().data_ptr() != storage for tensor in inputs)
-
-
-def _check_values(weights: ExpertWeights, ids: Tensor, expert_map: Tensor | None, problem: Problem) -> None:
-    if "graph_capture" in problem.features:
-        raise UnsupportedError(
-            "MOE_DISPATCH_CHECK reads values on the host, which CUDA graph capture forbids; "
-            "warm up with it set, then unset it to capture"
-        )
-    arguments.check_ids(ids, expert_map, problem.experts)
-    arguments.check_scales(weights._quantized(problem.format) if problem.format and not weights.format else weights)

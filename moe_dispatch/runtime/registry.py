@@ -1,27 +1,26 @@
 """Finds the installed backends. Ours arrive through the same entry point as anyone's."""
 
 import functools
-import logging
 import re
 from collections.abc import Hashable, Iterable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import metadata
 
 import pluggy
 
-from ..backend.capabilities import Backend, Capabilities
+from ..backend.capabilities import Capabilities
+from ..backend.interface import Backend
 from ..base.errors import summary
+from ..base.log import logger
 
 GROUP = "moe_dispatch"
 hookimpl = pluggy.HookimplMarker(GROUP)
-logger = logging.getLogger("moe_dispatch")
 
 
 class Hooks:
     @pluggy.HookspecMarker(GROUP)
     def moe_dispatch_backends(self) -> list[Backend]:
-        """The backends that a plugin offers."""
+        """Returns the backends that a plugin offers."""
         raise NotImplementedError
 
 
@@ -32,40 +31,25 @@ class Registry:
     ruled_out: dict[tuple[str, str], str] = field(default_factory=dict)  # backend and architecture to what went wrong
 
 
-_loaded_so_far: ContextVar[dict[str, Backend] | None] = ContextVar("loaded_so_far", default=None)
-
-
 @functools.cache
 def installed() -> Registry:
-    if (
-        so_far := _loaded_so_far.get()
-    ) is not None:  # a plugin runs a layer as it loads; the outer result replaces this
-        return Registry(_by_priority(so_far))
     backends: dict[str, Backend] = {}
     failures: dict[str, str] = {}
-    before = _loaded_so_far.set(backends)
-    try:
-        for entry in _entry_points():
-            try:
-                backends |= _load(entry, taken=backends)
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:  # such as the SystemExit of a plugin that finds no GPU
-                name = f"{entry.name} ({entry.value})" if entry.name in failures else entry.name
-                failures[name] = f"{type(error).__name__}: {error}"
-                logger.warning("left out the plugin %s (%s): %s", entry.name, entry.value, failures[name])
-                logger.debug("the plugin %s failed here", entry.name, exc_info=True)
-    finally:
-        _loaded_so_far.reset(before)
-    return Registry(_by_priority(backends), failures)
-
-
-def _by_priority(backends: dict[str, Backend]) -> dict[str, Backend]:
-    return dict(sorted(backends.items(), key=lambda item: -item[1].priority))
+    for entry in _entry_points():
+        try:
+            backends |= _load(entry, taken=backends)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # such as the SystemExit of a plugin that finds no GPU
+            name = f"{entry.name} ({entry.value})" if entry.name in failures else entry.name
+            failures[name] = f"{type(error).__name__}: {error}"
+            logger.warning("left out the plugin %s (%s): %s", entry.name, entry.value, failures[name])
+            logger.debug("the plugin %s failed here", entry.name, exc_info=True)
+    return Registry(dict(sorted(backends.items(), key=lambda item: -item[1].priority)), failures)
 
 
 def _entry_points() -> list[metadata.EntryPoint]:
-    """Ours first, so that a plugin can't take their names; then in an order that sys.path does not change."""
+    """Lists ours first, so that a plugin can't take their names, and all in an order that sys.path can't change."""
     ours = {(e.name, e.value) for package in metadata.distributions(name="moe-dispatch") for e in package.entry_points}
     return sorted(metadata.entry_points(group=GROUP), key=lambda e: ((e.name, e.value) not in ours, e.name, e.value))
 

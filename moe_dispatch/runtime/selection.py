@@ -6,13 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ..backend.capabilities import Backend, device_objections, objections
+from ..backend.capabilities import device_objections, objections
+from ..backend.interface import Backend
 from ..backend.problem import Problem, RoutingRule
 from ..base import tables
 from ..base.devices import Target
-from ..base.errors import InvalidInputError, UnsupportedError, summary
+from ..base.errors import InvalidInputError, UnsupportedError
+from ..base.log import logger, warn_once
 from ..quant.formats import Format
 from . import registry, winners
+from .arguments import as_names
 
 VARIABLE = "MOE_DISPATCH_BACKEND"
 DECIDING_BATCH = 128
@@ -29,7 +32,7 @@ class Decision:
     rejected: Mapping[str, str]  # every other backend
     activation_format: Format | None = None
     notes: tuple[str, ...] = ()
-    _passed_over: str | None = field(default=None, repr=False)  # the backend that would have won, were it compiled
+    passed_over: str | None = field(default=None, repr=False)  # the backend that would have won, were it ready
 
     def __str__(self) -> str:
         lines = [f"problem: {self.problem}", f"backend: {self.backend or 'none'}, {self.reason}"]
@@ -51,14 +54,10 @@ AUTOMATIC = Request()
 
 
 def parse_request(backend: Preference) -> Request:
-    if backend is None:
-        text = os.environ.get(VARIABLE, "")
-        return _parse_names(text, VARIABLE, registry.installed()) if text.strip() else AUTOMATIC
-    if isinstance(backend, list | tuple) and all(isinstance(name, str) for name in backend):
-        backend = ",".join(backend)
-    if not isinstance(backend, str):
-        raise InvalidInputError(f"backend must be a name or a list of names, got {summary(backend)}")
-    return _parse_names(backend, "backend", registry.installed())
+    if (names := as_names(backend)) is not None:
+        return _parse_names(names, "backend", registry.installed())
+    text = os.environ.get(VARIABLE, "")
+    return _parse_names(text, VARIABLE, registry.installed()) if text.strip() else AUTOMATIC
 
 
 @functools.lru_cache(maxsize=64)
@@ -76,45 +75,42 @@ def decide(problem: Problem, request: Request) -> Decision:
 
 
 def choose(problem: Problem, request: Request) -> Backend:
-    """The backend that `decide` names, or an error with every reason."""
+    """Returns the backend that `decide` names, or raises with every reason."""
     decision = decide(problem, request)
     if decision.backend is None:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in decision.rejected.items())
         raise UnsupportedError(f"no backend can run {problem}:{reasons or ' none is installed'}")
-    if faster := decision._passed_over:
-        _warn_once(f"{faster} would be faster, but it {decision.rejected[faster]}")
+    if faster := decision.passed_over:
+        warn_once(f"{faster} would be faster, but it {decision.rejected[faster]}")
     elif decision.backend == "torch" and not request.names and problem.target.architecture != "cpu":
         reasons = "; ".join(f"{name} {reason}" for name, reason in decision.rejected.items())
-        _warn_once(f"using the slow torch backend on an accelerator: {reasons}")
+        warn_once(f"using the slow torch backend on an accelerator: {reasons}")
     return registry.installed().backends[decision.backend]
 
 
 def rule_out(backend: Backend, target: Target, reason: str, details: str = "") -> None:
     """Keeps a backend from being chosen automatically on this architecture, for the rest of the process."""
     registry.installed().ruled_out[backend.name, target.architecture] = reason
-    registry.logger.warning("not using %s: it %s%s", backend.name, reason, details and f"\n{details}")
-    reconsider()
+    logger.warning("not using %s: it %s%s", backend.name, reason, details and f"\n{details}")
+    clear_cache()
 
 
-def reconsider() -> None:
-    _decide.cache_clear()
-
-
-def reread_tables() -> None:
-    winners.forget()
-    reconsider()
+def clear_cache() -> None:
+    """Forgets every decision, and the tables and builds that they rest on."""
+    for cached in (_decide, _objections, _not_built, winners.tables_for):
+        cached.cache_clear()
 
 
 def obstacles(backend: Backend, target: Target) -> list[str]:
-    """What stands between a backend and this device, whatever the layer."""
-    missing = list(device_objections(backend.capabilities, target)) or [_not_at_hand(backend, target, True)]
+    """Lists what stands between a backend and this device, whatever the layer."""
+    missing = list(device_objections(backend.capabilities, target)) or [_not_built(backend, target, True)]
     return [reason for reason in missing if reason]
 
 
 @functools.lru_cache(maxsize=4096)
 def _decide(problem: Problem, request: Request, installed: registry.Registry, user_folder: str) -> Decision:
     target, backends = problem.target, installed.backends
-    against = {name: "; ".join(objections(backend.capabilities, problem)) for name, backend in backends.items()}
+    against = dict(_objections(replace(problem, tokens=0), installed))
     ranked, measured = request.names, None
     if not ranked:
         # Weights have one layout, so a backend that needs its own wins every batch size or none.
@@ -122,13 +118,14 @@ def _decide(problem: Problem, request: Request, installed: registry.Registry, us
         measured = winners.find(replace(problem, tokens=DECIDING_BATCH) if one_winner else problem, user_folder)
         ranked = tuple(sorted(backends, key=lambda name: not measured or name != measured.backend))
         if measured and measured.backend not in backends:
-            _warn_once(f"{measured.path} names {measured.backend!r}, but the backends here are {', '.join(backends)}")
+            warn_once(f"{measured.path} names {measured.backend!r}, but the backends here are {', '.join(backends)}")
         if not target.described:
             against = {n: why or installed.ruled_out.get((n, target.architecture), "") for n, why in against.items()}
 
     winner = passed_over = None
     for name in (name for name in ranked if not against[name]):
-        against[name] = _not_at_hand(backends[name], target, request.may_compile or bool(request.names))
+        asked = request.may_compile or bool(request.names)
+        against[name] = _not_built(backends[name], target, asked) or _not_laid_out(backends[name], problem, asked)
         if not against[name]:
             winner = name
             break
@@ -141,25 +138,38 @@ def _decide(problem: Problem, request: Request, installed: registry.Registry, us
         reason=reason,
         rejected={name: why or lost(name) for name, why in against.items() if name != winner},
         activation_format=backends[winner].activation_format(problem) if winner else None,
-        _passed_over=None if request.names else passed_over,
+        passed_over=None if request.names else passed_over,
     )
 
 
-def _not_at_hand(backend: Backend, target: Target, may_compile: bool) -> str:
-    """Why a backend that could run the problem can't do so now; empty if it can."""
+@functools.lru_cache(maxsize=1024)
+def _objections(layer: Problem, installed: registry.Registry) -> Mapping[str, str]:
+    """Returns each backend's reasons to decline. None depends on the token count, and finding packages is slow."""
+    return {name: "; ".join(objections(backend.capabilities, layer)) for name, backend in installed.backends.items()}
+
+
+def _not_laid_out(backend: Backend, problem: Problem, asked: bool) -> str:
+    """Keeps a backend from being chosen automatically if it would rearrange the weights in every call."""
+    fits = not backend.capabilities.own_layout or problem.layout == backend.name or problem.target.described
+    return "" if fits or asked else "reads a layout of its own: use the weights that .prepare() returns"
+
+
+@functools.lru_cache(maxsize=256)
+def _not_built(backend: Backend, target: Target, may_compile: bool) -> str:
+    """Says why a backend can't launch yet, or nothing if it can. It may search the file system."""
     try:
         if target.described or backend.is_compiled(target):
             return ""
         missing = backend.missing_tools(target)
     except Exception as error:  # a plugin may first import its native code here, and must break no other backend
-        registry.logger.debug("the backend %s failed here", backend.name, exc_info=True)
+        logger.debug("the backend %s failed here", backend.name, exc_info=True)
         return f"failed to load: {type(error).__name__}: {error}"
     commands = f"run `moe-dispatch build --arch {target.architecture}`, or call .prepare() on weights in this format"
     return missing or ("" if may_compile else f"is not built: {commands}")
 
 
 def _reasons(winner: str | None, request: Request, measured: winners.Winner | None) -> tuple[str, Callable[[str], str]]:
-    """Why the winner won, and why another that could run did not."""
+    """Says why the winner won, and why another that could run did not."""
     if request.names:
         asker = request.source if request.source == VARIABLE else "the backend argument"
         reason = f"named by {asker}" if winner else f"as nothing that {asker} names can run it"
@@ -172,7 +182,7 @@ def _reasons(winner: str | None, request: Request, measured: winners.Winner | No
 
 
 def notes_on(decision: Decision) -> tuple[str, ...]:
-    """What `explain` adds to a decision. Not cached, since a backend's notes may depend on files."""
+    """Returns what `explain` adds to a decision. It is not cached, since a backend's notes may depend on files."""
     problem, notes = decision.problem, []
     if decision.backend:
         backend = registry.installed().backends[decision.backend]
@@ -187,7 +197,7 @@ def notes_on(decision: Decision) -> tuple[str, ...]:
 
 
 def find_router(rule: RoutingRule, experts: int) -> Backend | None:
-    """The backend whose `route` replaces the torch version here, if there is one."""
+    """Returns the backend whose `route` replaces the torch version here, if there is one."""
     return _find_router(rule, experts, parse_request(None), registry.installed())
 
 
@@ -199,8 +209,3 @@ def _find_router(rule: RoutingRule, experts: int, request: Request, installed: r
         if fits and not any(device_objections(declared, rule.target)):
             return installed.backends[name]
     return None
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    registry.logger.warning("%s", message)

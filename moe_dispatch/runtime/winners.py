@@ -1,23 +1,59 @@
 """Winner tables: the backend that measured fastest, by card, format, shape and batch size."""
 
 import functools
-import json
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from ..backend.problem import Problem
 from ..base import tables
 from ..base.devices import Target, names_card
 from ..base.errors import InvalidInputError
+from ..base.log import warn_once
+from ..base.validation import validate
 from ..quant.formats import Format
-from .registry import logger
 
 FORMAT_VERSION = 1
 SHAPE_KEYS = ("experts", "hidden", "intermediate", "k")
+
+Size = Annotated[int, Meta(gt=0, lt=1 << 31)]
+Turns = Annotated[dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}(\.[0-9]{1,20})?$")], str], Meta(min_length=1)]
+
+
+class StoredFormat(Struct, forbid_unknown_fields=True):
+    element: str
+    block: tuple[int | None, int | None]
+    scale: str = "float"
+
+    def __post_init__(self) -> None:
+        self.format()
+
+    def format(self) -> Format:
+        return Format(self.element, self.block, self.scale)
+
+
+class StoredLayer(Struct, forbid_unknown_fields=True):
+    weights: StoredFormat | None
+    experts: Size
+    hidden: Size
+    intermediate: Size
+    k: Size
+    from_tokens: Turns
+
+
+class StoredRule(Struct, forbid_unknown_fields=True):
+    weights: StoredFormat | None
+    from_rows_per_expert: Turns
+
+
+class StoredTable(Struct, forbid_unknown_fields=True):
+    architecture: Annotated[str, Meta(pattern=r"^[a-z]+[0-9]*$")]
+    layers: tuple[StoredLayer, ...] = ()
+    rules: tuple[StoredRule, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,7 +88,7 @@ def find(problem: Problem, user_folder: str) -> Winner | None:
 
 
 def turning_points(problem: Problem) -> list[int]:
-    """Token counts that between them meet every winner of this layer."""
+    """Returns token counts that between them meet every winner of this layer."""
     for _, entry in _entries_for(problem, tables.config_dir()):
         return [1, *(math.floor(rows * problem.tokens / _rows(problem, entry)) + 1 for rows in entry.turns)]
     return [1]
@@ -62,12 +98,8 @@ def file_name(target: Target) -> str:
     return f"{(target.card or '').replace(' ', '_')}.json"
 
 
-def forget() -> None:
-    _tables.cache_clear()
-
-
 def _rows(problem: Problem, entry: Entry) -> float:
-    """The average for each expert. A listed layer counts the shared ones too."""
+    """Returns the average for each expert. A listed layer counts the shared ones too."""
     if entry.shape is None or not problem.shared:
         return problem.rows_per_expert
     slots = round(problem.rows_per_expert * problem.experts) + problem.tokens * problem.shared
@@ -75,17 +107,17 @@ def _rows(problem: Problem, entry: Entry) -> float:
 
 
 def _entries_for(problem: Problem, user_folder: str) -> Iterator[tuple[Path, Entry]]:
-    """The best first: this card's layer and rule, in each folder; then the rule of a card of its architecture."""
+    """Yields the best first: this card's layer and rule, in each folder; then a rule of its architecture."""
     shape = (problem.experts + problem.shared, problem.hidden, problem.intermediate)
-    own, alike = _tables(problem.target, user_folder)
+    own, alike = tables_for(problem.target, user_folder)
     searches = [(table, wanted) for table in own for wanted in (shape, None)] + [(table, None) for table in alike]
     for table, wanted in searches:
         yield from ((table.path, e) for e in table.entries if (e.format, e.shape) == (problem.format, wanted))
 
 
 @functools.cache
-def _tables(target: Target, user_folder: str) -> tuple[list[Table], list[Table]]:
-    """This card's, the one with its full name first, and those of other cards of its architecture."""
+def tables_for(target: Target, user_folder: str) -> tuple[list[Table], list[Table]]:
+    """Reads this card's tables, the one with its full name first, and those of other cards of its architecture."""
     own, others = [], []
     for root in tables.config_folders(user_folder) if target.card else ():
         for path in sorted(root.glob("winners/[!.]*.json"), key=lambda path: (path.name != file_name(target), path)):
@@ -95,71 +127,23 @@ def _tables(target: Target, user_folder: str) -> tuple[list[Table], list[Table]]
             try:
                 others.append(read(path))
             except InvalidInputError as error:
-                logger.warning("left out another card's winner table: %s", error)
+                warn_once(f"left out another card's winner table: {error}")
     return own, [table for table in others if table.architecture == target.architecture]
 
 
 def read(path: Path) -> Table:
-    table = tables.read_config(path, FORMAT_VERSION)
-    _check_keys(table, str(path), required=("architecture",), optional=("layers", "rules"))
-    if not isinstance(table["architecture"], str) or not re.fullmatch(r"[a-z]+[0-9]*", table["architecture"]):
-        raise InvalidInputError(f'{path}: "architecture" must be such as "sm90", got {_shown(table["architecture"])}')
-    entries: list[Entry] = []
-    for key, parse in (("layers", _layer), ("rules", _rule)):
-        if not isinstance(items := table.get(key, []), list):
-            raise InvalidInputError(f'{path}: "{key}" must be a list, got {_shown(items)}')
-        entries += (parse(item, f'{path}: "{key}"[{index}]') for index, item in enumerate(items))
+    stored = validate(tables.read_config(path, FORMAT_VERSION), StoredTable, path)
+
+    def entry(weights: StoredFormat | None, shape: Any, turns: Turns, k: int = 1, experts: int = 1) -> Entry:
+        if len(set(map(float, turns))) < len(turns):
+            raise InvalidInputError(f"{path}: an entry has the same number twice, among {', '.join(turns)}")
+        by_rows = {float(count) * k / experts: name for count, name in turns.items()}
+        return Entry(weights.format() if weights else None, shape, by_rows)
+
+    entries = [
+        entry(e.weights, (e.experts, e.hidden, e.intermediate), e.from_tokens, e.k, e.experts) for e in stored.layers
+    ]
+    entries += (entry(rule.weights, None, rule.from_rows_per_expert) for rule in stored.rules)
     if len({(entry.format, entry.shape) for entry in entries}) < len(entries):
         raise InvalidInputError(f"{path}: two entries have the same weights, experts, hidden and intermediate")
-    return Table(path, table["architecture"], entries)
-
-
-def _layer(item: Any, where: str) -> Entry:
-    _check_keys(item, where, required=("weights", *SHAPE_KEYS, "from_tokens"))
-    for key in SHAPE_KEYS:
-        if type(item[key]) is not int or not 0 < item[key] < 1 << 31:
-            raise InvalidInputError(f'{where}: "{key}" must be a positive 32-bit integer, got {_shown(item[key])}')
-    experts, hidden, intermediate, k = (item[key] for key in SHAPE_KEYS)
-    turns = {tokens * k / experts: name for tokens, name in _turns(item, "from_tokens", where).items()}
-    return Entry(_format(item["weights"], where), (experts, hidden, intermediate), turns)
-
-
-def _rule(item: Any, where: str) -> Entry:
-    _check_keys(item, where, required=("weights", "from_rows_per_expert"))
-    return Entry(_format(item["weights"], where), None, _turns(item, "from_rows_per_expert", where))
-
-
-def _turns(item: dict[str, Any], key: str, where: str) -> dict[float, str]:
-    turns = item[key]
-    if not isinstance(turns, dict) or not turns:
-        raise InvalidInputError(f'{where}: "{key}" must be such as {{"1": "triton"}}, got {_shown(turns)}')
-    for count, name in turns.items():
-        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", count) or not isinstance(name, str):
-            raise InvalidInputError(f'{where}: "{key}" must map numbers to backends, got "{count}": {_shown(name)}')
-    if len(set(map(float, turns))) < len(turns):
-        raise InvalidInputError(f'{where}: "{key}" has the same number twice, among {", ".join(turns)}')
-    return {float(count): name for count, name in turns.items()}
-
-
-def _format(weights: Any, where: str) -> Format | None:
-    if weights is None:
-        return None
-    _check_keys(weights, f'{where}: "weights"', required=("element", "block"), optional=("scale",))
-    try:
-        return Format(**weights)
-    except InvalidInputError as error:
-        raise InvalidInputError(f'{where}: "weights": {error}') from None
-
-
-def _check_keys(item: Any, where: str, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> None:
-    if not isinstance(item, dict):
-        raise InvalidInputError(f"{where} must be an object with {', '.join(required)}, got {_shown(item)}")
-    for key in item.keys() - {*required, *optional}:
-        raise InvalidInputError(f'{where}: "{key}" is not one of {", ".join((*required, *optional))}')
-    for key in required:
-        if key not in item:
-            raise InvalidInputError(f'{where}: "{key}" is missing')
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value)[:40]
+    return Table(path, stored.architecture, entries)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..api.run import as_weights
 from ..api.weights import ExpertWeights
 from ..backend.problem import Call
 from ..base.errors import InvalidInputError, summary
@@ -14,7 +15,7 @@ from ..quant.elements import ELEMENTS
 from ..quant.formats import SMALLEST_SCALE, Format
 from ..quant.tensor import Matrices
 from ..runtime import arguments
-from ..runtime.dispatch import output_shape
+from ..runtime.arguments import output_shape
 from ..runtime.selection import Decision, Preference
 from .cases import Case
 
@@ -58,7 +59,7 @@ def compare(
 
     It takes `run`'s options but `out`, and like `run` raises `UnsupportedError` if the backend declines.
     """
-    weights, (scores, ids) = arguments.as_weights(weights), arguments.as_topk(topk)
+    weights, (scores, ids) = as_weights(weights), arguments.as_topk(topk)
     arguments.check_batch(hidden, weights, scores, ids)
     if not hidden.numel():
         raise InvalidInputError(f"hidden must hold at least one token to compare, got {summary(hidden)}")
@@ -124,9 +125,8 @@ def expected(case: Case, decision: Decision, computed_on: torch.device | str = "
     device, case = case.hidden.device, case.to(computed_on)
     problem, format = decision.problem, decision.activation_format
     weights = case.weights.quantize(case.quant) if case.quant else case.weights
-    options: dict[str, Any] = {"routed_scaling_factor": 1.0, "weight_on_input": False, "combine": True} | case.options
-    if options.get("expert_map") is None:
-        options["expert_map"] = weights.expert_map
+    options: dict[str, Any] = {"routed_scaling_factor": 1.0, "combine": True} | case.options
+    options |= {name: getattr(weights, name) for name in ("expert_map", "weight_on_input") if options.get(name) is None}
     unused = case.hidden.new_empty(0)
     call = Call(problem=problem, hidden=case.hidden, topk_weights=case.scores, topk_ids=case.ids, out=unused, **options)
 

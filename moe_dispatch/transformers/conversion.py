@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from ..api.module import MoELayer
 from ..api.weights import ExpertWeights
 from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, summary
+from ..base.log import logger
 from ..quant.schemes import find_scheme
-from ..runtime.registry import logger
 from .activation import activation_of
 from .hook import CONVERTED, NAME
 from .reading import check_plain, read_weights, tensors_of, uses_hook

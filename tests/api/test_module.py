@@ -235,7 +235,7 @@ def described(state, **changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: described(state, version=2), "version 2.*upgrade"),
+        (lambda state: described(state, version=3), "version 3.*upgrade"),
         (lambda state: described(state, format={"bits": 8}), "damaged"),
         (lambda state: described(state, quant="int8"), "quant is 'int8'"),
         (lambda state: state | {"description": state["description"][:-5]}, "JSON"),

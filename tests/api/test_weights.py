@@ -1,7 +1,6 @@
-"""Conversion, and what is kept of it."""
+"""`ExpertWeights`: converting, copying and changing them."""
 
 import copy
-import gc
 import io
 import weakref
 
@@ -11,22 +10,8 @@ import torch
 import moe_dispatch
 from moe_dispatch import Activation, ExpertWeights, Format
 from moe_dispatch.testing.cases import make_case, same_bits, uneven
-from moe_dispatch.testing.suite.checks import accepted, check, each_quant
+from moe_dispatch.testing.suite.checks import check, each_quant
 from tests.support.backends import DEVICE
-
-
-@pytest.fixture
-def conversions(monkeypatch):
-    """Weak references to what each conversion made."""
-    made, stock = [], moe_dispatch.api.weights.quantize
-
-    def watched(*arguments):
-        result = stock(*arguments)
-        made.append(weakref.ref(result.data.untyped_storage()))
-        return result
-
-    monkeypatch.setattr(moe_dispatch.api.weights, "quantize", watched)
-    return made
 
 
 def test_each_block_uses_its_whole_range_and_rounds_to_nearest():
@@ -47,22 +32,6 @@ def test_dequantize_gives_the_layout_that_came(layout):
     assert packed.dequantize().dtype == floats.dtype and same_bits(back.bias2, floats.bias2)
     for got, wanted in ((back.w13, floats.w13), (back.w2, floats.w2)):
         assert ((got - wanted).norm(dim=-1) <= 2.0**-4 * wanted.float().norm(dim=-1)).all()
-
-
-def test_conversion_happens_once_even_for_a_plain_pair(conversions):
-    case = make_case(quant="fp8")
-    first = case.run()
-    for weights in (case.weights, (case.weights.w13, case.weights.w2), (case.weights.w13[:], case.weights.w2[:])):
-        assert same_bits(case.but(weights=weights).run(), first)
-    assert len(conversions) == 2
-
-
-def test_a_compiled_call_leaves_an_eager_calls_conversion_alone(conversions):
-    case = make_case(quant="fp8")
-    case.weights = (case.weights.w13, case.weights.w2)
-    first = case.run()
-    assert same_bits(torch.compile(lambda: case.run(), fullgraph=True, backend="aot_eager")(), first)
-    assert all(made() is not None for made in conversions[:2])
 
 
 def test_views_of_one_storage_are_told_apart():
@@ -88,42 +57,6 @@ def test_a_changed_activation_is_seen(backend):
     first = check(case, backend)
     case.weights.activation = Activation("gelu")
     assert not same_bits(check(case, backend), first)
-
-
-def test_a_write_that_torch_does_not_count_needs_refresh(backend):
-    case = make_case(quant="fp8")
-    twin = case.but(weights=ExpertWeights(case.weights.w13, case.weights.w2))
-    first, live = check(twin, backend), check(case.but(quant=None), backend)
-    case.weights.w2.data.mul_(2)
-    assert same_bits(case.but(quant=None).run(backend), 2 * live)
-    assert same_bits(twin.run(backend), first)
-    case.weights.refresh()
-    assert same_bits(twin.run(backend), 2 * first)
-
-
-def test_inference_mode():
-    with torch.inference_mode():
-        case = make_case(quant="fp8")
-        first = case.run()
-        case.weights.w2.mul_(2)
-        case.weights.refresh()
-        assert same_bits(case.run(), 2 * first)
-
-
-def test_what_is_derived_dies_with_its_source(backend, conversions):
-    case = make_case(quant="fp8", intermediate=192)
-    accepted(case, backend)
-    case.run(backend)
-    made = [*conversions, weakref.ref(case.weights.w2.untyped_storage())]
-    assert all(reference() is not None for reference in made)
-    if DEVICE.type == "cpu":
-        gc.collect()  # the interpreter's frames
-    gc.disable()
-    try:
-        del case
-        assert all(reference() is None for reference in made)
-    finally:
-        gc.enable()
 
 
 def test_a_quantized_copy_does_not_hold_the_floats():

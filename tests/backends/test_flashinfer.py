@@ -1,7 +1,6 @@
 """`flashinfer_fp4` through flashinfer's real Python layer and autotuner, over stand-ins for its native modules."""
 
 import gc
-import importlib
 import logging
 import weakref
 from dataclasses import replace
@@ -14,7 +13,7 @@ from moe_dispatch import Activation, ExpertWeights, InvalidInputError, Unsupport
 from moe_dispatch.backend import Target, Tuning
 from moe_dispatch.base import devices
 from moe_dispatch.ops.launch import sample_call
-from moe_dispatch.runtime import dispatch
+from moe_dispatch.runtime import dispatch, prepare
 from moe_dispatch.testing.cases import make_case, same_bits, uneven
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import assert_within
@@ -47,7 +46,7 @@ class Plain(TorchBackend):
 
 def as_blackwell(monkeypatch, install):
     """The CPU as an sm100 whose modules are built."""
-    for module in (devices, dispatch, moe_dispatch.api.run):
+    for module in (devices, dispatch, prepare):
         monkeypatch.setattr(module, "target_of", lambda device: Target(architecture="sm100"))
     monkeypatch.setattr(native, "_built", {"sm100"})
     install(FlashinferFp4(), Plain(), TorchBackend())
@@ -158,7 +157,7 @@ def test_no_tokens_launch_nothing(kernels):
     assert not kernels.launches
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MOST_TOKENS", 4), ("MOST_VALUES", 4 * 2 * 512)])
+@pytest.mark.parametrize(("bound", "value"), [("MAX_TOKENS", 4), ("MAX_VALUES", 4 * 2 * 512)])
 def test_long_batches_go_in_chunks_even_in_place(kernels, monkeypatch, bound, value):
     case = packed_case("nvfp4", 10)
     wanted = expected(case, case.explain(NAME))
@@ -188,7 +187,6 @@ def test_equal_calls_give_equal_bits_on_dirty_memory(monkeypatch):
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
-    case.weights.refresh()
     assert same_bits(case.run(NAME), wanted)
 
 
@@ -202,7 +200,7 @@ def test_a_call_never_reads_a_tensor_on_the_host(quant, kernels, monkeypatch):
     kernels.trtllm_fp4_block_scale_moe = lambda *arguments: kernels.launches.append(arguments)
     tensors = {"hidden": case.hidden, "topk_weights": case.scores, "topk_ids": case.ids, "out": case.hidden}
     call = moe_dispatch.backend.Call(problem=problem, weight_on_input=False, combine=True, **tensors, **case.options)
-    layer.Layer(case.weights).run(call)
+    layer.FlashinferLayer(case.weights).run(call)
     assert len(kernels.launches) == 1
 
 
@@ -259,7 +257,6 @@ def test_a_wrong_order_or_scalar_is_caught(monkeypatch, quant, fault):
     options = {"activation": GPT_OSS, "bias": True} if quant == "mxfp4" else {}
     case = packed_case(quant, intermediate=256, **options)
     check(case)
-    case.weights.refresh()
     (FAULTS | NVFP4_FAULTS | MXFP4_FAULTS)[fault](monkeypatch)
     with pytest.raises(AssertionError, match="too far from the reference"):
         check(case)
@@ -333,7 +330,8 @@ def test_prepared_weights_hold_one_copy(kernels, quant):
     kernels.launches.clear()
     assert same_bits(case.run(), wanted)
     (launch,) = kernels.launches
-    assert launch.gemm1_weights is case.weights.w13[0].data and launch.gemm2_weights is case.weights.w2.data
+    assert launch.gemm1_weights.data_ptr() == case.weights.w13[0].data.data_ptr()
+    assert launch.gemm2_weights.data_ptr() == case.weights.w2.data.data_ptr()
     assert case.weights.prepare().to("cpu").w2.data is case.weights.w2.data
 
 
@@ -364,18 +362,10 @@ def test_saving_undoes_the_layout(quant, tmp_path):
 
 @each_format
 @pytest.mark.parametrize("by", ["experts", "intermediate"])
-def test_sharding_undoes_the_layout_and_keeps_no_plain_copy(quant, by):
+def test_sharding_undoes_the_layout(quant, by):
     case = packed_case(quant, hidden=160, intermediate=192, interleaved=True, bias=quant == "mxfp4")
     prepared = case.weights.prepare()
-    kept = {
-        storage: len(entries)
-        for storage, entries in importlib.import_module("moe_dispatch.backend.derived")._entries.items()
-    }
     shards = shards_of(prepared, 2, by)
-    assert {
-        storage: len(entries)
-        for storage, entries in importlib.import_module("moe_dispatch.backend.derived")._entries.items()
-    } == kept
     for shard, wanted in zip(shards, shards_of(case.weights, 2, by), strict=True):
         assert shard.w2.layout is None and shard.nbytes == wanted.nbytes
         check(
@@ -391,37 +381,83 @@ def test_rearranged_matrices_cannot_be_mixed():
             ExpertWeights(w13, down)
 
 
-@pytest.mark.parametrize("prepared", [False, True])
-def test_compiled_calls_rearrange_nothing_again(monkeypatch, prepared):
+def test_compiled_calls_rearrange_nothing_again(monkeypatch):
     case = packed_case("nvfp4", hidden=160)
-    wanted = case.run(NAME)
-    weights = case.weights.prepare() if prepared else case.weights
+    wanted, weights = case.run(NAME), case.weights.prepare()
     monkeypatch.setattr(layout, "arrange", None)
     compiled = torch.compile(lambda *batch: moe_dispatch.run(*batch, backend=NAME), fullgraph=True, backend="aot_eager")
     assert same_bits(compiled(case.hidden, weights, (case.scores, case.ids)), wanted)
 
 
-def test_a_write_to_any_tensor_is_seen_and_frees_the_old_copy(kernels):
-    case = packed_case("nvfp4")
-    before, old = check(case), weakref.ref(kernels.launches.pop().gemm1_weights)
+def change(tensor):
+    """A write that torch does not count."""
+    tensor.data.copy_(tensor.roll(1, 0) if tensor.dim() else tensor * 0.7)
+
+
+def layer_with_every_tensor(quant):
+    return packed_case(quant, **({"bias": True, "activation": GPT_OSS} if quant == "mxfp4" else {}))
+
+
+@each_format
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_write_to_any_tensor_is_seen(quant, prepared):
+    case = layer_with_every_tensor(quant)
+    case.weights = case.weights.prepare() if prepared else case.weights
+    before = check(case)
     for tensor in case.weights.tensors():
-        tensor.copy_(tensor.roll(1, 0) if tensor.dim() else tensor * 0.7)
+        change(tensor)
         after = check(case)
         assert not same_bits(after, before)
         before = after
-    kernels.launches.clear()
+
+
+def test_unprepared_weights_are_not_chosen_for_and_get_no_copy(kernels):
+    case = packed_case("nvfp4")
+    assert case.explain(None).backend == "plain" and ".prepare()" in case.explain(None).rejected[NAME]
+    check(case)
+    copy = weakref.ref(kernels.launches.pop().gemm1_weights.untyped_storage())
     gc.collect()
-    assert old() is None
+    assert copy() is None
 
 
-def test_capture_needs_prepared_weights(monkeypatch):
-    case = packed_case("mxfp4", bias=True, activation=GPT_OSS)
-    cold, prepared = packed_case("mxfp4"), case.but(weights=case.weights.prepare())
-    for module in (dispatch, importlib.import_module("moe_dispatch.backend.derived")):
-        monkeypatch.setattr(module, "is_capturing", lambda device: True)
+@each_format
+@pytest.mark.parametrize("refreshed", ["source", "result"])
+def test_prepared_weights_are_a_whole_snapshot_that_refresh_refills_in_place(quant, refreshed):
+    source = layer_with_every_tensor(quant)
+    result = source.but(weights=source.weights.prepare())
+    before, addresses = result.run(), [tensor.data_ptr() for tensor in result.weights.tensors()]
+    for tensor in source.weights.tensors():
+        change(tensor)
+    assert same_bits(result.run(), before)
+    {"source": source, "result": result}[refreshed].weights.refresh()
+    assert same_bits(result.run(), source.run(NAME)) and not same_bits(result.run(), before)
+    assert addresses == [tensor.data_ptr() for tensor in result.weights.tensors()]
+
+
+def test_refresh_says_so_if_a_part_of_the_source_is_gone():
+    source = packed_case("mxfp4").weights
+    prepared, data = source.prepare(), source.w2.data
+    del source
+    with pytest.raises(UnsupportedError, match="w2_scales too, but it was freed"):
+        prepared.refresh()
+    del data
+    assert prepared.refresh() is prepared
+
+
+def test_nvfp4_takes_a_scale_for_each_experts_intermediate_but_not_for_its_input():
+    case = packed_case("nvfp4")
+    scale13, scale2 = case.weights.input_scales
+    case.weights.input_scales = (scale13, scale2 * torch.tensor([2.0**16, 1, 2, 1]))
+    check(case)
+    case.weights.input_scales = (scale13 * torch.tensor([2.0**16, 1, 2, 1]), scale2)
+    assert "input_scales" in case.explain(NAME).rejected[NAME]
+
+
+def test_prepared_weights_can_be_captured(monkeypatch):
+    case = layer_with_every_tensor("mxfp4")
+    prepared = case.but(weights=case.weights.prepare())
+    monkeypatch.setattr(dispatch, "is_capturing", lambda device: True)
     check(prepared, None, like=case)
-    with pytest.raises(UnsupportedError, match="during CUDA graph capture"):
-        cold.run(NAME)
 
 
 @each_format
@@ -432,9 +468,9 @@ def test_kernels_that_fail_the_check_are_not_chosen(monkeypatch, caplog, quant, 
     case = packed_case(quant, intermediate=256)
     fault(monkeypatch)
     with caplog.at_level(logging.WARNING, "moe_dispatch"):
-        assert same_bits(case.run(), case.run("plain"))
+        prepared = case.but(weights=case.weights.prepare())
+    assert prepared.weights.w2.layout is None and same_bits(prepared.run(), case.run("plain"))
     assert f"not using {NAME}: it failed its check against the reference on sm100" in caplog.text
-    assert case.weights.prepare().w2.layout is None
 
 
 def test_an_unforced_run_does_not_build_but_prepare_does(kernels, monkeypatch, tmp_path):

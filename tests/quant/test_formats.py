@@ -16,6 +16,7 @@ COSTS = {
     "fp8": (8, 0.027),
     "fp8_channel": (8, 0.027),
     "fp8_tensor": (8, 0.027),
+    "fp8_w8a16": (8, 0.027),
     "int8": (8, 0.0075),
     "w8a16": (8, 0.0075),
     "w4a8": (4 + 16 / 128, 0.12),
@@ -69,9 +70,9 @@ def test_powers_of_two_are_rounded_up_so_that_nothing_saturates():
 @pytest.mark.parametrize(
     ("stored", "matching"),
     [
-        ("fp8", {"fp8"}),
-        ("fp8_channel", {"fp8", "fp8_channel"}),
-        ("fp8_tensor", {"fp8", "fp8_tensor"}),
+        ("fp8", {"fp8", "fp8_w8a16"}),
+        ("fp8_channel", {"fp8", "fp8_channel", "fp8_w8a16"}),
+        ("fp8_tensor", {"fp8", "fp8_tensor", "fp8_w8a16"}),
         ("int8", {"int8", "w8a16"}),
         ("w4a16", {"w4a8", "w4a16"}),
         ("nvfp4", {"nvfp4", "fp4"}),

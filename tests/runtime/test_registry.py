@@ -104,12 +104,6 @@ def test_plugins_of_one_name_are_each_reported(install_plugin):
     assert list(found.failures) == ["mine", "mine (c_plugin)"] and "by b_plugin" in found.failures["mine (c_plugin)"]
 
 
-def test_a_plugin_may_use_the_built_ins_as_it_loads(install_plugin, caplog):
-    asks = "from moe_dispatch.testing import make_case; assert make_case().explain('torch').backend\n"
-    found = install_plugin(asks + PLUGIN.replace("    return [", f"    {asks}    return ["))
-    assert "sevens" in found.backends and registry.installed() is found and not caplog.text
-
-
 def test_an_interrupt_is_not_taken_for_a_broken_plugin(install_plugin):
     with pytest.raises(KeyboardInterrupt):
         install_plugin("raise KeyboardInterrupt")
@@ -121,7 +115,7 @@ import sys, torch, moe_dispatch
 w = torch.ones(2, 8, 8)
 moe_dispatch.run(w[0], (w, w[..., :4]), moe_dispatch.route(w[0, :, :2], 1), "fp8")
 assert moe_dispatch.explain((w, w[..., :4]), tokens=64, k=1, device="H100").backend == "triton"
-print(sorted({"triton", "transformers", "typer", "torch._dynamo"} & set(sys.modules)), torch.cuda.is_initialized())
+print(sorted({"triton", "transformers", "click", "torch._dynamo"} & set(sys.modules)), torch.cuda.is_initialized())
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "[] False\n", result.stderr

@@ -17,6 +17,7 @@ from moe_dispatch import (
 )
 from moe_dispatch.backend import Backend, Capabilities, Target
 from moe_dispatch.backend.problem import CONDITIONS, FEATURES
+from moe_dispatch.base.log import warn_once
 from moe_dispatch.quant.tensor import quantize
 from moe_dispatch.runtime import registry, selection
 from moe_dispatch.testing.cases import make_case
@@ -266,7 +267,7 @@ def test_a_card_has_tables_and_an_architecture_has_none():
 
 
 def test_torch_on_an_accelerator_warns_once(caplog):
-    selection._warn_once.cache_clear()
+    warn_once.cache_clear()
     problem = replace(explain(WEIGHTS, tokens=1, k=8).problem, target=Target(architecture="rocm"))
     with caplog.at_level(logging.WARNING, "moe_dispatch"):
         selection.choose(problem, selection.parse_request("torch"))

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import asdict
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,6 +96,14 @@ def test_another_cards_wrong_table_only_warns(write, caplog):
     assert decision(1).backend == "triton" and "NVIDIA_B200.json" in caplog.text
 
 
+@pytest.mark.parametrize("make", [lambda path: path.symlink_to("gone"), Path.mkdir], ids=["link", "folder"])
+def test_another_cards_unreadable_table_only_warns_and_this_cards_is_an_error(write, make, caplog):
+    make(write(TABLE).with_name("B200.json"))
+    assert decision(1).backend == "triton" and "B200.json" in caplog.text
+    with pytest.raises(InvalidInputError, match=r"B200\.json: can't read"):
+        decision(1, device="B200")
+
+
 def test_shared_experts_count_as_they_were_measured(write):
     write(TABLE)
     assert [decision(tokens, k=3, shared=1).backend for tokens in (99, 100)] == ["triton", "cutlass_fp8"]
@@ -104,16 +113,16 @@ def test_shared_experts_count_as_they_were_measured(write):
     ("change", "words"),
     [
         ({"format_version": 2}, '"format_version" must be 1'),
-        ({"architecture": "SM 90"}, '"architecture" must be such as "sm90"'),
-        ({"layer": []}, '"layer" is not one of'),
-        ({"layers": {}}, '"layers" must be a list'),
-        ({"layers": [3]}, r'"layers"\[0\] must be an object'),
-        ({"layers": [LAYER]}, '"from_tokens" is missing'),
-        ({"layers": [LAYER | {"from_tokens": {}}]}, '"from_tokens" must be such as'),
-        ({"layers": [LAYER | {"from_tokens": {"1e3": "triton"}}]}, 'got "1e3"'),
+        ({"architecture": "SM 90"}, r"matching regex .* at `\$.architecture`"),
+        ({"layer": []}, "unknown field `layer`"),
+        ({"layers": {}}, r"Expected `array`, got `object` - at `\$.layers`"),
+        ({"layers": [3]}, r"Expected `object`, got `int` - at `\$.layers\[0\]`"),
+        ({"layers": [LAYER]}, "missing required field `from_tokens`"),
+        ({"layers": [LAYER | {"from_tokens": {}}]}, "length >= 1 .*from_tokens"),
+        ({"layers": [LAYER | {"from_tokens": {"1e3": "triton"}}]}, "matching regex .*key.*from_tokens"),
         ({"layers": [LAYER | {"from_tokens": {"1": "a", "1.0": "b"}}]}, "the same number twice"),
-        ({"layers": [LAYER | {"from_tokens": {"1": 5}}]}, "must map numbers to backends"),
-        ({"layers": [TABLE["layers"][0] | {"k": 0}]}, '"k" must be a positive'),
+        ({"layers": [LAYER | {"from_tokens": {"1": 5}}]}, "Expected `str`, got `int` .*from_tokens"),
+        ({"layers": [TABLE["layers"][0] | {"k": 0}]}, r"Expected `int` >= 1 .*\.k`"),
         ({"layers": TABLE["layers"] * 2}, "two entries have the same"),
         ({"rules": [TABLE["rules"][0] | {"weights": FP8 | {"element": "fp8"}}]}, "element must be one of"),
     ],

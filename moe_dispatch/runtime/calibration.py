@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from ..base.errors import InvalidInputError, summary
+from ..layer.experts import Experts
 from ..quant.formats import Format
-from .run import run
-from .weights import ExpertWeights
+from . import arguments
+from .dispatch import execute
 
 
 @torch.no_grad()
-def input_scales(weights: ExpertWeights, sample: Any, format: Format) -> tuple[Tensor, Tensor]:
-    """The scales at which the largest input of each projection just fits `format`."""
+def fit_input_scales(weights: Experts, sample: Any, format: Format) -> tuple[Tensor, Tensor]:
+    """Returns the scales at which the largest input of each projection just fits `format`."""
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         raise InvalidInputError(f"calibration must be a pair (hidden, topk), got {summary(sample)}")
-    hidden, topk = sample
+    hidden, topk = sample[0], arguments.as_topk(sample[1])
+    arguments.check_batch(hidden, weights, *topk)
     peaks = []
 
     def watched(first: Tensor) -> Tensor:
@@ -28,7 +30,7 @@ def input_scales(weights: ExpertWeights, sample: Any, format: Format) -> tuple[T
 
     spy = copy.copy(weights)
     spy.activation, spy.input_scales = watched, None
-    run(hidden, spy, topk, backend="torch")
+    execute(hidden, spy, *topk, arguments.as_options(spy, backend="torch"))
     if not peaks:
         raise InvalidInputError("calibration must send at least one token to an expert that is held here")
     largest = torch.stack([hidden.abs().amax().float(), torch.stack(peaks).amax()])

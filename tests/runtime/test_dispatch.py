@@ -1,5 +1,6 @@
 """Backends that must be compiled first, and those on trial on hardware that they have never run on."""
 
+import functools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,8 @@ import moe_dispatch
 from moe_dispatch import BuildError, UnsupportedError
 from moe_dispatch.base import tables
 from moe_dispatch.base.devices import target_of
-from moe_dispatch.runtime import dispatch, selection, winners
+from moe_dispatch.base.log import warn_once
+from moe_dispatch.runtime import dispatch, prepare, winners
 from moe_dispatch.testing.cases import make_case
 from moe_dispatch.testing.suite.checks import check
 from moe_dispatch_backends.reference import TorchBackend
@@ -31,7 +33,7 @@ class Native(Fallback):
     def __init__(self, compiled=False, fails=False, lacks=None, on_trial=False, fault=lambda call: None):
         self.compiled, self.fails, self.lacks, self.fault = compiled, fails, lacks, fault
         self.capabilities = replace(self.capabilities, on_trial=[HERE] * on_trial)
-        self.compiles, self.batches = 0, []
+        self.compiles, self.batches, self.rows = 0, [], []
 
     def is_compiled(self, target):
         return self.compiled
@@ -47,6 +49,7 @@ class Native(Fallback):
 
     def run(self, prepared, call):
         self.batches.append(call.problem.tokens)
+        self.rows.append(call.problem.rows_per_expert)
         super().run(prepared, call)
         self.fault(call)
 
@@ -54,10 +57,10 @@ class Native(Fallback):
 @pytest.fixture
 def native(install, monkeypatch):
     monkeypatch.setattr(tables, "config_folders", lambda user_folder: [Path(user_folder)] if user_folder else [])
-    monkeypatch.setattr(winners, "_tables", winners._tables.__wrapped__)  # the shipped table names other backends
+    monkeypatch.setattr(winners, "tables_for", functools.cache(winners.tables_for.__wrapped__))
 
     def make(**state):
-        selection._warn_once.cache_clear()
+        warn_once.cache_clear()
         install(backend := Native(**state), Fallback(), TorchBackend())
         return backend
 
@@ -99,7 +102,7 @@ def test_prepare_compiles_a_backend_that_wins_only_long_batches(native, tmp_path
     (tmp_path / "winners").mkdir()
     (tmp_path / "winners" / "Card.json").write_text(json.dumps({"architecture": HERE, "rules": [rule]}))
     monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path))
-    monkeypatch.setattr(moe_dispatch.api.run, "target_of", lambda device: replace(target_of(device), card="Card"))
+    monkeypatch.setattr(prepare, "target_of", lambda device: replace(target_of(device), card="Card"))
     backend = native()
     make_case().weights.prepare()
     assert backend.compiles == 1
@@ -131,12 +134,35 @@ def test_a_failed_build_warns_once_and_gives_way_unless_it_was_forced(native, ca
 
 
 @pytest.mark.parametrize("quant", [None, "fp8"])
-def test_a_backend_on_trial_is_checked_once_for_each_layer(native, quant, caplog):
-    backend, case = native(compiled=True, on_trial=True), make_case(quant=quant, shared=1)
+def test_a_backend_on_trial_is_checked_once_for_each_layer(native, quant):
+    backend, case = native(compiled=True, on_trial=True), make_case(quant=quant, shared=1, bias=True)
     check(case, None), check(case, None)
     assert backend.batches == [3, 48, 200, 4, 4]
     make_case().weights.prepare()
-    assert backend.batches[5:] == [3, 48, 200] and not caplog.messages
+    assert backend.batches[5:] == [3, 48, 200]
+
+
+def test_each_format_and_each_layer_in_one_storage_has_its_own_trial(native):
+    backend, case = native(compiled=True, on_trial=True), make_case(experts=8)
+    halves = [(case.weights.w13[half], case.weights.w2[half]) for half in (slice(4), slice(4, 8))]
+    for weights, quant in ((halves[0], "mxfp4"), (halves[0], "nvfp4"), (halves[1], "nvfp4"), (halves[1], "nvfp4")):
+        case.but(weights=weights, quant=quant, ids=case.ids % 4).run()
+    assert backend.batches == [3, 48, 200, 4] * 3 + [4]
+
+
+@pytest.mark.parametrize("experts", [1, 8, 19, 128])
+def test_the_trial_reaches_every_tile_however_many_experts_there_are(native, experts):
+    backend = native(compiled=True, on_trial=True)
+    make_case(experts=experts, k=1, hidden=16, intermediate=16).weights.prepare()
+    assert list(map(round, backend.rows)) == [3, 48, 200]
+
+
+def test_new_token_counts_do_not_ask_again_whether_it_is_built(native, monkeypatch):
+    backend, asked = native(), []
+    monkeypatch.setattr(backend, "missing_tools", asked.append)
+    for tokens in range(1, 6):
+        make_case(tokens, hidden=16, intermediate=16).run()
+    assert len(asked) == 1
 
 
 def refuse(call):

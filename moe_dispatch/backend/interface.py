@@ -1,0 +1,74 @@
+"""The methods of a backend."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..base.devices import Target
+from ..layer.experts import Experts
+from ..quant.formats import Format
+from ..quant.tensor import QuantizedTensor
+from .capabilities import Capabilities
+from .problem import Call, Problem, RoutingRule, Tuning
+
+
+class Backend(ABC):
+    """One way to run the experts. Import heavy modules inside the methods, not beside the declaration."""
+
+    name: str
+    priority: int  # of those that can run a problem, the highest does
+    capabilities: Capabilities
+    caveat = "not run on hardware"  # what users are told of its untested architectures
+
+    def prepare(self, weights: Experts) -> Any:
+        """Returns what `run` needs of these weights. Every call asks again, unless it declares `prepares_views`."""
+        return weights
+
+    @abstractmethod
+    def run(self, prepared: Any, call: Call) -> None:
+        """Writes every element of `call.out`, and changes nothing else."""
+
+    def build(self, prepared: Any, problem: Problem) -> None:
+        """Compiles what problems like this one need, whatever their tokens and k."""
+        return None
+
+    def rearranged(self, prepared: Any) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """Returns, with `own_layout`, the (data, scales) of w13 and of w2: experts first, and a scale to each block.
+
+        `ExpertWeights.prepare` keeps only these, and they come back to `prepare` in tensors that have a `layout`.
+        """
+        raise NotImplementedError
+
+    def restore(self, matrices: QuantizedTensor) -> tuple[Tensor, Tensor]:
+        """Returns new, plain data and scales of the projection that `matrices.layout` names."""
+        raise NotImplementedError
+
+    def is_compiled(self, target: Target) -> bool:
+        """Returns False while it would wait for a slow compiler. It is then not chosen automatically."""
+        return True
+
+    def compile(self, target: Target) -> None:
+        """Does that slow work, with no need of the device, or raises `BuildError`."""
+        return None
+
+    def missing_tools(self, target: Target) -> str | None:
+        """Says what `compile` lacks and how to get it, as in "needs nvcc: ...". It is asked only before a build."""
+        return None
+
+    def activation_format(self, problem: Problem) -> Format | None:
+        """Says how it quantizes activations: as the problem allows, or more precisely. None is not at all."""
+        return problem.activation_format
+
+    def notes(self, problem: Problem) -> list[str]:
+        """Returns lines for `explain`."""
+        return []
+
+    def tune(self, weights: Experts, tuning: Tuning) -> list[Path]:
+        """Searches its own choices for this layer, and saves them where `run` finds them. Returns those files."""
+        return []
+
+    def route(self, logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
+        """Returns fp32 weights and int32 ids for contiguous [T, E] logits, if it declares their scoring and E."""
+        raise NotImplementedError

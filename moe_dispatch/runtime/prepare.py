@@ -1,0 +1,116 @@
+"""The work behind `ExpertWeights.prepare` and `.refresh`."""
+
+import copy
+import functools
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ..backend.interface import Backend
+from ..base.devices import is_capturing, target_of
+from ..base.errors import InvalidInputError, UnsupportedError
+from ..layer.experts import Experts, Projection
+from ..quant.tensor import Layout, QuantizedTensor
+from . import arguments, selection, snapshots, winners
+from .dispatch import get_built, get_ready
+from .prepared import get_prepared
+from .selection import Preference
+
+Weights = TypeVar("Weights", bound=Experts)
+
+
+@torch.no_grad()
+def prepare(source: Weights, preference: Preference) -> Weights:
+    """Builds the kernels of every backend that wins at some batch size, and lays the weights out for them."""
+    if source.device.type == "meta":
+        raise InvalidInputError("weights on the meta device can be explained, but not prepared; load them first")
+    if is_capturing(source.device):
+        raise UnsupportedError("prepare() checks and builds, so call it before CUDA graph capture")
+    request = selection.parse_request(preference)._replace(may_compile=True)
+    weights = plain = copy.copy(source)
+    plain.prepared = True
+    with torch.cuda.device_of(plain.flatten().tensors[0]):
+        arguments.check_scales(plain)
+        selection.clear_cache()  # another process may have built something
+        options, target = arguments.as_options(plain), target_of(plain.device)
+        while True:
+            layer = get_prepared(weights)
+            problem = layer.describe(weights, options, target, weights.dtype, tokens=1, k=1)
+            batches = [replace(problem, tokens=tokens) for tokens in winners.turning_points(problem)]
+            chosen = {get_built(batch, request): batch for batch in batches}
+            if laid_out := _laid_out(weights, chosen):
+                weights = laid_out
+                continue
+            ready = [get_ready(layer, weights, batch, request, None) for batch in chosen.values()]
+            if [found.backend for found in ready] == list(chosen):
+                break
+            weights = plain  # one has failed its trial, and the next may want another layout
+        for backend, view, _ in ready:
+            backend.build(view, problem)
+    owner = next((backend for backend in chosen if backend.name == weights.layout_owner()), None)
+    snapshots.link(source, weights, functools.partial(_in_layout_of, owner))
+    return weights
+
+
+@torch.no_grad()
+def refresh(weights: Experts) -> None:
+    """Refills, in place, the snapshots that these weights are or gave, and what backends derived from them."""
+    twin = copy.copy(weights)
+    twin.prepared = True
+    with torch.cuda.device_of(weights.flatten().tensors[0]):
+        snapshots.refill(weights)
+        get_prepared(twin).refill(twin)
+
+
+def _laid_out(weights: Weights, backends: Collection[Backend]) -> Weights | None:
+    """Returns the weights a step nearer to the one layout that these backends share, or None if they are in it."""
+    first, *others = backends
+    owner = first if first.capabilities.own_layout and not others else None
+    if weights.layout_owner() != (owner and owner.name):
+        return _snapshot(weights, _in_layout_of(owner, weights))
+
+    alignment = max(backend.capabilities.scale_alignment for backend in backends)
+    packed = [matrices for matrices in weights.matrices() if isinstance(matrices, QuantizedTensor)]
+    if owner or not (unaligned := [matrices for matrices in packed if not _is_aligned(matrices.scales, alignment)]):
+        return None
+    if not all(matrices.owned for matrices in packed):
+        return _snapshot(weights, weights).take_ownership()
+    # Everything that holds these tensors follows, so there is one copy, and no call can mix two.
+    for matrices in unaligned:
+        matrices.move_scales(_padded(matrices.scales, alignment))
+    return weights.map_tensors(lambda _, tensor: tensor).take_ownership()  # it does not hold the old scales
+
+
+def _snapshot(source: Experts, arranged: Weights) -> Weights:
+    """Copies all that `arranged` still shares with `source`. A write there would otherwise mix old values with new."""
+    shared = {tensor.untyped_storage() for tensor in source.tensors()}
+    return arranged.map_tensors(lambda _, tensor: tensor.clone() if tensor.untyped_storage() in shared else tensor)
+
+
+def _in_layout_of(owner: Backend | None, weights: Weights) -> Weights:
+    """Returns the weights in that backend's own layout, or else in the plain one."""
+    weights = weights.restored()
+    if owner is None:
+        return weights
+    first, second = owner.rearranged(owner.prepare(weights))
+    plain = (cast(QuantizedTensor, cast(Projection, projection).weight) for projection in weights.projections())
+    _, hidden, intermediate = weights.w2.shape
+    parts = zip(
+        plain, (first, first, second), Layout.of_layer(owner.name, hidden, intermediate, owner.restore), strict=True
+    )
+    return weights.with_matrices([replace(m, data=data, scales=scales, layout=to) for m, (data, scales), to in parts])
+
+
+def _is_aligned(scales: Tensor, alignment: int) -> bool:
+    expert, row, column = (stride * scales.itemsize for stride in scales.stride())
+    has_rows = column == scales.itemsize and expert > 0 and row > 0
+    return alignment == 1 or (has_rows and not any(size % alignment for size in (scales.data_ptr(), expert, row)))
+
+
+def _padded(scales: Tensor, alignment: int) -> Tensor:
+    *outer, columns = scales.shape
+    width = -(-columns * scales.itemsize // alignment) * alignment
+    return scales.new_zeros(*outer, width, dtype=torch.uint8).view(scales.dtype)[..., :columns].copy_(scales)
