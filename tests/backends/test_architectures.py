@@ -10,7 +10,7 @@ import pytest
 from moe_dispatch_backends.triton.hardware import SHARED_MEMORY
 
 KERNELS = """sort_and_quantize grouped_gate_up grouped_down combine gemv_gate_up gemv_down route
-problem_sizes permute_rows transpose_scales"""
+problem_sizes permute_rows transpose_scales list_experts convert"""
 
 
 def compiled(pytestconfig, *arguments):

@@ -17,9 +17,10 @@ import triton
 
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain
 from moe_dispatch.backend import RoutingRule, Target
-from moe_dispatch.ops import steps
+from moe_dispatch.ops import conversion_kernels, steps
 from moe_dispatch.ops.kernels.rows import Rows
 from moe_dispatch.ops.launch import Launch, sample_call
+from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.quant.tensor import quantize
 from moe_dispatch_backends.cutlass.blackwell import BlackwellLayer
 from moe_dispatch_backends.triton import routing, tiles
@@ -83,6 +84,7 @@ def launches(architecture):
 
     if architecture == "sm100":
         yield from around_cutlass(plain.quantize("fp8"))
+    yield from conversions(Target(architecture=architecture))
     yield from of_ops(with_e4m3=architecture != "sm80")
 
 
@@ -91,6 +93,15 @@ def row_scaled_launches(architecture):
     for quant in ("fp8_channel", "int8", "w8a16"):
         call = sample_call(explain(weights, tokens=4096, k=8, quant=quant, device=architecture).problem)
         yield from (one for one in TritonLayer(weights.quantize(quant)).launches(call) if one.stages > 1)
+
+
+def conversions(target):
+    """The formats take turns, since they compile alike for every card but in how they round to e4m3."""
+    source, ids = empty(3, 200, 288), empty(4, 2, dtype=torch.int32)
+    for quant in {80: ("fp8", "nvfp4"), 90: ("fp8", "mxfp4"), 89: ("int8",)}.get(target.capability, ("w4a16",)):
+        yield from conversion_kernels.launches(
+            [source], [quantize(source, SCHEMES[quant].weights)], ids, 1, None, target
+        )
 
 
 def around_cutlass(weights):

@@ -4,7 +4,7 @@ Triton 3.6 limits what a tuple argument may do: one that holds None can't itself
 and it can't hold a tensor descriptor.
 """
 
-from . import combine, permute, quantize, sort
+from . import combine, convert, permute, quantize, sort
 
 # Triton's hash of a kernel depends on which kernels it has hashed before. A fixed order lets every process find
 # what another has compiled.
@@ -16,5 +16,7 @@ for _kernel in (
     permute.permute_rows,
     permute.transpose_scales,
     combine.combine,
+    convert.list_experts,
+    convert.convert,
 ):
     hash(_kernel)

@@ -10,7 +10,7 @@ from .pdl import pdl_wait
 from .rows import GROUP, Rows, within
 
 E4M3_MAX, INT8_MAX = tl.constexpr(448.0), tl.constexpr(127.0)
-ROUNDER = tl.constexpr(1.5 * 2**23)  # an fp32 of this size has no fraction
+ROUNDER, ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)  # an fp32 of this size has no fraction
 SMALLEST_SCALE = tl.constexpr(2.0**-126)
 
 
@@ -29,9 +29,15 @@ def quantize_groups(groups: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, 
     scales = _scale_for(tl.max(tl.abs(groups), axis=1), INT8_MAX if dtype == tl.int8 else E4M3_MAX)
     scaled = groups * tl.div_rn(1.0, scales)[:, None]
     if dtype == tl.int8:
-        scaled = tl.clamp(scaled, -INT8_MAX, INT8_MAX) + ROUNDER - ROUNDER
+        scaled = round_to_integer(scaled, -127, 127)
         scales += tl.sum(groups * 0.0, axis=1)  # int8 has no NaN, so the scale carries it
     return scaled.to(dtype), scales
+
+
+@triton.jit
+def round_to_integer(values: tl.tensor, MIN: tl.constexpr, MAX: tl.constexpr) -> tl.tensor:
+    """Returns the nearest int32 in a range, ties to even."""
+    return (tl.clamp(values, MIN, MAX) + ROUNDER).to(tl.int32, bitcast=True) - ROUNDER_BITS
 
 
 @triton.jit
