@@ -1,23 +1,15 @@
-"""The `moe-dispatch` command. Its flags, exit codes and JSON are public; these modules are not."""
+"""Defines the `moe-dispatch` command. Its flags, exit codes and JSON are public; these modules are not."""
 
 import sys
 
-import typer
+import click
 
 from ..base.errors import MoEDispatchError
 from . import bench, build, demo, explain, info, parity, presets, tune
-from .memory import is_out_of_memory
+from .measure import is_out_of_memory
 
 COMMANDS = (demo.demo, info.info, presets.presets, explain.explain, parity.parity, bench.bench, tune.tune, build.build)
-
-app = typer.Typer(
-    help="Runs a Mixture-of-Experts layer on the fastest backend that fits.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-for command in COMMANDS:
-    app.command()(command)
+app = click.Group(commands=COMMANDS, help="Runs a Mixture-of-Experts layer on the fastest backend that fits.")
 
 
 def main() -> None:

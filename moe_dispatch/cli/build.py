@@ -1,41 +1,33 @@
-"""`moe-dispatch build`."""
+"""Defines `moe-dispatch build`."""
 
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
 
-import typer
+import click
 
 from ..base.devices import default_device, find_target
 from ..base.errors import InvalidInputError
 from ..runtime import registry
-from .options import backend_names
-from .terminal import Report, progress, reports
+from .options import backend_names, backends_option
+from .output import Report, ReportCommand, progress
 
 
-@reports
-def build(
-    arch: Annotated[str | None, typer.Option(help="sm90, sm100 or a card's name. By default the GPU here.")] = None,
-    backend: Annotated[str | None, typer.Option(help="Backends to build: a,b. By default all installed.")] = None,
-) -> Report:
-    """Compiles the backends that need nvcc, so that `run` can choose them.
-
-    It needs no GPU.
-    """
+@click.command(cls=ReportCommand)
+@click.option("--arch", metavar="NAME", help="sm90, sm100 or a card's name. By default the GPU here.")
+@backends_option
+def build(arch: str | None, backend: str | None) -> Report:
+    """Compiles the backends that need nvcc. It needs no GPU."""
     target, installed = find_target(arch or default_device()), registry.installed().backends
     if target.capability is None:
         raise InvalidInputError(f"--arch must name an NVIDIA architecture, such as sm90; {target} is not one")
-    able = [
-        b for b in installed.values() if target.architecture in (b.capabilities.architectures or [target.architecture])
-    ]
-    at_hand = [b for b in able if all(map(importlib.util.find_spec, b.capabilities.requires))]
-    chosen = [installed[name] for name in backend_names(backend)] if backend else at_hand
-    if unable := [b.name for b in chosen if b not in able]:
-        raise InvalidInputError(f"--backend must name backends that run on {target.architecture}, got {unable[0]}")
-    with progress(len(chosen)) as begin, ThreadPoolExecutor() as pool:
-        for name, job in [(b.name, pool.submit(b.compile, target)) for b in chosen]:
+    arch = target.architecture
+    able = {name: b.capabilities for name, b in installed.items() if arch in (b.capabilities.architectures or [arch])}
+    at_hand = [name for name, declared in able.items() if all(map(importlib.util.find_spec, declared.requires))]
+    names = list(backend_names(backend)) or at_hand
+    if unable := [name for name in names if name not in able]:
+        raise InvalidInputError(f"--backend must name backends that run on {arch}, got {unable[0]}")
+    with progress(len(names)) as begin, ThreadPoolExecutor() as pool:
+        for name, job in [(name, pool.submit(installed[name].compile, target)) for name in names]:
             begin(f"building {name}")
             job.result()
-    names = [b.name for b in chosen]
-    line = f"ready for {target.architecture}: {', '.join(names)}"
-    return Report({"architecture": target.architecture, "backends": names}, [line])
+    return Report({"architecture": arch, "backends": names}, [f"ready for {arch}: {', '.join(names)}"])

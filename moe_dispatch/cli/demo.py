@@ -1,43 +1,45 @@
-"""`moe-dispatch demo`."""
+"""Defines `moe-dispatch demo`."""
 
 from dataclasses import replace
-from typing import Annotated
 
+import click
 import torch
-import typer
 
 from ..base.devices import default_device
 from .explain import decision_fields
-from .layers import Batch
-from .options import BackendNames, backend_names
+from .measure import eager_timer, take_turns
+from .options import backend_names, count_option, preference_option
+from .output import Report, ReportCommand, progress
 from .presets import PRESETS
-from .terminal import Report, progress, reports
-from .timing import eager_timer, take_turns
+from .workload import Batch
 
 MODEL = "granite-3.1-1b"
 
 
-@reports
-def demo(
-    tokens: Annotated[int, typer.Option(min=1, max=1 << 16, help="T, the batch size.", metavar="N")] = 64,
-    backend: BackendNames = None,
-) -> Report:
-    """Runs a layer in fp8 here, and shows the backend, its error and its time."""
+@click.command(cls=ReportCommand)
+@count_option("--tokens", default=64, show_default=True, help="T, the batch size.")
+@preference_option
+def demo(tokens: int, backend: str | None) -> Report:
+    """Runs a layer in fp8, and shows its error and its time."""
     backend_names(backend)
-    device, layer = default_device(), replace(PRESETS[MODEL], quant="fp8").layer(MODEL)
+    device, workload = default_device(), replace(PRESETS[MODEL], quant="fp8").workload(MODEL)
+    decision = workload.explain(tokens, device, backend)
+    backend = decision.backend or backend  # Unless one is named, `prepare` would wait for nvcc to build a faster one.
     with progress(2) as begin:
         begin("running a layer")
         torch.manual_seed(0)
-        floats, batch = PRESETS[MODEL].weights(device), layer.batch(tokens, device)
-        weights, decision = floats.quantize("fp8"), layer.explain(tokens, device, backend)
-        out = layer.run(weights, batch, backend)
-        truth = layer.run(floats.dequantize(torch.float32), Batch(batch.hidden.float(), batch.topk), "torch")
+        floats, batch = PRESETS[MODEL].weights(device), workload.batch(tokens, device)
+        weights = floats.quantize("fp8").prepare(backend)
+        out = batch.run(weights, backend)
+        truth = Batch(batch.hidden.float(), batch.topk).run(floats.dequantize(torch.float32), "torch")
         error = float((out - truth).norm() / truth.norm())
         begin("timing it")
-        us = take_turns({backend: eager_timer([lambda: layer.run(weights, batch, backend)] * 16, device)})[backend]
+        us = take_turns({backend: eager_timer([lambda: batch.run(weights, backend)] * 16, device)})[backend]
     lines = [
-        str(decision),
-        f"error: {error:.4f} of the unquantized fp32 result (fp8 itself costs about 0.06)",
-        f"time: {us / 1e3:.3f} ms a call, Python included",
+        f"ran {tokens} tokens through a layer in {us / 1e3:.3f} ms on {decision.problem.target}, Python included",
+        f"relative error: {error:.4f} against unquantized fp32 (fp8 itself costs about 0.06)",
+        f"layer: {workload}, random weights",
+        f"backend: {backend}, {decision.reason}",
+        f"to see why, run: moe-dispatch explain {MODEL} --quant fp8 --tokens {tokens}",
     ]
-    return Report({"layer": layer.fields(), **decision_fields(decision), "error": error, "eager_us": us}, lines)
+    return Report({"layer": workload.fields(), **decision_fields(decision), "error": error, "eager_us": us}, lines)

@@ -1,42 +1,36 @@
-"""`moe-dispatch explain`."""
+"""Defines `moe-dispatch explain`."""
 
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import Any
 
-import typer
+import click
 
-from ..base.devices import Target, default_device
+from ..base.devices import default_device
 from ..runtime.selection import Decision
-from .layers import Layer
-from .naming import takes_layer
-from .options import MOST_TOKENS, BackendNames, backend_names
-from .terminal import Report, reports
-
-AnyDevice = Annotated[
-    str | None, typer.Option(help="cpu, cuda:0, sm100 or H100. By default the one here.", metavar="NAME")
-]
+from .options import MAX_TOKENS, backend_names, count_option, find_workload, preference_option, workload_options
+from .output import Report, ReportCommand
 
 
-@reports
-@takes_layer
-def explain(
-    layer: Layer,
-    tokens: Annotated[int, typer.Option(min=1, max=MOST_TOKENS, help="T, the batch size.", metavar="N")] = 128,
-    device: AnyDevice = None,
-    backend: BackendNames = None,
-) -> Report:
+@click.command(cls=ReportCommand)
+@workload_options
+@count_option("--tokens", type=click.IntRange(1, MAX_TOKENS), default=128, show_default=True, help="T, the batch size.")
+@click.option("--device", metavar="NAME", help="cpu, cuda:0, sm100 or H100. By default the one here.")
+@preference_option
+def explain(tokens: int, device: str | None, backend: str | None, **layer: Any) -> Report:
     """Says which backend would run a layer, and why.
 
     The device need not be here. Exits with 1 if no backend would.
     """
     backend_names(backend)
-    decision = layer.explain(tokens, device or default_device(), backend)
-    parts = [f"layer: {layer}", str(decision)]
-    return Report({"layer": layer.fields(), **decision_fields(decision)}, parts, failed=decision.backend is None)
+    workload = find_workload(**layer)
+    decision = workload.explain(tokens, device or default_device(), backend)
+    parts = [f"layer: {workload}", str(decision)]
+    return Report({"layer": workload.fields(), **decision_fields(decision)}, parts, failed=decision.backend is None)
 
 
 def decision_fields(decision: Decision) -> dict[str, Any]:
     return {
-        "device": device_fields(decision.problem.target),
+        "device": asdict(decision.problem.target),
         "tokens": decision.problem.tokens,
         "backend": decision.backend,
         "reason": decision.reason,
@@ -44,7 +38,3 @@ def decision_fields(decision: Decision) -> dict[str, Any]:
         "rejected": dict(decision.rejected),
         "notes": list(decision.notes),
     }
-
-
-def device_fields(target: Target) -> dict[str, Any]:
-    return {"architecture": target.architecture, "card": target.card, "described": target.described}

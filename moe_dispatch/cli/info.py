@@ -1,38 +1,40 @@
-"""`moe-dispatch info`."""
+"""Defines `moe-dispatch info`."""
 
 import importlib.metadata
+from dataclasses import asdict
 from typing import Any
 
-from rich.table import Table
-from rich.text import Text
+import click
 
 from ..backend.interface import Backend
 from ..base.devices import Target, default_device, target_of
 from ..runtime import registry
 from ..runtime.selection import obstacles
-from .explain import device_fields
-from .terminal import Report, reports
+from .output import Report, ReportCommand, table
 
 
-@reports
+@click.command(cls=ReportCommand)
 def info() -> Report:
     """Shows the versions, the device and the installed backends."""
     versions = {name: _version_of(name) for name in ("moe-dispatch", "torch", "triton")}
     target, installed = target_of(default_device()), registry.installed()
     backends = [_describe(backend, target) for backend in installed.backends.values()]
+    caveats = dict.fromkeys(backend.caveat for backend in installed.backends.values() if backend.capabilities.untested)
+    marks = {caveat: "*" * count for count, caveat in enumerate(caveats, 1)}
 
-    table, notes = Table("backend", "priority", "here", "devices", "weights"), []
+    rows, notes = [], [f"{mark} {caveat}" for caveat, mark in marks.items()]
     for entry, backend in zip(backends, installed.backends.values(), strict=True):
-        devices, kinds = ", ".join(entry["architectures"] or ["any"]), ", ".join(entry["weights"] or ["all"])
-        table.add_row(*map(Text, (backend.name, str(backend.priority), entry["here"], devices, kinds)))
-        if entry["untested"]:
-            notes.append(f"{backend.name} is {backend.caveat}, for {', '.join(entry['untested'])}")
-        notes += [f"{backend.name} {obstacle}" for obstacle in entry["obstacles"]]
+        names = entry["architectures"] or ["any", *entry["untested"]]
+        devices = " ".join(name + marks[backend.caveat] if name in entry["untested"] else name for name in names)
+        rows.append((backend.name, backend.priority, entry["here"], devices, " ".join(entry["weights"] or ["all"])))
+        if "any" in names or target.architecture in names:  # Otherwise the table gives the reason.
+            notes += [f"{backend.name} {obstacle}" for obstacle in entry["obstacles"]]
     notes += [f"plugin {name} failed to load: {failure}" for name, failure in installed.failures.items()]
 
     heading = ", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items())
-    fields = {"versions": versions, "device": device_fields(target), "backends": backends}
-    return Report(fields | {"failed_plugins": installed.failures}, [heading, f"device: {target}", table, *notes])
+    shown = table(("backend", "priority", "here", "devices", "weights"), rows, left=5)
+    fields = {"versions": versions, "device": asdict(target), "backends": backends}
+    return Report(fields | {"failed_plugins": installed.failures}, [heading, f"device: {target}", shown, *notes])
 
 
 def _version_of(package: str) -> str | None:

@@ -1,17 +1,19 @@
-"""The expert layers of published models, each in a format that it ships in, and the command that lists them."""
+"""Describes the expert layers of published models, and lists them as `moe-dispatch presets`."""
 
 from typing import Any
 
+import click
+
 from ..base.activations import Activation
-from .layers import Shape
-from .terminal import Report, reports, table
+from .output import Report, ReportCommand, table
+from .workload import Shape
 
 CLAMPED = Activation(limit=10.0)
 GPT_OSS = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
-SOFT_CAPPED = Activation(gate_cap=4.0, up_cap=25.0)  # the form is the model's; the caps are stand-ins
+SOFT_CAPPED = Activation(gate_cap=4.0, up_cap=25.0)  # The form is the model's; the caps are stand-ins.
 RELU2 = Activation("relu2")
 
-# E, K, H, I. `shared` counts only experts that see the routed ones' input and are added at weight 1.
+# The sizes are E, K, H and I. `shared` counts only experts that see the routed ones' input and are added at weight 1.
 PRESETS = {
     "deepseek-v2-lite": Shape(64, 6, 2048, 1408, shared=2),
     "deepseek-v3": Shape(256, 8, 7168, 2048, "fp8", shared=1),
@@ -32,7 +34,7 @@ PRESETS = {
     "minimax-m2": Shape(256, 8, 3072, 1536, "fp8"),
     "mixtral-8x7b": Shape(8, 2, 4096, 14336),
     "mixtral-8x22b": Shape(8, 2, 6144, 16384),
-    "nemotron-3-nano": Shape(128, 6, 2688, 1856, None, RELU2, shared=2),  # one, twice as wide
+    "nemotron-3-nano": Shape(128, 6, 2688, 1856, None, RELU2, shared=2),  # It has one, twice as wide.
     "nemotron-3-super": Shape(512, 22, 1024, 2688, "nvfp4", RELU2),
     "nemotron-3-ultra": Shape(512, 22, 2048, 5120, "nvfp4", RELU2),
     "olmoe-1b-7b": Shape(64, 8, 2048, 1024),
@@ -45,11 +47,11 @@ PRESETS = {
 ALIASES = {"deepseek-r1": "deepseek-v3", "deepseek-v3.2": "deepseek-v3", "kimi-k2-thinking": "kimi-k2.5"}
 
 
-@reports
+@click.command(cls=ReportCommand)
 def presets() -> Report:
     """Lists the models that can be named as a layer."""
     listed: list[dict[str, Any]] = [
-        shape.layer(name).fields() | {"activation": _in_words(shape.activation)} for name, shape in PRESETS.items()
+        shape.workload(name).fields() | {"activation": _in_words(shape.activation)} for name, shape in PRESETS.items()
     ]
     sizes = ("experts", "shared", "k", "hidden", "intermediate")
     rows = (

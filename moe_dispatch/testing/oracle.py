@@ -15,10 +15,10 @@ from ..quant.elements import ELEMENTS
 from ..quant.formats import SMALLEST_SCALE, Format
 from ..quant.tensor import Matrices
 from ..runtime import arguments
-from ..runtime.arguments import output_shape
 from ..runtime.selection import Decision, Preference
 from .cases import Case
 
+ROW_COPIES = 3  # `expected` holds every slot's row in fp32 this many times.
 FP32_ROUNDOFF = 2.0**-24
 FP8_SUM_ROUNDOFF = 2.0**-10  # Hopper truncates to 13 fraction bits while it sums fp8 products.
 
@@ -71,7 +71,7 @@ def compare(
 def compare_case(case: Case, backend: Preference, prepared: ExpertWeights) -> Comparison:
     """Runs the backend on `prepared`, and the reference on the case's own weights."""
     decision = case.explain(backend)
-    shape = output_shape(case.hidden, case.ids, prepared.shared, case.options.get("combine", True))
+    shape = arguments.output_shape(case.hidden, case.ids, prepared.shared, case.options.get("combine", True))
     # Fresh memory may still hold the right answer, from the backend that was compared before.
     out = case.hidden.new_full(shape, torch.nan)
     got = case.but(hidden=case.hidden.clone(), weights=prepared).run(decision.backend or backend, out=out)
@@ -99,7 +99,7 @@ def row_errors(got: Tensor, result: Tensor, max_distance: Tensor, max_bias: Tens
 
 def _direction(rows: Tensor) -> Tensor:
     """Returns unit rows, or zeros where the norm is zero, underflows or overflows."""
-    return (rows / rows.norm(dim=-1, keepdim=True)).nan_to_num(0, 0, 0)
+    return rows.div(rows.norm(dim=-1, keepdim=True)).nan_to_num(0, 0, 0)
 
 
 @dataclass(frozen=True)

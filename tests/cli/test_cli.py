@@ -1,3 +1,5 @@
+"""Tests every command but `tune`."""
+
 import ast
 import itertools
 import json
@@ -13,8 +15,8 @@ from safetensors.torch import save_file
 
 import moe_dispatch
 from moe_dispatch import cli
-from moe_dispatch.cli import layers, limits, memory, timing
-from moe_dispatch.cli.naming import name_layer
+from moe_dispatch.cli import measure, options, workload
+from moe_dispatch.cli.options import find_workload
 from moe_dispatch.cli.presets import PRESETS
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch_backends.reference import TorchBackend
@@ -25,7 +27,7 @@ SMALL = ("--experts", "4", "-k", "2", "--hidden", "64", "--intermediate", "32", 
 
 
 class Plugin(TorchBackend):
-    """The reference, and then `after(call)`."""
+    """Runs the reference, and then `after(call)`."""
 
     def __init__(self, name, after=lambda call: None, priority=10, **declared):
         self.name, self.after, self.priority = name, after, priority
@@ -65,18 +67,17 @@ def as_json(command):
 
 @pytest.fixture
 def fixed_clock(monkeypatch):
-    """Whatever is timed takes a millisecond, and the device's limits are measured on 4 KiB and 8 x 8 matrices."""
-    for module in (timing, limits):
-        monkeypatch.setattr(module, "elapsed_microseconds", lambda work, device: (work(), 1000.0)[1])
-    monkeypatch.setattr(timing, "SAMPLE_SECONDS", 0)
-    monkeypatch.setattr(limits, "COPY_BYTES", {"cpu": 4096})
-    monkeypatch.setattr(limits, "FIRST_SIDE", {"cpu": 4})
-    monkeypatch.setattr(limits, "LAST_SIDE", 8)
+    """Makes whatever is timed take a millisecond, and measures the limits on 4 KiB and 8 x 8 matrices."""
+    monkeypatch.setattr(measure, "elapsed_us", lambda work, device: (work(), 1000.0)[1])
+    monkeypatch.setattr(measure, "SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(measure, "COPY_BYTES", {"cpu": 4096})
+    monkeypatch.setattr(measure, "FIRST_SIDE", {"cpu": 4})
+    monkeypatch.setattr(measure, "LAST_SIDE", 8)
 
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    """Layer 1 of an fp8 model with E=4, K=2, H=128 and I=256."""
+    """Writes layer 1 of an fp8 model with E=4, K=2, H=128 and I=256."""
     tensors = {}
     for expert, name in itertools.product(range(4), ("gate_proj", "up_proj", "down_proj")):
         rows, columns = (128, 256) if name == "down_proj" else (256, 128)
@@ -100,14 +101,15 @@ def test_demo_from_another_folder(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert re.search(f"backend: ({'triton|cutlass_fp8' if DEVICE.type == 'cuda' else 'torch'}), the", result.stdout)
-    assert "e4m3" in result.stdout and re.search(r"time: [\d.]+ ms", result.stdout)
+    assert re.match(r"ran 64 tokens through a layer in [\d.]+ ms", result.stdout) and "\nnot " not in result.stdout
     assert 0.01 < float(re.search(r"error: ([\d.]+)", result.stdout)[1]) < 0.07
 
 
 def test_info(command):
     code, out, _ = command("info")
-    assert code == 0 and re.search(r"triton +│ 50", out) and re.search(r"torch +│ 0 +│ yes", out)
-    assert "cutlass_fp8 is compiled, not run on hardware, for sm100\n" in out
+    assert code == 0 and re.search(r"triton +50", out) and re.search(r"torch +0 +yes", out)
+    mark = re.search(r"^(\*+) compiled, not run on hardware$", out, re.MULTILINE)[1]
+    assert re.search(rf"cutlass_fp8 .* sm90 sm100{re.escape(mark)} ", out) and "runs on" not in out
 
 
 @pytest.mark.parametrize(
@@ -151,9 +153,14 @@ def test_a_mistake_gets_one_line(command, mistake):
         ("explain mixtral", "did you mean mixtral-8x7b or mixtral-8x22b?"),
         ("explain --device H1000", "error: unknown device 'H1000'"),
         ("explain --quant nvfp", "did you mean nvfp4?"),
-        ("explain ./model", "give its folder and --layer"),
-        ("explain no/such --layer 0", "there is no folder no/such"),
-        ("explain --layer 0", "needs a checkpoint's folder"),
+        ("explain --quant int4", "did you mean w4a16?"),
+        ("explain --quant AWQ", "did you mean w4a16?"),
+        ("explain --quant fp8_w8a8", "did you mean fp8?"),
+        ("explain --quant bf16", "did you mean none?"),
+        ("explain ./model", "folder or hub name, add --layer"),
+        ("explain org/model --revision main", "and --layer"),
+        ("explain ./no/such --layer 0", "there is no folder ./no/such"),
+        ("explain --layer 0", "a checkpoint needs its folder"),
         ("explain qwen3-30b --tp 5", "must divide the layer's I=768"),
         ("explain mixtral-8x7b --ep 9", "at most the layer's 8 experts"),
         ("explain qwen3-30b --shared", "qwen3-30b has none"),
@@ -181,11 +188,11 @@ def test_running_out_of_memory_is_no_crash_of_the_backend(command, install, fixe
 
 
 def test_a_container_limits_the_memory(monkeypatch, tmp_path):
-    monkeypatch.setattr(memory, "CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    monkeypatch.setattr(measure, "CONTAINER_LIMIT", limit := tmp_path / "memory.max")
     limit.write_text("max\n")
-    assert memory.free_bytes(CPU) > 1 << 20
+    assert measure.free_bytes(CPU) > 1 << 20
     limit.write_text("1048576\n")
-    assert memory.free_bytes(CPU) == 1 << 20
+    assert measure.free_bytes(CPU) == 1 << 20
 
 
 @pytest.mark.parametrize(
@@ -222,19 +229,22 @@ def test_the_presets_are_listed(command, as_json):
 
 @pytest.mark.parametrize("model", PRESETS)
 def test_a_narrow_copy_of_each_preset_is_what_was_explained_and_runs(model):
-    layer = name_layer(model, experts=PRESETS[model].k, hidden=64, intermediate=32, shared=bool(PRESETS[model].shared))
-    weights = layer.weights(CPU)
-    real = moe_dispatch.explain(weights, tokens=2, k=layer.k, weight_on_input=layer.weight_on_input)
+    layer = find_workload(
+        model, experts=PRESETS[model].k, hidden=64, intermediate=32, shared=bool(PRESETS[model].shared)
+    )
+    weights = layer.make(CPU)
+    real = moe_dispatch.explain(weights, tokens=2, k=layer.k)
     assert real.problem == layer.explain(2, CPU).problem
-    assert 0.01 < layer.run(weights, layer.batch(2, CPU)).float().std() < 10
+    assert ("weight_on_input" in real.problem.features) == model.startswith("llama-4")
+    assert 0.01 < layer.batch(2, CPU).run(weights).float().std() < 10
 
 
 @pytest.mark.parametrize("quant", SCHEMES)
 def test_random_weights_are_made_a_few_experts_at_a_time(monkeypatch, quant):
-    made, quantize = [], layers.quantize
-    monkeypatch.setattr(layers, "VALUES_AT_ONCE", 2 * 128 * 256)
-    monkeypatch.setattr(layers, "quantize", lambda values, to: made.append(values.numel()) or quantize(values, to))
-    weights = layers.Shape(5, 2, 128, 128, quant).weights(CPU)
+    made, quantize = [], workload.quantize
+    monkeypatch.setattr(workload, "VALUES_AT_ONCE", 2 * 128 * 256)
+    monkeypatch.setattr(workload, "quantize", lambda values, to: made.append(values.numel()) or quantize(values, to))
+    weights = workload.Shape(5, 2, 128, 128, quant).weights(CPU)
     assert max(made) <= 2 * 128 * 256 and weights.scheme(None).name == quant
     for matrices in (weights.dequantize().w13, weights.dequantize().w2):
         assert torch.allclose(matrices.float().std((1, 2)), torch.tensor(128**-0.5), rtol=0.1)
@@ -244,14 +254,27 @@ def test_random_weights_are_made_a_few_experts_at_a_time(monkeypatch, quant):
 def test_a_checkpoint_is_explained_without_copying_its_weights(as_json, checkpoint, monkeypatch):
     devices = []
     spy = lambda *given, **more: devices.append(more["device"].type) or moe_dispatch.load(*given, **more)  # noqa: E731
-    monkeypatch.setattr(cli.stored, "load", spy)
+    monkeypatch.setattr(options, "load", spy)
     code, report = as_json("explain", checkpoint, "--layer", 1, "--device", "sm90", "--tokens", 4096)
     assert (code, report["backend"], set(devices)) == (0, "cutlass_fp8", {"meta"})
     assert sizes_of(report["layer"]) == (4, 2, 128, 256, "fp8")
 
 
+def test_a_hub_name_is_read_at_its_revision(as_json, checkpoint, monkeypatch):
+    asked = []
+
+    def download(name, file, revision):
+        asked.append((name, revision))
+        return checkpoint / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    code, report = as_json("explain", "org/model", "--layer", 1, "--revision", "v2")
+    assert code == 0 and sizes_of(report["layer"]) == (4, 2, 128, 256, "fp8")
+    assert set(asked) == {("org/model", "v2"), ("org/model", checkpoint.name)}  # The second is the commit's folder.
+
+
 def test_a_share_of_a_checkpoint_holds_its_values(checkpoint):
-    share = name_layer(str(checkpoint), number=1, tp=2, ep=2).weights(CPU)
+    share = find_workload(str(checkpoint), layer=1, tp=2, ep=2).make(CPU)
     assert share.expert_map is None
     assert torch.equal(share.dequantize().w2, moe_dispatch.load(checkpoint, 1).dequantize().w2[:2, :, :128])
 
@@ -290,6 +313,17 @@ def test_parity_fails_on_one_wrong_row(command, as_json, install, factor):
     assert code == 1 and "1 of 9 rows differ" in out and out.endswith("failed: wrong differs from the reference\n")
 
 
+def test_parity_fails_on_a_bias_that_is_within_the_distance(as_json, install):
+    install(TorchBackend(), Plugin("biased", lambda call: call.out.mul_(1.03)))
+    code, report = as_json("parity", "--experts", 8, "--quant", "fp8", "--tokens", 16, "--device", "cpu")
+    assert (code, report["results"][0]["wrong_rows"]) == (1, 16)
+
+
+def test_parity_with_only_the_reference_says_so(command):
+    code, out, _ = command("parity", *SMALL)
+    assert code == 1 and "nothing to compare: only torch" in out and "failed" not in out
+
+
 @pytest.mark.parametrize("arguments", [(), ("--backend", "elsewhere"), ("--backend", "elsewhere,torch")])
 def test_parity_fails_unless_it_compared_what_was_asked(as_json, install, arguments):
     install(TorchBackend(), Plugin("elsewhere", architectures=["sm90"]))
@@ -323,6 +357,17 @@ def test_bench_derives_its_figures_from_the_times(as_json, install, fixed_clock)
         assert (result["bound"], result["share_of_limit"]) == ("compute", pytest.approx(flops / (2 * 8**3)))
 
 
+@pytest.mark.parametrize("name", ["parity", "bench", "demo"])
+def test_what_runs_is_quantized_and_prepared(command, install, fixed_clock, monkeypatch, name):
+    events, plugin = [], Plugin("mine", lambda call: events.append("run"))
+    plugin.build = lambda prepared, problem: events.append("build")
+    plugin.prepare = lambda weights: events.append(weights.format) or weights
+    install(TorchBackend(), plugin)
+    monkeypatch.setitem(PRESETS, "granite-3.1-1b", workload.Shape(4, 2, 64, 32))
+    assert command(name, *(*SMALL, "--quant", "fp8") * (name != "demo"), "--tokens", 1)[0] == 0
+    assert events.index("build") < events.index("run") and set(events) == {"build", "run", SCHEMES["fp8"].weights}
+
+
 def test_bench_shows_a_table(command, install, fixed_clock):
     install(TorchBackend(), Plugin("mine"))
     code, out, err = command("bench", *SMALL, "--tokens", 1)
@@ -344,7 +389,7 @@ def test_bench_replays_graphs_on_a_gpu(as_json):
 
 def test_contenders_take_turns_and_get_their_medians():
     samples = iter([1, 10, 9, 30, 2, 20])
-    assert timing.take_turns({"a": lambda: next(samples), "b": lambda: next(samples)}, rounds=3) == {"a": 2, "b": 20}
+    assert measure.take_turns({"a": lambda: next(samples), "b": lambda: next(samples)}, rounds=3) == {"a": 2, "b": 20}
 
 
 def test_what_a_plugin_prints_stays_out_of_the_json(install, monkeypatch, capfd):

@@ -1,4 +1,4 @@
-"""`moe-dispatch tune` with stand-in timings. The results that it checks and the tables that it writes are real."""
+"""Tests `moe-dispatch tune` with stand-in timings. The results that it checks and the tables it writes are real."""
 
 import contextlib
 import json
@@ -15,9 +15,9 @@ import moe_dispatch
 from moe_dispatch import BuildError, cli
 from moe_dispatch.base import tables as configs
 from moe_dispatch.base.devices import target_of
-from moe_dispatch.cli import contest, lineup, ranking, tune
-from moe_dispatch.cli.naming import name_layer
-from moe_dispatch.runtime import dispatch, selection
+from moe_dispatch.cli import autotuner, tune
+from moe_dispatch.cli.options import find_workload
+from moe_dispatch.runtime import selection
 from moe_dispatch_backends.reference import TorchBackend
 from moe_dispatch_backends.triton import candidates, compilers, plan, tables, tuner
 from moe_dispatch_backends.triton.gemv import GemvConfig
@@ -30,7 +30,7 @@ CARD = replace(CARD, card="Card 1")
 
 
 class Timed(TorchBackend):
-    """The reference, which takes `us(tokens)` and then does `after(call)`."""
+    """Runs the reference in `us(tokens)`, and then does `after(call)`."""
 
     def __init__(self, name, us, priority=10, after=lambda call: None):
         self.name, self.us, self.priority, self.after = name, us, priority, after
@@ -41,27 +41,28 @@ class Timed(TorchBackend):
 
 
 def rivals(**changes):
-    """`short` has the higher priority, and is faster below 16 tokens."""
+    """Returns two backends. `short` has the higher priority, and is faster below 16 tokens."""
     return Timed("short", lambda tokens: tokens, 20), Timed("long", lambda tokens: 8 + tokens / 4, **changes)
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path / "tables"))
-    for module in (tune, lineup, dispatch, moe_dispatch.base.devices):
-        monkeypatch.setattr(module, "target_of", lambda device: CARD)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("moe_dispatch.") and "target_of" in vars(module):
+            monkeypatch.setattr(module, "target_of", lambda device: CARD)
     return tmp_path / "tables"
 
 
 @pytest.fixture
 def command(folder, install, monkeypatch, capsys):
-    def timer(self, backend, runner, calls, rest=0):
+    def timer(self, backend, launch, calls, rest=0):
         return partial(
-            moe_dispatch.runtime.registry.installed().backends[backend].time, runner, calls[0].problem.tokens
+            moe_dispatch.runtime.registry.installed().backends[backend].time, launch, calls[0].problem.tokens
         )
 
-    monkeypatch.setattr(Timed, "time", lambda self, runner, tokens: self.us(tokens), raising=False)
-    monkeypatch.setattr(contest.Contest, "timer", timer)
+    monkeypatch.setattr(Timed, "time", lambda self, launch, tokens: self.us(tokens), raising=False)
+    monkeypatch.setattr(autotuner.Autotuner, "timer", timer)
 
     def call(backends, *arguments, as_json=True, **shape):
         install(*backends, TorchBackend())
@@ -76,7 +77,7 @@ def command(folder, install, monkeypatch, capsys):
 
 
 def choices(*sizes, **shape):
-    return [name_layer(**SHAPE | shape).explain(size, DEVICE).backend for size in sizes]
+    return [find_workload(**SHAPE | shape).explain(size, DEVICE).backend for size in sizes]
 
 
 def test_run_uses_the_winners(command, folder):
@@ -111,6 +112,12 @@ def test_a_backend_that_is_wrong_at_one_size_wins_none(command):
     code, report = command(rivals(after=lambda call: call.out[40:41].mul_(1.1)), "--tokens", "32,64")
     assert code == 1 and "1 of 64 rows differ" in report["crashed"]["long"]
     assert choices(32, 64) == ["short", "short"]
+
+
+def test_a_biased_backend_wins_nothing(command):
+    biased = rivals(after=lambda call: call.out.mul_(1.03))
+    code, report = command(biased, "--tokens", "16", "--quant", "fp8", experts=8, k=8, hidden=256, intermediate=128)
+    assert code == 1 and "rows differ" in report["crashed"]["long"] and report["results"][0]["winner"] == "short"
 
 
 def test_a_backend_that_writes_nothing_is_not_credited_with_the_last_result(command):
@@ -148,7 +155,7 @@ def test_what_is_refused_before_the_search(command, folder, monkeypatch):
 
 def test_noise_changes_no_winner():
     times = {1: {"a": 100, "b": 110}, 2: {"a": 100, "b": 99.5}, 4: {"a": 100, "b": 110}, 8: {"a": 100, "b": 90}}
-    assert ranking.winners_of(times) == {1: "a", 2: "a", 4: "a", 8: "b"}
+    assert tune.winners_of(times) == {1: "a", 2: "a", 4: "a", 8: "b"}
 
 
 def test_writers_take_turns_and_an_interrupted_one_changes_nothing(tmp_path, monkeypatch):
@@ -173,7 +180,7 @@ FAST_STRIP = GemvConfig(n=16, k=64, warps=2, stages=2, run=8)
 
 @pytest.fixture
 def triton(monkeypatch):
-    """The real kernels, with a few candidates. The wrong one is the fastest."""
+    """Gives the real kernels, with a few candidates. The wrong one is the fastest."""
 
     @contextlib.contextmanager
     def no_compilers(weights):
@@ -188,12 +195,12 @@ def triton(monkeypatch):
         if cut and WRONG in (cut.up, cut.down):
             call.out[-1] *= 1.1
 
-    def us(runner, tokens):
-        parts = (runner.args[1].up, runner.args[1].down) if runner.func is tuner._run else ()
+    def us(launch, tokens):
+        parts = (launch.args[1].up, launch.args[1].down) if launch.func is tuner._run else ()
         return 10 - sum({FAST: 1, FAST_STRIP: 1, WRONG: 3}.get(part, 0) for part in parts)
 
     stock, backend = tuner.TritonLayer.run, TritonBackend()
-    backend.time = us
+    backend.time, backend.build = us, lambda prepared, problem: None  # The interpreter compiles nothing.
     monkeypatch.setattr(tuner.TritonLayer, "run", run)
     monkeypatch.setattr(tuner, "compilers", no_compilers)
     monkeypatch.setattr(candidates, "tiles_for", lambda problem, step: [WRONG, FAST, UNBUILT])
@@ -202,7 +209,7 @@ def triton(monkeypatch):
 
 
 def problem(tokens):
-    return name_layer(**SHAPE).explain(tokens, DEVICE).problem
+    return find_workload(**SHAPE).explain(tokens, DEVICE).problem
 
 
 def test_run_uses_the_fastest_tiles_that_are_right(command, triton, install, folder):
@@ -228,7 +235,7 @@ def test_a_table_with_a_second_file_keeps_its_other_entries(command, triton, ins
     path, old = version / tables.file_name(problem(8)), GemmConfig(16, 32, 32, 1, 4, 5, swap=True)
     for file in (path, path.with_stem(f"{path.stem}_down")):
         file.write_text(json.dumps(dict.fromkeys(("4", "99"), tables.entry(old, old) | {"waves_per_eu": 2})))
-    plan.reread_tables(), selection.reread_tables()
+    plan.reread_tables(), selection.clear_cache()
     command([triton], "--tokens", "4")
     table = tables.read(path)
     assert table.up == table.down == {4: FAST, 99: old} and json.loads(path.read_text())["4"]["waves_per_eu"] == 2
@@ -243,10 +250,10 @@ def test_other_processes_compile_into_tritons_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compilers, "MAX_PROCESSES", 1)
-    layer = name_layer(**SHAPE, quant="fp8")
+    layer = find_workload(**SHAPE, quant="fp8")
     tiny = layer.explain(1, "sm90").problem
     cut = plan.gemv_plan(tiny, (False, False))
-    with compilers.compilers(layer.weights(DEVICE)) as compile_soon:
+    with compilers.compilers(layer.make(DEVICE)) as compile_soon:
         good, bad = compile_soon(tiny, cut), compile_soon(tiny, replace(cut, up=replace(cut.up, n=3)))
         assert good.result() is None and "CompilationError" in bad.result()
     assert {path.stem for path in tmp_path.glob("*/*.cubin")} == {"gemv_gate_up", "gemv_down"}
