@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend.derived import DerivedValues
+from ..backend.derived_values import DerivedValues
 from ..backend.interface import Backend
 from ..backend.problem import Call, Problem
 from ..base.activations import Activation

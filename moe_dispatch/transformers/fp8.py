@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend.derived import derived
+from ..backend.derived_values import derived
 from ..base.errors import UnsupportedError, dtype_name
 from ..quant.formats import Format
 from ..quant.schemes import MXFP4

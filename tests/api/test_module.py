@@ -111,7 +111,7 @@ def test_a_backends_own_layout_is_held_once_and_undone_to_leave(monkeypatch, ins
     flashinfer.as_blackwell(monkeypatch, install)
     case = flashinfer.packed_case("nvfp4", hidden=160)
     plain, layer = MoELayer(case.weights), MoELayer(case.weights.prepare())
-    wanted, state = plain(case.hidden, case.topk), plain.state_dict()
+    wanted, state = plain(case.hidden, case.topk, backend="flashinfer_fp4"), plain.state_dict()
     assert layer.half().bfloat16().weights.w2.layout and layer.gate.data_ptr() == layer.up.data_ptr()
     for saved in (layer.state_dict(), copy.deepcopy(layer).state_dict()):
         assert list(saved) == list(state) and all(same_bits(saved[name][None], state[name][None]) for name in state)
@@ -307,3 +307,88 @@ def test_autocast_does_not_change_the_routing():
     with torch.autocast(DEVICE.type):
         got = router(hidden)
     assert all(map(torch.equal, got, router(hidden)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("activation", lambda: Activation(limit=0.1)),
+        ("activation", lambda: "gelu"),
+        ("activation", torch.nn.Mish),
+        ("interleaved", lambda: True),
+        ("weight_on_input", lambda: True),
+        ("bias2", lambda: normal(E, H)),
+    ],
+)
+@pytest.mark.parametrize("first", ["silu", torch.nn.ReLU()], ids=["named", "module"])
+def test_an_assigned_setting_takes_effect(name, value, first, hidden):
+    layer, value = make_layer(activation=first), value()
+    before, router = layer(hidden), layer.weights.router
+    wanted = MoELayer(ExpertWeights(layer.w13, layer.w2, **{"activation": first} | {name: value}), router)
+    setattr(layer, name, value)
+    assert same_bits(layer(hidden), wanted(hidden)) and not same_bits(layer(hidden), before)
+    assert list(layer.state_dict()) == list(wanted.state_dict())
+
+
+def test_a_wrong_setting_is_refused_and_a_subclasss_own_modules_are_not_settings(hidden):
+    layer = make_layer()
+    wanted = layer(hidden)
+    for name, value in (("activation", "swish"), ("activation", None), ("router", make_router(6))):
+        with pytest.raises(InvalidInputError):
+            setattr(layer, name, value)
+    layer.shared = layer.router = torch.nn.Linear(H, H)
+    assert same_bits(layer(hidden), wanted) and "shared.weight" in layer.state_dict()
+
+
+def test_a_layer_from_a_state_owns_its_tensors(hidden, tmp_path):
+    source, other, path = make_layer("fp8", bias=True), make_layer("fp8", bias=True), tmp_path / "layer.safetensors"
+    wanted = source(hidden)
+    MoELayer.from_state_dict(source.state_dict()).load_state_dict(other.state_dict())
+    assert same_bits(source(hidden), wanted)
+    save_file(source.state_dict(), path)
+    mapped = MoELayer.from_state_dict(load_file(path))
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert same_bits(mapped.to(DEVICE)(hidden), wanted)
+
+
+def test_the_layer_stays_whole_while_it_is_saved_loaded_and_moved(hidden):
+    class Busy(MoELayer):
+        def get_extra_state(self):
+            return self(hidden)
+
+        def set_extra_state(self, state):
+            assert same_bits(self(hidden), state)
+
+    layer = Busy(make_weights("fp8"), make_router())
+    state = layer.state_dict()
+    assert same_bits(state["_extra_state"], layer(hidden))
+    layer.load_state_dict(state)
+
+
+def test_weights_that_left_out_shared_experts_unasked_are_refused_in_every_form():
+    weights = make_weights()
+    weights.shared_undecided = True
+    for form in (weights, weights.quantize("fp8").prepare(), weights.shard(0, 2), weights.to("meta")):
+        with pytest.raises(InvalidInputError, match=r"shared=True .* shared=False"):
+            MoELayer(copy.deepcopy(form))
+
+
+def test_weight_on_input_is_carried_and_saved_as_version_2():
+    case = make_case()
+    weights = ExpertWeights(case.weights.w13, case.weights.w2, weight_on_input=True).quantize("int8").shard(0, 1)
+    state, plain = MoELayer(weights).state_dict(), case.but(quant="int8")
+    layer = MoELayer.from_state_dict(state)
+    assert json.loads(bytes(state["description"].tolist()))["version"] == 2
+    assert same_bits(layer(case.hidden, case.topk), plain.run(weight_on_input=True))
+    assert same_bits(layer(case.hidden, case.topk, weight_on_input=False), plain.run())
+
+
+@pytest.mark.parametrize("trained", ["w2", "bias2", "router", "activation"])
+def test_trainable_tensors_never_lose_their_gradients_silently(trained, hidden):
+    slope = torch.nn.PReLU(device=DEVICE).requires_grad_(trained == "activation")
+    weights, router = make_weights(bias=True, activation=slope), make_router()
+    if trained != "activation":
+        (router.weight if trained == "router" else getattr(weights, trained)).requires_grad_()
+    with pytest.raises(UnsupportedError, match="backward"):
+        MoELayer(weights, router).float()(hidden.float()).sum().backward()

@@ -9,6 +9,7 @@ from moe_dispatch import ExpertWeights, Format, InvalidInputError, explain
 from moe_dispatch.quant.elements import ELEMENTS
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.testing.cases import make_case, normal, same_bits
+from moe_dispatch.testing.suite.checks import check
 from tests.support.backends import DEVICE
 
 # Bits a weight, and the relative error that outside libraries reach on normal values.
@@ -178,3 +179,24 @@ def test_every_part_reaches_a_compiled_call(quant):
         )
     wanted = case.run("torch", expert_map=case.weights.expert_map)
     assert same_bits(torch.compile(lambda: case.run("torch"), fullgraph=True, backend="aot_eager")(), wanted)
+
+
+@pytest.mark.parametrize("quant", ["fp8_tensor", "fp8_channel", "w4a8", "nvfp4"])
+@pytest.mark.parametrize("which", [0, 1], ids=["w13", "w2"])
+def test_an_experts_result_depends_on_no_others_input_scale(backend, quant, which):
+    case = make_case(40, k=1).routed([[1]] * 40)
+    case.weights = case.weights.quantize(quant, calibration=(case.hidden, case.topk))
+    scales = list(case.weights.input_scales)
+    scales[which] = scales[which].repeat(4)
+    case.weights.input_scales = tuple(scales)
+    wanted = check(case, backend)
+    scales[which][0] *= 1e5
+    assert same_bits(case.run(backend), wanted)
+    assert same_bits(case.but(weights=case.weights.shard(0, 2)).run("torch"), case.run("torch"))
+
+
+def test_weight_only_fp8_leaves_activations_alone(backend):
+    case = make_case(40)
+    case.weights = case.weights.quantize("fp8").quantize("fp8_w8a16")
+    check(case, backend)
+    assert case.explain(backend).activation_format is None

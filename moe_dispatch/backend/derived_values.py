@@ -56,7 +56,8 @@ class DerivedValues:
             if is_capturing(source.device):  # nothing is computed until the graph is replayed
                 return value
             if _shapes(kept) == _shapes(value) and None not in _shapes(value):
-                torch._foreach_copy_(tree_leaves(kept), tree_leaves(value))
+                for old, new in zip(tree_leaves(kept), tree_leaves(value), strict=True):
+                    old.copy_(new)
                 value = cast(Value, kept)
         if source.is_cuda:  # other streams may use it next
             torch.cuda.current_stream(source.device).synchronize()
