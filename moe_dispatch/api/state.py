@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..base.errors import InvalidInputError, UnsupportedError, check_tensor, summary
 from ..base.validation import validate
+from ..layer.checks import check_experts
 from ..layer.spec import LayerSpec, plain
 from .router import Router, RouterSettings
 from .weights import ExpertWeights
@@ -61,6 +62,7 @@ def read(state: Mapping[str, Tensor], function: Callable[[Tensor], Tensor] | Non
     except KeyError as error:
         raise InvalidInputError(f"state has a damaged {DESCRIPTION}: it does not list {error}") from None
     weights.router = Router.unflatten(spec.router, tensors) if spec.router else None
+    check_experts(weights)
     weights.scheme(None)  # refuses a quant that doesn't fit the format
     return weights
 

@@ -1,6 +1,7 @@
 """The experts of one layer, as data."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -70,7 +71,10 @@ class Experts:
         self.quant: str | None = None  # the name that `quantize` was given
         self.prepared = False  # whether `prepare` returned these weights
         self._flat = None
-        check_experts(self)
+        if torch.compiler.is_compiling():
+            check_experts(self)
+        else:
+            self.flatten()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
@@ -199,24 +203,28 @@ class Experts:
         return {name: tensor for name, tensor in named.items() if tensor is not None}
 
     def spec(self) -> LayerSpec:
-        owner, (_, hidden, intermediate) = self.layout_owner(), self.w2.shape
-        return LayerSpec(
-            tensors=tuple(self.named_tensors()),
-            dtype=cast(Any, dtype_name(self.dtype)),
-            format=self.format,
-            activation=self.activation if isinstance(self.activation, Activation) else None,
-            layout=None if owner is None else (owner, hidden, intermediate),
-            **{name: getattr(self, name) for name in SETTINGS},
-        )
+        return self._spec(tuple(self.named_tensors()))
 
     def flatten(self) -> Flat:
-        """Returns the spec and the tensors. It checks them again after an attribute has been assigned to."""
+        """Returns the spec and the tensors. It checks them first, and again after an attribute is assigned to."""
         if torch.compiler.is_compiling():
             return Flat(str(self.spec()), tuple(self.named_tensors().values()))
         if self._flat is None or not all(map(operator.is_, vars(self).values(), self._flat[0])):
             check_experts(self)
-            self._flat = tuple(vars(self).values()), Flat(str(self.spec()), tuple(self.named_tensors().values()))
+            named = self.named_tensors()
+            self._flat = tuple(vars(self).values()), Flat(_as_text(self._spec(tuple(named))), tuple(named.values()))
         return self._flat[1]
+
+    def _spec(self, names: tuple[str, ...]) -> LayerSpec:
+        owner = self.layout_owner()
+        return LayerSpec(
+            tensors=names,
+            dtype=cast(Any, dtype_name(self.dtype)),
+            format=self.format,
+            activation=self.activation if isinstance(self.activation, Activation) else None,
+            layout=None if owner is None else (owner, self.w2.shape[1], self.w2.shape[2]),
+            **{name: getattr(self, name) for name in SETTINGS},
+        )
 
     @classmethod
     def unflatten(
@@ -226,7 +234,7 @@ class Experts:
         function: Callable[[Tensor], Tensor] | None = None,
         layouts: Sequence[Layout | None] | None = None,
     ) -> Self:
-        """Undoes `spec` and `named_tensors`. `function` is the activation, if the spec has none."""
+        """Undoes `spec` and `named_tensors`. `function` is the activation, if the spec has none. It checks little."""
 
         def read_matrices(name: str, layout: Layout | None) -> Matrices:
             if spec.format is None:
@@ -235,18 +243,16 @@ class Experts:
             return QuantizedTensor(**parts, format=spec.format, dtype=getattr(torch, spec.dtype), layout=layout)
 
         *w13, w2 = map(read_matrices, _matrix_names("gate" in tensors), layouts or [None] * 3)
-        experts = cls(
-            (w13[0], w13[1]) if len(w13) == 2 else w13[0],
-            w2,
-            activation=spec.activation or cast(Callable[[Tensor], Tensor], function),
-            bias13=tensors.get("bias13"),
-            bias2=tensors.get("bias2"),
-            interleaved=spec.interleaved,
-            shared=spec.shared,
-            input_scales=(tensors["input_scale13"], tensors["input_scale2"]) if "input_scale13" in tensors else None,
-            expert_map=tensors.get("expert_map"),
-        )
-        vars(experts).update({name: getattr(spec, name) for name in SETTINGS})
+        attributes = {
+            "w13": tuple(w13) if len(w13) == 2 else w13[0],
+            "w2": w2,
+            "activation": spec.activation or function,
+            "input_scales": (tensors["input_scale13"], tensors["input_scale2"]) if "input_scale13" in tensors else None,
+            **{name: tensors.get(name) for name in ("bias13", "bias2", "expert_map")},
+            **{name: getattr(spec, name) for name in SETTINGS},
+        }
+        experts = object.__new__(cls)
+        Experts.__setstate__(experts, attributes)
         return experts
 
     # The same layer, of other tensors
@@ -304,6 +310,9 @@ class Experts:
         result = self.with_own_matrices([w13, w2])
         result.input_scales = None  # they are in the format's units, and another would misread them
         return result
+
+
+_as_text = functools.lru_cache(maxsize=1024)(LayerSpec.__str__)
 
 
 def _matrix_names(is_pair: bool) -> tuple[str, ...]:

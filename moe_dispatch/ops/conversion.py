@@ -1,10 +1,12 @@
 """Converts float weights for one call."""
 
+from itertools import product
 from typing import TypeVar
 
 import torch
 
 from ..backend.problem import Call
+from ..base.devices import target_of
 from ..layer.experts import Experts
 from ..quant.formats import Format
 from ..quant.tensor import empty_quantized, quantize, quantize_into
@@ -17,11 +19,16 @@ Weights = TypeVar("Weights", bound=Experts)
 def convert(weights: Weights, format: Format, call: Call | None) -> Weights:
     """Returns the weights in `format`. Given a call, it fills only the experts that the call uses."""
     sources = weights.floats_for(format)
-    if call is None or weights.device.type != "cpu":  # elsewhere, finding those would wait for the device
+    has_kernels = (target_of(weights.device).capability or 0) >= 80
+    if call is None or not (has_kernels or weights.device.type == "cpu"):  # elsewhere, reading the ids would wait
         return weights.with_matrices([quantize(source, format) for source in sources])
     targets = [empty_quantized(source, format) for source in sources]
-    used = local_experts(call.topk_ids, call.problem.experts, weights.shared, call.expert_map)
-    for expert in used[used >= 0].unique().tolist():
-        for source, target in zip(sources, targets, strict=True):
+    if has_kernels:
+        from . import conversion_kernels  # it imports Triton
+
+        conversion_kernels.convert(sources, targets, call.topk_ids, weights.shared, call.expert_map)
+    else:
+        used = local_experts(call.topk_ids, call.problem.experts, weights.shared, call.expert_map)
+        for expert, (source, target) in product(used[used >= 0].unique().tolist(), zip(sources, targets, strict=True)):
             quantize_into(target, source, range(expert, expert + 1))
     return weights.with_matrices(targets)

@@ -34,7 +34,7 @@ class PreparedLayer:
     """
 
     def __init__(self, weights: Experts) -> None:
-        check_experts(weights)
+        check_experts(weights)  # a tensor may have changed its shape in place
         self.passed: set[Hashable] = set()
         self._descriptions: dict[Hashable, Problem] = {}
         self._views: dict[Backend, tuple[Hashable, Any]] = {}  # each with the addresses of any conversion

@@ -18,7 +18,6 @@ from moe_dispatch.testing.suite.checks import (
     every_quant,
     tiny_and_sorted,
 )
-from moe_dispatch_backends.triton import plan
 
 pytestmark = every_quant
 
@@ -146,9 +145,10 @@ def batch_sizes_around_thresholds(case, most=1100):
     """Returns both sides of each batch size at which Triton changes its kernels or tiles, as other backends may."""
 
     def choice(tokens):
-        problem = moe_dispatch.explain(case.weights, tokens=tokens, k=2, quant=case.quant, device="sm90").problem
-        tiling = plan.gemm_plan(problem)
-        return plan.is_tiny(problem) or (tiling.up, tiling.down, sizes.sort_block(2 * tokens))
+        decision = moe_dispatch.explain(
+            case.weights, tokens=tokens, k=2, quant=case.quant, device="sm90", backend="triton"
+        )
+        return decision.notes, sizes.sort_block(2 * tokens)
 
     choices = {tokens: choice(tokens) for tokens in range(1, most)}
     return sorted({t + side for t in range(1, most - 1) if choices[t] != choices[t + 1] for side in (0, 1)})
