@@ -34,11 +34,11 @@ class Config:
             raise InvalidInputError(f"{path} can't be read as JSON: {error}") from error
         return cls(validate(values, dict, path), f"{path}: ")
 
-    def get(self, key: str, schema: type[Value] | Any) -> Value | None:
+    def get(self, key: str, schema: type[Value]) -> Value | None:
         """Returns the key's value, or None if it is absent or null."""
         return None if self.values.get(key) is None else self.need(key, schema)
 
-    def need(self, key: str, schema: type[Value] | Any, default: Value | None = None) -> Value:
+    def need(self, key: str, schema: type[Value], default: Value | None = None) -> Value:
         """Returns the key's value. As in transformers, the default stands for an absent key but not for null."""
         if (value := self.values.get(key, default)) is None:
             raise InvalidInputError(f"{self.where}{key} is missing or null")

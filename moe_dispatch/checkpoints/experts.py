@@ -1,6 +1,5 @@
 """Copies the chosen experts of a layer into `ExpertWeights`, one matrix at a time."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -52,7 +51,7 @@ class ExpertReader:
                     )
                 stack.put(local_expert, role, matrix)
                 del matrix
-                if local_expert % math.ceil(held / RELEASES_PER_PROJECTION) == 0:
+                if local_expert % max(1, held // RELEASES_PER_PROJECTION) == 0:
                     self.tensors.files.release()
         weights = self._assemble(stacks, shared)
         return weights.quantize(quant) if quant else weights
@@ -95,10 +94,10 @@ class ExpertReader:
 
 
 def _input_scales(stacks: list[Stack]) -> tuple[Tensor, Tensor] | None:
-    """Returns the largest static scales for w13 and w2."""
+    """Returns the static scales for w13 and w2. Each has one value if all the experts agree, or else one for each."""
     *gate_up, down = (stack.input_scales for stack in stacks)
     scales = torch.stack([torch.cat(gate_up, 1).amax(1), down[:, 0]])
     if not scales.all():  # An expert that has none, or that calibration never reached, must be scaled dynamically.
         return None
-    scales = scales.amax(1)
-    return scales[0].to(stacks[0].device, copy=True), scales[1].to(stacks[0].device, copy=True)
+    scale13, scale2 = (row[0] if (row == row[0]).all() else row for row in scales)
+    return scale13.to(stacks[0].device, copy=True), scale2.to(stacks[0].device, copy=True)

@@ -69,7 +69,7 @@ class Family:
     def check_adds_shared(self, config: Config) -> None:
         if self.shared_key is None:
             raise config.unsupported("model_type", "shared=True needs a family whose shared experts are simply added")
-        if (key := config.first(*self.hidden_keys)) != "hidden_size" and config.get(key, int):
+        if (key := config.first(*self.hidden_keys)) != "hidden_size" and config.values.get(key):
             raise config.unsupported(key, "the shared experts work outside that space, so run them yourself")
 
     def check_sizes(self, config: Config, hidden: int, intermediate: int, shared: int) -> None:

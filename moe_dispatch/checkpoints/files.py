@@ -1,6 +1,6 @@
 """Reads the tensors of a checkpoint, from one safetensors file or in shards."""
 
-from collections.abc import Callable, KeysView
+from collections.abc import Callable
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -21,25 +21,21 @@ class Files:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._opened: dict[str, Any] = {}
-        self._file_of: dict[str, str]
+        self.file_of: dict[str, str]  # by tensor
         if source.find(SINGLE):  # It wins over an index, as in transformers.
-            self._file_of = dict.fromkeys(self._open(SINGLE).keys(), SINGLE)
+            self.file_of = dict.fromkeys(self._open(SINGLE).keys(), SINGLE)
         elif index := source.find(INDEX):
-            self._file_of = _read_index(Config.read(index))
+            self.file_of = _read_index(Config.read(index))
         elif pickles := [path.name for pattern in PICKLES for path in source.folder.glob(pattern)]:
             raise _pickled(f"{source} has only {min(pickles)}")
         else:
             raise InvalidInputError(f"{source} has neither {SINGLE} nor {INDEX}; pickled weights are never read")
 
-    @property
-    def names(self) -> KeysView[str]:
-        return self._file_of.keys()
-
     def read(self, name: str) -> Tensor:
         """Returns a view of the mapped file, so that only what the caller then copies is read from disk."""
-        if name not in self._file_of:
+        if name not in self.file_of:
             raise InvalidInputError(f"{self.source}: the tensor {name} is missing")
-        file = self._file_of[name]
+        file = self.file_of[name]
         try:
             tensor: Tensor = self._open(file).get_tensor(name)
         except SafetensorError as error:
@@ -48,13 +44,13 @@ class Files:
 
     def check_listed(self, matters: Callable[[str], bool]) -> None:
         """Raises for a tensor that a shard on this machine holds and the index omits. transformers would read it."""
-        for file in filter(self.source.is_local, sorted(set(self._file_of.values()))):
+        for file in filter(self.source.is_local, sorted(set(self.file_of.values()))):
             try:
                 names = self._open(file).keys()
             except InvalidInputError:  # No tensor was needed from it.
                 continue
             self.release()
-            if name := next((name for name in names if name not in self._file_of and matters(name)), None):
+            if name := next((name for name in names if name not in self.file_of and matters(name)), None):
                 raise InvalidInputError(f"{self.source}: {file} holds {name}, which {INDEX} does not list")
 
     def release(self) -> None:

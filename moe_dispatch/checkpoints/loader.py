@@ -34,7 +34,8 @@ def load(
     """Reads the experts of one layer of a safetensors checkpoint, still packed, with a `.router` for known families.
 
     experts: the ids to read, in the order of the local experts. `run` still takes global ids, and skips the others.
-    shared: also read the shared experts, which are otherwise the caller's to run.
+    shared: True reads the shared experts too, and False leaves them to the caller. None also leaves them, but
+        `MoELayer` then refuses a layer that has any.
     revision: a branch, tag or commit on the hub.
     """
     check_count("layer", layer, 0)
@@ -60,12 +61,14 @@ def load(
     weights = reader.read(chosen, bool(shared), device)
     tensors.files.check_listed(tensors.is_part)
     family.check_sizes(config, weights.w2.shape[1], weights.w2.shape[2], weights.shared)
+    weights.weight_on_input = family.weight_on_input
+    weights.shared_undecided = shared is None and tensors.has_shared(config)
     weights.router = None if router is None else router.to(device)
     if experts is not None:
         local_expert = {expert: index for index, expert in enumerate(chosen)}
         expert_map = [local_expert.get(expert, -1) for expert in range(tensors.count)]
         weights.expert_map = torch.tensor(expert_map, dtype=torch.int32, device=device)
-    return weights
+    return weights.take_ownership()
 
 
 def read_config(folder_or_hub_name: str | os.PathLike[str], *, revision: str | None = None) -> Config:

@@ -1,7 +1,6 @@
 """Converts each writer's tensors to this library's packing. No weight is decoded or rounded."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale", "qsc
 
 def fp8(stored: Stored, format: Format) -> Parts:
     data = stored.take("weight", E4M3, dims=2)
-    suffix = stored.first(*SCALE_SUFFIXES) if format.block[1] is None else _block_scale_suffix(stored)
+    suffix = stored.first("weight_scale_inv" if format.block[1] else "weight_scale", *SCALE_SUFFIXES)
     scales = stored.take(suffix, *FLOAT_DTYPES, E8M0, torch.uint8)
     if scales.dtype == torch.uint8:
         scales = scales.view(E8M0)
@@ -30,20 +29,15 @@ def fp8(stored: Stored, format: Format) -> Parts:
 
 
 def int8(stored: Stored, format: Format) -> Parts:
+    if "weight_packed" in stored:  # Each value is then stored plus 128.
+        return _with_float_scales(stored, format, (_trimmed_words(stored, format) ^ 0x80).view(torch.int8))
     return _with_float_scales(stored, format, stored.take("weight", torch.int8, dims=2))
 
 
-def int8_in_words(stored: Stored, format: Format) -> Parts:
-    """Reads compressed-tensors' packed int8, where each value is stored plus 128."""
-    return _with_float_scales(stored, format, (_trimmed_words(stored, format) ^ 0x80).view(torch.int8))
-
-
-def int4_in_words(stored: Stored, format: Format) -> Parts:
-    return _with_float_scales(stored, format, _trimmed_words(stored, format))
-
-
-def asymmetric_int4_in_words(stored: Stored, format: Format) -> Parts:
-    parts = int4_in_words(stored, format)
+def int4_in_words(stored: Stored, format: Format, *, is_symmetric: bool = True) -> Parts:
+    parts = _with_float_scales(stored, format, _trimmed_words(stored, format))
+    if is_symmetric:
+        return parts
     rows, groups = parts["scales"].shape
     words = _shaped(stored, "weight_zero_point", torch.int32, (-(-rows // 8), groups))
     return parts | {"zero_points": _signed_nibbles(words.mT).mT[:rows]}
@@ -62,10 +56,10 @@ def int4_in_bytes(stored: Stored, format: Format) -> Parts:
 
 def twos_complement_int4(stored: Stored, format: Format) -> Parts:
     data = stored.take("weight", torch.int8, torch.uint8, dims=2).view(torch.uint8) ^ 0x88
-    return _with_float_scales(stored, format, data, _block_scale_suffix(stored))
+    return _with_float_scales(stored, format, data, stored.first("weight_scale_inv", *SCALE_SUFFIXES))
 
 
-def gptq_v2(stored: Stored, format: Format) -> Parts:
+def gptq(stored: Stored, format: Format, *, is_v1: bool, is_symmetric: bool) -> Parts:
     data = _bytes_of(stored.take("qweight", torch.int32, dims=2).mT)
     if "g_idx" in stored:
         columns = 2 * data.shape[1]
@@ -73,21 +67,12 @@ def gptq_v2(stored: Stored, format: Format) -> Parts:
         if not torch.equal(groups.long(), torch.arange(columns, device="cpu") // (format.block[1] or columns)):
             raise stored.unsupported("g_idx", "does not list the groups in order: act-order (desc_act) can't be loaded")
     scales, zeros = _grids_by_group(stored, format, data)
-    return {"data": data, "scales": scales, "zero_points": _signed_nibbles(zeros).mT}
-
-
-def gptq(stored: Stored, format: Format) -> Parts:
-    """Reads the first version, which stores each zero point less one, so that the lowest wraps around to 15."""
-    parts = gptq_v2(stored, format)
-    return parts | {"zero_points": (parts["zero_points"] + 9) % 16 - 8}
-
-
-def symmetric(unpack: Callable[[Stored, Format], Parts], stored: Stored, format: Format) -> Parts:
-    """Reads symmetric GPTQ, whose known zero points show whether its version is the one that the config says."""
-    parts = unpack(stored, format)
-    if parts["zero_points"].any():
+    zero_points = _signed_nibbles(zeros).mT
+    if is_v1:  # It stores each zero point less one, so that the lowest wraps around to 15.
+        zero_points = (zero_points + 9) % 16 - 8
+    if is_symmetric and zero_points.any():
         raise stored.wrong("qzeros", "is off centre, but the config says sym; is its checkpoint_format right?")
-    return parts
+    return {"data": data, "scales": scales, "zero_points": zero_points}
 
 
 def awq(stored: Stored, format: Format) -> Parts:
@@ -104,12 +89,14 @@ def awq(stored: Stored, format: Format) -> Parts:
     return {"data": data, "scales": scales, "zero_points": _awq_order(_signed_nibbles(zeros)).mT}
 
 
-def modelopt_nvfp4(stored: Stored, format: Format) -> Parts:
-    return _nvfp4(stored, format, "weight", scalar(stored, "weight_scale_2"))
-
-
-def compressed_nvfp4(stored: Stored, format: Format) -> Parts:
-    return _nvfp4(stored, format, "weight_packed", scalar(stored, "weight_global_scale", is_divisor=True))
+def nvfp4(stored: Stored, format: Format, *, divides: bool = False) -> Parts:
+    """Reads ModelOpt's form, or compressed-tensors', which divides by its global scale."""
+    global_scale = scalar(stored, "weight_global_scale" if divides else "weight_scale_2")
+    data = stored.take("weight_packed" if divides else "weight", *BYTES, dims=2).view(torch.uint8)
+    scales = _scales(stored, "weight_scale", stored.take("weight_scale", E4M3), format, data)
+    if global_scale == 0 and scales.view(torch.uint8).any() and (data & 0x77).any():
+        raise stored.wrong("weight_scale_2", "must be a finite scale above 0 for weights that are not all 0, got 0")
+    return {"data": data, "scales": scales, "global_scales": global_scale}
 
 
 def mxfp4(stored: Stored, format: Format) -> Parts:
@@ -125,27 +112,15 @@ def mxfp4(stored: Stored, format: Format) -> Parts:
     return {"data": data, "scales": _scales(stored, suffix, scales, format, data)}
 
 
-def scalar(stored: Stored, suffix: str, *, is_divisor: bool = False) -> Tensor:
-    """Returns a scale of a whole matrix as an fp32 multiplier."""
+def scalar(stored: Stored, suffix: str) -> Tensor:
+    """Returns a scale of a whole matrix as an fp32 multiplier. compressed-tensors' global scales are divisors."""
     value = stored.take(suffix, *FLOAT_DTYPES)
     if value.numel() != 1:
         raise stored.wrong(suffix, f"must hold one value, got {summary(value)}")
-    multiplier = value.float().reshape(()) ** (-1 if is_divisor else 1)
+    multiplier = value.float().reshape(()) ** (-1 if suffix.endswith("global_scale") else 1)
     if not 0 <= multiplier.item() < math.inf or value.isinf():
         raise stored.wrong(suffix, f"must be a finite scale above 0, got {value.item()}")
     return multiplier
-
-
-def _nvfp4(stored: Stored, format: Format, suffix: str, global_scale: Tensor) -> Parts:
-    data = stored.take(suffix, *BYTES, dims=2).view(torch.uint8)
-    scales = _scales(stored, "weight_scale", stored.take("weight_scale", E4M3), format, data)
-    if global_scale == 0 and scales.view(torch.uint8).any() and (data & 0x77).any():
-        raise stored.wrong("weight_scale_2", "must be a finite scale above 0 for weights that are not all 0, got 0")
-    return {"data": data, "scales": scales, "global_scales": global_scale}
-
-
-def _block_scale_suffix(stored: Stored) -> str:
-    return stored.first("weight_scale_inv", *SCALE_SUFFIXES)
 
 
 def _with_float_scales(stored: Stored, format: Format, data: Tensor, suffix: str = "weight_scale") -> Parts:

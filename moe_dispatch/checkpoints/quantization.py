@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -17,7 +17,8 @@ from .sources import Source
 from .targets import ConfigGroups, spellings
 from .tensors import Stored
 
-Block = tuple[BlockSide, BlockSide]
+Block: Any = tuple[BlockSide, BlockSide]
+INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 FP8_QUANTS = {PER_TENSOR: "fp8_tensor", PER_TOKEN: "fp8_channel"}
 
 
@@ -25,8 +26,8 @@ FP8_QUANTS = {PER_TENSOR: "fp8_tensor", PER_TOKEN: "fp8_channel"}
 class Recipe:
     unpack: Callable[[Stored, Format], packings.Parts]
     format: Format
-    quant: str | None = None  # the scheme of the activations; None leaves them to the format's default
-    needs_input_scale: bool = False
+    quant: str | None = None  # the scheme; None is the format's default, without static scales
+    is_static: bool | None = None  # None if the config leaves it to the tensors
 
 
 class Quantization:
@@ -81,46 +82,54 @@ def _weight_dtype(stored: Stored) -> torch.dtype | None:
 
 
 def _input_scale(stored: Stored, recipe: Recipe) -> float | None:
-    suffix = stored.first("input_scale", "input_global_scale", "activation_scale")
-    if suffix not in stored and not recipe.needs_input_scale:
+    suffix = stored.first(*INPUT_SCALES)
+    if suffix not in stored and not recipe.is_static:
         return None
-    scale = packings.scalar(stored, suffix, is_divisor=suffix == "input_global_scale").item()
+    scale = packings.scalar(stored, suffix).item()
     if "input_zero_point" in stored:
         stored.take("input_zero_point")
     # The other schemes scale activations per token or not at all, which is more precise.
-    return scale if recipe.quant and SCHEMES[recipe.quant].static else None
+    return scale if recipe.is_static is not False and recipe.quant and SCHEMES[recipe.quant].static else None
 
 
 def _fp8(config: Config, stored: Stored) -> Recipe:
     """Returns the recipe of the method fp8, which also heads DeepSeek-V4's 4-bit experts."""
     if "weight_scale_2" in stored:
-        return Recipe(packings.modelopt_nvfp4, NVFP4, "nvfp4")
+        is_w4a4 = config.need("moe_quant_algo", str, "nvfp4").lower() == "nvfp4"
+        return Recipe(packings.nvfp4, NVFP4, "nvfp4" if is_w4a4 else None)
     is_fp4 = config.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
     if is_fp4 and _weight_dtype(stored) != packings.E4M3:  # Its shared experts stay fp8.
         return Recipe(packings.mxfp4, MXFP4)
     is_static = config.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
     format = Format("e4m3", config.get("weight_block_size", Block) or PER_TENSOR.block)
-    return Recipe(packings.fp8, format, FP8_QUANTS.get(format), is_static)
+    return Recipe(packings.fp8, format, FP8_QUANTS.get(format) or _fp8_in_groups(format.block[1]), is_static)
+
+
+def _fp8_in_groups(width: int | None) -> str:
+    """Returns a scheme that is no coarser than fp8 activations with a scale per `width` columns, or than floats."""
+    return "fp8" if width and width % 128 == 0 else "fp8_w8a16"
 
 
 def _w4afp8(config: Config, stored: Stored) -> Recipe:
     if _weight_dtype(stored) == packings.E4M3:  # Only routed experts have 4 bits.
-        return Recipe(packings.fp8, SCHEMES["fp8"].weights)
+        return Recipe(packings.fp8, SCHEMES["fp8"].weights, "fp8")
     return Recipe(packings.twos_complement_int4, Format("int4", (1, config.need("group_size", BlockSide, 128))), "w4a8")
 
 
 def _modelopt(config: Config, stored: Stored) -> Recipe:
     algorithm = config.choice("quant_algo", ("fp8", "nvfp4", "w4a16_nvfp4", "mixed_precision"))
-    dtype = _weight_dtype(stored)
-    if algorithm == "mixed_precision" and "weight_scale_inv" in stored:
-        return _w4afp8(config, stored)
-    if algorithm == "fp8" or (algorithm == "mixed_precision" and dtype == packings.E4M3):
-        return Recipe(packings.fp8, PER_TENSOR, "fp8_tensor")
     layers = config.section("quantized_layers") or Config({}, "")
     names = [name.rsplit(".", cut)[0] for name in spellings(stored.module) for cut in range(name.count(".") + 1)]
-    own = map(layers.section, names)
-    algorithms = [algorithm, *(layer.need("quant_algo", str).lower() for layer in own if layer)]
-    return Recipe(packings.modelopt_nvfp4, NVFP4, None if "w4a16_nvfp4" in algorithms else "nvfp4")
+    own = next(filter(None, map(layers.section, names)), config).need("quant_algo", str).lower()
+    is_weight_only = "a16" in own or "a16" in algorithm
+    if algorithm == "mixed_precision" and "weight_scale_inv" in stored:
+        recipe = _w4afp8(config, stored)
+        return replace(recipe, quant="fp8_w8a16" if recipe.quant == "fp8" else None) if is_weight_only else recipe
+    if algorithm == "fp8" or (algorithm == "mixed_precision" and _weight_dtype(stored) == packings.E4M3):
+        # Its activations are static, so it writes no scale only where it leaves them unquantized.
+        is_w8a8 = stored.first(*INPUT_SCALES) in stored and not is_weight_only
+        return Recipe(packings.fp8, PER_TENSOR, "fp8_tensor" if is_w8a8 else "fp8_w8a16")
+    return Recipe(packings.nvfp4, NVFP4, None if is_weight_only or "a8" in own else "nvfp4")
 
 
 def _gptq(config: Config, stored: Stored) -> Recipe:
@@ -128,8 +137,7 @@ def _gptq(config: Config, stored: Stored) -> Recipe:
     if config.get("desc_act", bool) and format.block[1] and not config.get("static_groups", bool):
         raise config.unsupported("desc_act", "act-order scatters each group's columns, and can't be loaded")
     version = config.choice(config.first("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
-    unpack = packings.gptq if version == "gptq" else packings.gptq_v2
-    return Recipe(partial(packings.symmetric, unpack) if config.get("sym", bool) else unpack, format)
+    return Recipe(partial(packings.gptq, is_v1=version == "gptq", is_symmetric=bool(config.get("sym", bool))), format)
 
 
 def _awq(config: Config, stored: Stored) -> Recipe:
@@ -138,38 +146,35 @@ def _awq(config: Config, stored: Stored) -> Recipe:
 
 
 def _compressed_tensors(group: Config, stored: Stored) -> Recipe:
-    weights, inputs = group.section("weights"), group.section("input_activations")
+    weights, inputs = group.section("weights"), group.section("input_activations") or Config({}, "")
     if weights is None:
         raise InvalidInputError(f"{group.where}weights is missing, but {stored.module} is quantized")
     if weights.values.get("actorder") in (True, "group", "dynamic"):
         raise weights.unsupported("actorder", "act-order scatters each group's columns, and can't be loaded")
-    number, input_number = _number(weights), inputs and _number(inputs)
-    if number not in ("float8", "float4", "int8", "int4"):
+    if (number := _number(weights)) not in ("float8", "float4", "int8", "int4"):
         raise weights.unsupported("num_bits", "only weights of 4 and 8 bits can be loaded")
     is_packed, is_symmetric = "weight_packed" in stored, weights.need("symmetric", bool, True)
     if not is_symmetric and not (number == "int4" and is_packed):
         raise weights.unsupported("symmetric", "only packed int4 weights can have zero points")
 
+    input_number = _number(inputs) if inputs.get("symmetric", bool) is not False and inputs.values else None
+    # Our schemes with a scale per token are too coarse for a config that has one per group.
+    by_token = input_number if inputs.get("strategy", str) in ("token", "tensor") else None
+    is_static = bool(inputs.values) and not inputs.values.get("dynamic")
+    if number == "float4" and weights.count("group_size") == 32:
+        return Recipe(packings.mxfp4, MXFP4)
     if number == "float4":
-        if weights.count("group_size") == 32:
-            return Recipe(packings.mxfp4, MXFP4)
-        return Recipe(packings.compressed_nvfp4, NVFP4, "nvfp4" if inputs else None)
+        return Recipe(partial(packings.nvfp4, divides=True), NVFP4, "nvfp4" if input_number == number else None)
     format = _strategy(weights, "e4m3" if number == "float8" else number)
-    is_static = inputs is not None and not inputs.values.get("dynamic")
-    is_by_token = inputs is not None and inputs.values.get("strategy") in ("token", "tensor")
     if number == "float8":
-        return Recipe(packings.fp8, format, FP8_QUANTS.get(format) if is_by_token else None, is_static)
+        width = inputs.get("group_size", int) if input_number == number else None
+        quant = FP8_QUANTS.get(format, "fp8") if by_token == number else _fp8_in_groups(width)
+        return Recipe(packings.fp8, format, quant, is_static)
     if number == "int8":
-        is_w8a8 = inputs is not None and input_number == "int8" and inputs.need("symmetric", bool, True)
-        return Recipe(packings.int8_in_words if is_packed else packings.int8, format, "int8" if is_w8a8 else None)
-    if not is_symmetric:
-        return Recipe(packings.asymmetric_int4_in_words, format)
-    unpack = packings.int4_in_words if is_packed else packings.int4_in_bytes
-    return (
-        Recipe(unpack, format, "w4a8", is_static)
-        if input_number == "float8" and is_by_token
-        else Recipe(unpack, format)
-    )
+        return Recipe(packings.int8, format, "int8" if by_token == number else None)
+    unpack = partial(packings.int4_in_words, is_symmetric=is_symmetric) if is_packed else packings.int4_in_bytes
+    is_w4a8 = is_symmetric and by_token == "float8"
+    return Recipe(unpack, format, "w4a8", is_static) if is_w4a8 else Recipe(unpack, format)
 
 
 def _number(arguments: Config) -> str:

@@ -15,7 +15,7 @@ WEIGHT_NAMES = ("gate.weight", "router.weight", "router.layer.weight")
 
 
 def read_router(reader: Reader | None, config: Config, tensors: LayerTensors) -> Router | None:
-    names = [name for name in WEIGHT_NAMES if tensors.block + name in tensors.files.names]
+    names = [name for name in WEIGHT_NAMES if tensors.block + name in tensors.files.file_of]
     if reader is None or not names or tensors.files.read(tensors.block + names[0]).dtype not in FLOAT_DTYPES:
         return None
     plain = Router(weight=_read(tensors, names[0], dims=2), k=config.count("num_experts_per_tok"))
@@ -65,9 +65,9 @@ def deepseek_v3(config: Config, tensors: LayerTensors, plain: Router) -> Router:
 
 
 def deepseek_v4(config: Config, tensors: LayerTensors, plain: Router) -> Router | None:
-    if f"{tensors.block}gate.tid2eid" in tensors.files.names:
+    if f"{tensors.block}gate.tid2eid" in tensors.files.file_of:
         return None  # This layer routes by token id.
-    bias = "gate.bias" if f"{tensors.block}gate.bias" in tensors.files.names else "gate.e_score_correction_bias"
+    bias = "gate.bias" if f"{tensors.block}gate.bias" in tensors.files.file_of else "gate.e_score_correction_bias"
     return replace(_scaled(config, plain), scoring="sqrtsoftplus", bias=_read(tensors, bias))
 
 

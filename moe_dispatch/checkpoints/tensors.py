@@ -14,6 +14,7 @@ from .files import Files
 ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 FUSED_ROLES = {"gate_up_proj": "gate_up", "input_linear": "gate_up", "output_linear": "down"} | ROLES
 COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+SHARED_SIZE_KEYS = re.compile("shared.*(size|experts)$")
 LOOKALIKES = re.compile("mtp|vision|visual|audio|shared_mlp")  # other stacks of layers, and Granite's shared expert
 SEPARATE = re.compile(rf"(experts\.\d+|shared_experts?)\.({'|'.join(ROLES)})\.(.+)")
 FUSED = re.compile(rf"(?:experts\.|(?=\w+_linear))({'|'.join(FUSED_ROLES)})(?:[._](.+))?")
@@ -81,9 +82,9 @@ class LayerTensors:
         self._count_claim = f"{count_key} is {self.count}"
         self._names: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)  # by owner and role, then suffix
         self._modules: dict[tuple[str, str], str] = {}
-        for name in sorted(name for name in files.names if name.startswith(self.block)):
+        for name in sorted(name for name in files.file_of if name.startswith(self.block)):
             self._enter(name)
-        self.shared_names = set(filter(self._is_shared, files.names))
+        self._shared = set(filter(self._is_shared, files.file_of))
         self.roles = {role for owner, role in self._names if owner != "shared"}
         self.is_fused = any(owner == "fused" for owner, _ in self._names)
         self._check_owners()
@@ -95,9 +96,14 @@ class LayerTensors:
         """Tells whether a tensor of this name belongs to the layer's experts or router."""
         return name.startswith(self.block) or self._is_shared(name)
 
+    def has_shared(self, config: Config) -> bool:
+        """Tells whether the layer has shared experts. transformers saves empty tensors where their size is 0."""
+        may_be_empty = any(value == 0 for key, value in config.values.items() if SHARED_SIZE_KEYS.search(key))
+        return any(not may_be_empty or self.files.read(name).numel() for name in self._shared)
+
     def check_shared_are(self, *roles: str) -> None:
         known = {name for role in roles for name in self._stored("shared", role).names.values()}
-        if left := sorted(self.shared_names - known):
+        if left := sorted(self._shared - known):
             raise UnsupportedError(f"{self.files.source}: shared=True would leave out the tensor {left[0]}")
 
     def routed(self, expert: int, role: str) -> Stored:
@@ -159,14 +165,14 @@ class LayerTensors:
 
 def _find_block(files: Files, layer: int) -> str:
     pattern = re.compile(r"((?:.*?\.)?layers\.(\d{1,9})\.(?:\w+\.)?)(?:experts|input_linear|output_linear)\.")
-    matches = filter(None, map(pattern.match, files.names))
+    matches = filter(None, map(pattern.match, files.file_of))
     layer_of = {match[1]: int(match[2]) for match in matches if not LOOKALIKES.search(match[1])}
     blocks = sorted(block for block, number in layer_of.items() if number == layer)
     if len(blocks) > 1:
         raise UnsupportedError(f"{files.source}: layer {layer} is ambiguous: {' and '.join(blocks)} both have experts")
     if blocks:
         return blocks[0]
-    exists = any(f".layers.{layer}." in f".{name}" for name in files.names)
+    exists = any(f".layers.{layer}." in f".{name}" for name in files.file_of)
     cause = f"layer {layer} is dense, or in no known layout" if exists else f"there is no layer {layer}"
     others = ", ".join(map(str, sorted(set(layer_of.values())))) or "none"
     raise InvalidInputError(f"{files.source}: {cause}. Layers with experts in a known layout: {others}")

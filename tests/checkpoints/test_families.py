@@ -155,12 +155,13 @@ def test_bf16_logits_are_computed_as_transformers_does(tmp_path, model_type):
     torch.testing.assert_close(got.sort().values, scores.float().sort().values, rtol=rounding, atol=0)
 
 
-def test_llama4_has_no_router_since_it_weights_the_input(tmp_path):
+def test_llama4s_weights_say_that_it_weights_the_input(tmp_path):
     block = block_of(saved_layer(tmp_path, "llama4_text", LLAMA))
     weights, hidden = load(tmp_path, 1, shared=True), torch.randn(64, HIDDEN)
     assert weights.router is None
     scores, ids = block.router(hidden)[0].topk(3)
-    assert_close(run(hidden, weights, (scores, ids), weight_on_input=True), block(hidden)[0])
+    for options in ({}, {"weight_on_input": True}):
+        assert_close(run(hidden, weights, (scores, ids), **options), block(hidden)[0])
 
 
 @pytest.mark.parametrize(

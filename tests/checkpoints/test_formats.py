@@ -128,10 +128,9 @@ def assert_decodes_to(stored, wanted):
     assert ((below <= wanted.abs()) & (wanted.abs() <= above) & (got.sign() == wanted.sign())).all()
 
 
-def largest_input_scale(checkpoint, projections):
-    found = {
-        name: t.float() for name, t in checkpoint.tensors.items() if re.search(rf"({projections})\.input.*scale", name)
-    }
+def input_scale(checkpoint, expert, projections):
+    pattern = re.compile(rf"experts\.{expert}\.({projections})\.input.*scale")
+    found = {name: tensor.float() for name, tensor in checkpoint.tensors.items() if pattern.search(name)}
     return max(1 / scale if "global" in name else scale for name, scale in found.items()).item()
 
 
@@ -146,8 +145,8 @@ def test_a_layout(tmp_path, case):
     assert all(tensor.is_contiguous() for tensor in weights.tensors())
     assert (weights.input_scales is not None) == is_static
     if is_static:
-        wanted = [largest_input_scale(checkpoint, names) for names in ("gate_proj|up_proj|w1|w3", "down_proj|w2")]
-        assert [scale.item() for scale in weights.input_scales] == wanted
+        for scales, names in zip(weights.input_scales, ("gate_proj|up_proj|w1|w3", "down_proj|w2"), strict=True):
+            assert scales.tolist() == [input_scale(checkpoint, expert, names) for expert in range(E)]
     assert_shards_hold_the_layer(weights, 2, "experts")
     assert_shards_hold_the_layer(weights, min(2, -(-weights.w2.shape[2] // (format.block[1] or 1))), "intermediate")
 

@@ -49,6 +49,9 @@ def blackwell_stand_ins(request):
     monkeypatch = request.getfixturevalue("monkeypatch")
     tests.as_blackwell(monkeypatch, request.getfixturevalue("install"))
     checkpoint = writers.by_matrix(writers.nvfp4_matrix, {"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    for name, tensor in checkpoint.tensors.items():
+        if name.endswith(("gate_proj.input_scale", "up_proj.input_scale")):
+            tensor.fill_(2.0**-8)  # flashinfer quantizes a token once for all its experts.
     hidden = normal(4, writers.H).bfloat16()
     return {"folder": checkpoint.save(Path("nvfp4")), "hidden": hidden, "topk": make_topk(4, writers.E, 2)}
 

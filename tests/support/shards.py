@@ -16,7 +16,11 @@ def assert_shards_hold_the_layer(weights, ranks, by):
     shards = shards_of(weights, ranks, by)
     for shard in shards:
         assert shard.scheme(None) == weights.scheme(None) and shard.format == weights.format
-        assert list(map(float, shard.input_scales or ())) == list(map(float, weights.input_scales or ()))
+        for part, whole in zip(shard.input_scales or (), weights.input_scales or (), strict=True):
+            if by == "experts" and whole.numel() > 1:
+                routed = whole[: len(whole) - weights.shared][shard.expert_map >= 0]
+                whole = torch.cat([routed, whole[len(whole) - shard.shared :]])
+            assert part.tolist() == whole.tolist()
 
     decoded = (part.dequantize(torch.float32).projections() for part in (weights, *shards))
     for axis, (whole, *parts) in zip((1, 1, 2), zip(*decoded, strict=True), strict=True):
