@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from moe_dispatch import ExpertWeights, Format, hookimpl
-from moe_dispatch.backend import Backend, Call, Capabilities, Problem, RoutingRule, Tuning
+from moe_dispatch.backend import Backend, Call, Capabilities, Experts, Problem, RoutingRule, Target, Tuning
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP
 
-from . import plan
-from .hardware import SHARED_MEMORY
+from . import plan, tiles
+from .hardware import MIN_TRITON, SHARED_MEMORY
+from .tables import triton_version
 
 
 class TritonBackend(Backend):
@@ -37,16 +38,17 @@ class TritonBackend(Backend):
             "weight_on_input",
             "uncombined",
             "graph_capture",
-            "static_scales",  # it does better without them
+            "static_scales",  # It does better without them.
             "expert_input_scales",
             "zero_points",
         ),
         requires=("triton",),
         scorings=("softmax", "sigmoid", "sqrtsoftplus"),
         most_routed_experts=1024,
+        prepares_views=True,
     )
 
-    def prepare(self, weights: ExpertWeights) -> Any:
+    def prepare(self, weights: Experts) -> Any:
         from .layer import TritonLayer
 
         return TritonLayer(weights)
@@ -57,8 +59,14 @@ class TritonBackend(Backend):
     def build(self, prepared: Any, problem: Problem) -> None:
         prepared.build(problem)
 
+    def is_compiled(self, target: Target) -> bool:
+        return target.architecture not in MIN_TRITON or triton_version() >= MIN_TRITON[target.architecture]
+
+    def missing_tools(self, target: Target) -> str:
+        return "needs Triton {}.{} or later on {}".format(*MIN_TRITON[target.architecture], target.architecture)
+
     def activation_format(self, problem: Problem) -> Format | None:
-        if problem.format and plan.quantizes_activations(problem):
+        if problem.format and tiles.multiplies_quantized(problem) and not plan.is_tiny(problem):
             return Format(problem.format.element, (1, ACTIVATION_GROUP))
         return None
 

@@ -1,8 +1,9 @@
-"""The tiles and strips that a search tries."""
+"""The configs that a search tries."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import product
+
+from msgspec.structs import replace
 
 from moe_dispatch.backend import Problem
 
@@ -13,19 +14,19 @@ from .tiles import GemmConfig, Step
 GROUP_M = 16
 
 
-def tiles_for(problem: Problem, step: Step) -> list[GemmConfig]:
+def gemm_configs(problem: Problem, step: Step) -> list[GemmConfig]:
     rows = max(2, problem.rows_per_expert)
     found = _packed(rows, step) if tiles.is_packed(problem) else _plain(rows, 128 if problem.format else 64, step)
     return [tiles.legalize(tile, problem, step) for tile in (tiles.default_config(problem, step), *found)]
 
 
-def strips_for(problem: Problem, step: Step) -> list[GemvConfig]:
+def gemv_configs(problem: Problem, step: Step) -> list[GemvConfig]:
     usual = gemv.default_config(problem, step, transposed=False)
     found = (
         replace(usual, n=n, k=k, warps=max(1, k // (32 * usual.run * runs_per_thread)))
         for n, k, runs_per_thread in product((2, 4, 8, 16), (256, 512, 1024, 2048), (1, 2))
     )
-    return [usual, *(gemv.legalize(strip, problem, step) for strip in found)]
+    return [usual, *(gemv.legalize(config, problem, step) for config in found)]
 
 
 def _packed(rows: float, step: Step) -> Iterator[GemmConfig]:

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import triton
@@ -19,7 +19,7 @@ from moe_dispatch.ops.launch import sample_call
 from .layer import TritonLayer
 from .plan import Plan
 
-MAX_PROCESSES = 16  # each holds its own torch
+MAX_PROCESSES = 16  # Each holds its own torch.
 
 
 @contextlib.contextmanager
@@ -29,25 +29,25 @@ def compilers(weights: ExpertWeights) -> Iterator[Callable[[Problem, Plan], "Fut
     outline.router = None
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
     try:
-        yield lambda problem, cut: pool.submit(_compile, outline, problem, cut)
+        yield lambda problem, plan: pool.submit(_compile, outline, problem, plan)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def _follow_parent() -> None:
-    """It handles Ctrl-C for all, and if it is killed nothing is left behind."""
+    """Leaves Ctrl-C to the parent, and ends this process if the parent is killed."""
 
     def wait(parent: Any) -> None:
         parent.join()
         os._exit(1)
 
-    os.setsid()  # or Ctrl-C would reach ptxas, and Triton would print its whole input
+    os.setsid()  # Otherwise Ctrl-C would reach ptxas, and Triton would print its whole input.
     threading.Thread(target=wait, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 @dataclass
 class AbsentGPU:
-    """All that compiling asks of a driver. The real one would take memory on the GPU for each process."""
+    """Answers all that compiling asks of a driver. The real one would take memory on the GPU for each process."""
 
     capability: int | None
 
@@ -61,12 +61,11 @@ class AbsentGPU:
         return 0
 
 
-def _compile(outline: ExpertWeights, problem: Problem, cut: Plan) -> str | None:
+def _compile(outline: ExpertWeights, problem: Problem, plan: Plan) -> str | None:
     triton.runtime.driver.set_active(AbsentGPU(problem.target.capability))
-    call = replace(sample_call(problem), weight_on_input="weight_on_input" in problem.features)
     try:
-        for launch in TritonLayer(outline).launches(call, cut):
+        for launch in TritonLayer(outline).launches(sample_call(problem), plan):
             launch.start(problem.target, only_compile=True)
-    except Exception as error:  # as text, since not all of Triton's errors can be pickled
+    except Exception as error:  # It goes back as text, since not all of Triton's errors can be pickled.
         return f"{type(error).__name__}: {error}"
     return None

@@ -1,41 +1,41 @@
-"""How the vector kernels cut a matrix: a formula for it, and what makes any strip legal."""
+"""Chooses the config of one GEMV by a formula, and makes any config legal. Tables call these configs strips."""
 
-from dataclasses import dataclass, replace
+import msgspec
+from msgspec.structs import replace
 
 from moe_dispatch.backend import Problem
 from moe_dispatch.ops.sizes import next_power_of_2
 
-from .tiles import Step, is_packed, matrix_shape, power_between, scale_run, weights_per_tile
+from .tiles import KEYS, Size, Step, is_packed, matrix_shape, power_between, scale_run, weights_per_tile
 
 MAX_VALUES_PER_THREAD = 256
 MAX_PIPELINED_BYTES = 96 << 10  # fits every card
 
 
-@dataclass(frozen=True)
-class GemvConfig:
-    n: int
-    k: int
-    warps: int
-    stages: int
-    run: int = 1  # it follows from the format
+class GemvConfig(msgspec.Struct, frozen=True, omit_defaults=True, rename=KEYS):
+    n: Size
+    k: Size
+    warps: Size
+    stages: Size
+    run: int = 1  # It follows from the format.
 
     def __str__(self) -> str:
         return f"{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
 
 
 def default_config(problem: Problem, step: Step, transposed: bool) -> GemvConfig:
-    strip = _widest(problem, step, transposed)
-    return replace(strip, run=scale_run(problem, strip.run))
+    config = _widest(problem, step, transposed)
+    return replace(config, run=scale_run(problem, config.run))
 
 
-def legalize(strip: GemvConfig, problem: Problem, step: Step) -> GemvConfig:
-    """The nearest strip that compiles and fits, for weights that are not transposed."""
+def legalize(config: GemvConfig, problem: Problem, step: Step) -> GemvConfig:
+    """Returns the nearest config that compiles and fits, for weights that are not transposed."""
     run, halves = default_config(problem, step, transposed=False).run, weights_per_tile(problem, step)
-    k = power_between(strip.k, 64, min(4096, max(64, next_power_of_2(matrix_shape(problem, step)[1]))))
-    warps = power_between(strip.warps, 1, 8)
-    n = power_between(strip.n, 1, min(64, max(1, MAX_VALUES_PER_THREAD * 32 * warps // (k * halves))))
+    k = power_between(config.k, 64, min(4096, max(64, next_power_of_2(matrix_shape(problem, step)[1]))))
+    warps = power_between(config.warps, 1, 8)
+    n = power_between(config.n, 1, min(64, max(1, MAX_VALUES_PER_THREAD * 32 * warps // (k * halves))))
     weight_bytes = 1 + 5 / run if problem.format else problem.dtype.itemsize  # with a scale and a zero point
-    stages = min(strip.stages, 8, int(MAX_PIPELINED_BYTES // (k * (4 + n * halves * weight_bytes))))
+    stages = min(config.stages, 8, int(MAX_PIPELINED_BYTES // (k * (4 + n * halves * weight_bytes))))
     return GemvConfig(n=n, k=k, warps=warps, stages=max(1, stages), run=run)
 
 
@@ -44,12 +44,12 @@ def _widest(problem: Problem, step: Step, transposed: bool) -> GemvConfig:
     if transposed:
         return GemvConfig(n=32, k=128, run=1, warps=4, stages=1)
     max_k = max(64, next_power_of_2(inputs))
-    if is_packed(problem):  # few outputs need narrow strips to fill the card
+    if is_packed(problem):  # Few outputs need narrow tiles to fill the card.
         if step == "down":
             return GemvConfig(n=2 if outputs <= 2048 else 4, k=min(1024, max_k), run=16, warps=1, stages=4)
         k = min(1024 if inputs % 2048 else 2048, max_k)
         return GemvConfig(n=2 if outputs < 512 else 4, k=k, run=16, warps=2 if k >= 1024 else 1, stages=1)
-    if step == "up":  # many short programs hide each other's waits
+    if step == "up":  # Many short programs hide each other's waits.
         k, run = min(1024, max_k), 16 // problem.dtype.itemsize
         return GemvConfig(n=2, k=k, run=run, warps=max(1, min(4, k // (32 * run))), stages=1)
     k, run = min(512, max_k), 16 if problem.format else 16 // problem.dtype.itemsize

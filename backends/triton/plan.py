@@ -1,10 +1,10 @@
-"""Which kernels a problem takes, and with which tiles. Pure, so `explain` can ask about a card that isn't here."""
+"""Chooses a problem's kernels and their configs. It is pure, so `explain` can ask about a card that isn't here."""
 
 import functools
 from dataclasses import dataclass
 
 from moe_dispatch.backend import Problem, config_dir
-from moe_dispatch.ops.sizes import tokens_that_fit
+from moe_dispatch.ops.sizes import cdiv, tokens_that_fit
 
 from . import gemv, tables, tiles
 from .gemv import GemvConfig
@@ -32,19 +32,25 @@ Plan = GemmPlan | GemvPlan
 
 
 def is_tiny(problem: Problem) -> bool:
-    """Whether slots seldom share an expert, so that sorting them would save no reading."""
-    slots = problem.tokens * problem.slots_per_token
-    return problem.tokens <= 1 or slots <= min(MAX_GEMV_SLOTS, problem.experts // 4)
+    """Tells whether slots seldom share an expert, so that sorting them would save no reading."""
+    return problem.tokens <= 1 or problem.tokens <= _max_gemv_tokens(problem)
 
 
-def quantizes_activations(problem: Problem) -> bool:
-    return tiles.multiplies_quantized(problem) and not is_tiny(problem)
+def _max_gemv_tokens(problem: Problem) -> int:
+    return min(MAX_GEMV_SLOTS, (problem.all_experts or problem.experts) // 4) // problem.slots_per_token
 
 
 def chunk_tokens(problem: Problem) -> int:
-    slot_bytes = problem.hidden * problem.dtype.itemsize + 4
-    slot_bytes += problem.intermediate * (6 if tiles.multiplies_quantized(problem) else problem.dtype.itemsize)
-    return tokens_that_fit(problem, slot_bytes, 2 * problem.hidden * tiles.multiplies_quantized(problem))
+    quantized, itemsize = tiles.multiplies_quantized(problem), problem.dtype.itemsize
+    slot_bytes = problem.hidden * itemsize + 4 + problem.intermediate * (6 if quantized else itemsize)
+    return tokens_that_fit(problem, slot_bytes, 2 * problem.hidden * quantized)
+
+
+def turning_points(problem: Problem) -> list[int]:
+    """Returns token counts that, with the powers of two, meet every plan of this layer at this k."""
+    table, all_experts = find_table(problem), problem.all_experts or problem.experts
+    listed = [cdiv(tokens * all_experts, problem.experts) for tokens in {*table.up, *table.down}] if table else []
+    return [*listed, _max_gemv_tokens(problem), _max_gemv_tokens(problem) + 1, chunk_tokens(problem)]
 
 
 def find_table(problem: Problem) -> tables.Table | None:
@@ -57,15 +63,15 @@ def gemm_plan(problem: Problem) -> GemmPlan:
 
 @functools.lru_cache(maxsize=4096)
 def _gemm_plan(problem: Problem, user_folder: str) -> GemmPlan:
-    up, down = listed_tiles(problem, table := tables.find(tables.file_name(problem), user_folder))
+    up, down = listed_configs(problem, table := tables.find(tables.file_name(problem), user_folder))
     source = str(table.path) if table else FORMULA
     return GemmPlan(tiles.legalize(up, problem, "up"), tiles.legalize(down, problem, "down"), source)
 
 
-def listed_tiles(problem: Problem, table: tables.Table | None) -> tuple[GemmConfig, GemmConfig]:
-    """Up's and down's, before they are made legal."""
+def listed_configs(problem: Problem, table: tables.Table | None) -> tuple[GemmConfig, GemmConfig]:
+    """Returns up's and down's configs, before they are made legal."""
     if table:
-        return tables.nearest(table.up, problem.tokens), tables.nearest(table.down, problem.tokens)
+        return tables.nearest(table.up, problem), tables.nearest(table.down, problem)
     return tiles.default_config(problem, "up"), tiles.default_config(problem, "down")
 
 
@@ -77,7 +83,7 @@ def gemv_plan(problem: Problem, transposed: tuple[bool, bool]) -> GemvPlan:
 def _gemv_plan(problem: Problem, transposed: tuple[bool, bool], user_folder: str) -> GemvPlan:
     table = tables.find(tables.file_name(problem), user_folder)
     if table and table.strips and not any(transposed):
-        up, down = tables.nearest(table.strips, problem.tokens)
+        up, down = tables.nearest(table.strips, problem)
         return GemvPlan(gemv.legalize(up, problem, "up"), gemv.legalize(down, problem, "down"), str(table.path))
     up, down = (gemv.default_config(problem, *of_step) for of_step in zip(STEPS, transposed, strict=True))
     return GemvPlan(up, down, FORMULA)
@@ -89,14 +95,11 @@ def reread_tables() -> None:
 
 
 def describe(problem: Problem) -> list[str]:
+    def lines(kind: str, plan: Plan) -> list[str]:
+        return [f"{kind}: from {plan.source}", f"  up: {plan.up}", f"  down: {plan.down}"]
+
     if not is_tiny(problem):
-        return _described("tiles", gemm_plan(problem))
+        return lines("tiles", gemm_plan(problem))
     # The problem does not say whether strided weights are transposed.
-    of_strips = (
-        [] if "strided_weights" in problem.features else _described("strips", gemv_plan(problem, (False, False)))
-    )
-    return ["kernels: matrix-vector, with no sort", *of_strips]
-
-
-def _described(kind: str, cut: Plan) -> list[str]:
-    return [f"{kind}: from {cut.source}", f"  up: {cut.up}", f"  down: {cut.down}"]
+    configs = [] if "strided_weights" in problem.features else lines("strips", gemv_plan(problem, (False, False)))
+    return ["kernels: matrix-vector, with no sort", *configs]

@@ -13,12 +13,12 @@ from moe_dispatch import Format
 from moe_dispatch.backend import Projection
 from moe_dispatch.ops.launch import constants, pointers
 
-from .kernels.operands import Strided, WeightOperand
+from .kernels.operands import Operand, Strided
 from .tiles import is_row_scaled
 
 
-class Weights:
-    """Views only: the kernels read the caller's tensors where they are."""
+class ProjectionViews:
+    """Holds only views, since the kernels read the caller's tensors where they are."""
 
     def __init__(self, projection: Projection) -> None:
         weight, bias = projection.weight, projection.bias
@@ -30,25 +30,23 @@ class Weights:
             self.data, format = weight.data, weight.format
             self._tensors = (self.data, weight.scales, weight.zero_points, weight.global_scales, bias)
         strides = [None if tensor is None else tensor.stride() for tensor in self._tensors]
-        self.specialization = _specialization(
-            weight.shape, self.data.shape[2], format, pointers(*self._tensors), *strides
-        )
+        self.spec = _specialize(weight.shape, self.data.shape[2], format, pointers(*self._tensors), *strides)
         self._descriptors: dict[tuple[int, int], TensorDescriptor | None] = {}
 
     def descriptor(self, rows: int, columns: int) -> TensorDescriptor | None:
         if (rows, columns) not in self._descriptors:
-            self._descriptors[rows, columns] = descriptor(self.data, [1, rows, columns // self.specialization.per_item])
+            self._descriptors[rows, columns] = descriptor(self.data, [1, rows, columns // self.spec.per_item])
         return self._descriptors[rows, columns]
 
-    def matrices(self, has_fp8: bool) -> WeightOperand:
-        parts = zip(self._tensors, self.specialization.strides, strict=True)
+    def operand(self, has_fp8: bool) -> Operand:
+        parts = zip(self._tensors, self.spec.strides, strict=True)
         strided = [None if part is None else Strided(_typed(part, has_fp8), *strides) for part, strides in parts]
-        return WeightOperand._make(strided + self.specialization.sizes)
+        return Operand._make(strided + self.spec.sizes)
 
 
 @dataclass(frozen=True, eq=False)
-class Specialization:
-    """All that kernels are compiled for in a projection. Those that are alike share one, so it hashes quickly."""
+class Spec:
+    """Holds all that kernels are compiled for in a projection. Those that are alike share one, which hashes fast."""
 
     per_item: int
     is_transposed: bool
@@ -57,13 +55,11 @@ class Specialization:
 
 
 @functools.lru_cache(maxsize=1024)
-def _specialization(
-    shape: torch.Size, items: int, format: Format | None, pointers: Hashable, *strides: Any
-) -> Specialization:
+def _specialize(shape: torch.Size, items: int, format: Format | None, pointers: Hashable, *strides: Any) -> Spec:
     _, outputs, inputs = shape
     block = format.block_of(outputs, inputs) if format else (outputs, inputs)
     kinds = (format.element, format.scale) if format else ("float", "float")
-    return Specialization(
+    return Spec(
         per_item=inputs // items,
         is_transposed=strides[0][2] > strides[0][1],
         strides=[constants(*(*of_part, 0, 0)[:3]) if of_part else [] for of_part in strides],
@@ -72,7 +68,7 @@ def _specialization(
 
 
 def descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor | None:
-    """For loads by TMA; None if the tensor is not laid out as that needs."""
+    """Returns a descriptor for loads by TMA, or None if the tensor is not laid out as that needs."""
     *outer, inner = tensor.stride()
     aligned = tensor.data_ptr() % 16 == 0 and all(stride and stride * tensor.itemsize % 16 == 0 for stride in outer)
     return TensorDescriptor.from_tensor(tensor, block) if aligned and inner == 1 else None

@@ -23,7 +23,7 @@ def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tenso
 def route_launch(logits: Tensor, bias: Tensor | None, weights: Tensor, ids: Tensor, rule: RoutingRule) -> Launch:
     tokens, experts = logits.shape
     arguments = (logits, bias, weights, ids, rule.routed_scaling_factor, _constants(rule, experts))
-    return Launch(kernel.route, (tokens,), arguments, warps=1)  # one warp reduces without barriers
+    return Launch(kernel.route, (tokens,), arguments, warps=1)  # One warp reduces without barriers.
 
 
 @functools.lru_cache(maxsize=256)

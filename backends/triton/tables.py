@@ -2,48 +2,57 @@
 
 import functools
 import importlib.metadata
-import json
 import logging
+import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
+import msgspec
 import torch
+from msgspec.structs import replace
 
-from moe_dispatch import InvalidInputError
-from moe_dispatch.backend import Problem, config_folders, read_config, update_config
+from moe_dispatch.backend import Problem, config_folders, read_config, update_config, validate
 
 from .gemv import GemvConfig
-from .tiles import STEPS, GemmConfig, is_packed
+from .tiles import OPTIONAL_KEYS, GemmConfig, is_packed
 
 FORMAT_VERSION = 1
-SIZE_KEYS = {
-    "BLOCK_SIZE_M": "m",
-    "BLOCK_SIZE_N": "n",
-    "BLOCK_SIZE_K": "k",
-    "GROUP_SIZE_M": "group_m",
-    "num_warps": "warps",
-    "num_stages": "stages",
-}
-OPTIONAL_KEYS = {"SWAP_AB": "swap", "USE_TMA": "tma", "TILES_PER_PROGRAM": "span"}
-STRIP_KEYS = {key: field for key, field in SIZE_KEYS.items() if field not in ("m", "group_m")}
 
 logger = logging.getLogger("moe_dispatch")
 Version = tuple[int, ...]
 Listed = TypeVar("Listed")
+TokenCount = Annotated[str, msgspec.Meta(pattern=r"^[1-9][0-9]{0,17}$")]
+Entries = Annotated[dict[str, Any], msgspec.Meta(min_length=1)]
 
 
-@dataclass(frozen=True)
-class Table:
+class Strips(msgspec.Struct):
+    up: GemvConfig
+    down: GemvConfig
+
+
+class Extras(msgspec.Struct, omit_defaults=True):
+    """Holds what an entry may have beside its own config. Other keys, such as those for AMD cards, are ignored."""
+
+    down: GemmConfig | None = None
+    strips: Strips | None = None
+
+
+class Table(NamedTuple):
     path: Path
     up: dict[int, GemmConfig]  # by token count
     down: dict[int, GemmConfig]
     strips: dict[int, tuple[GemvConfig, GemvConfig]]  # up's and down's
 
 
-def nearest(by_tokens: Mapping[int, Listed], tokens: int) -> Listed:
+def local_tokens(problem: Problem) -> int:
+    """Returns the token count that tables know a problem by. They take every slot to be for an expert held here."""
+    return max(1, round(problem.tokens * problem.experts / (problem.all_experts or problem.experts)))
+
+
+def nearest(by_tokens: Mapping[int, Listed], problem: Problem) -> Listed:
+    tokens = local_tokens(problem)
     return by_tokens[min(by_tokens, key=lambda listed: (abs(listed - tokens), listed))]
 
 
@@ -69,11 +78,11 @@ def file_name(problem: Problem) -> str:
 
 @functools.cache
 def find(name: str, user_folder: str) -> Table | None:
-    """The user's table, else ours; of each, this Triton version's, else the nearest version's."""
+    """Returns the user's table, else ours; of each, this Triton version's, else the nearest version's."""
     for root in config_folders(user_folder):
         for version, folder in _folders_by_nearness(root):
-            for path in (folder / name, folder / name.replace(", ", ",")):  # vLLM's names have no space
-                if path.is_file():
+            for path in (folder / name, folder / name.replace(", ", ",")):  # vLLM's names have no space.
+                if os.path.isfile(path):  # Unlike `Path.is_file`, it passes over a folder that we may not enter.
                     if version != triton_version():
                         _log_other_version(folder)
                     return read(path)
@@ -82,29 +91,17 @@ def find(name: str, user_folder: str) -> Table | None:
 
 def read(path: Path) -> Table:
     """Reads a table, and the `_down` table beside it if there is one."""
-    entries = _read_entries(path)
-    up = {tokens: _tile(entry, f'{path}: "{tokens}"') for tokens, entry in entries.items()}
-    down = {
-        tokens: _tile(entry["down"], f'{path}: "{tokens}": "down"') if "down" in entry else up[tokens]
-        for tokens, entry in entries.items()
-    }
-    if (second := _down_table(path)).is_file():
-        down = {tokens: _tile(entry, f'{second}: "{tokens}"') for tokens, entry in _read_entries(second).items()}
-    strips = {
-        n: _strips(entry["strips"], f'{path}: "{n}": "strips"') for n, entry in entries.items() if "strips" in entry
-    }
+    up, extras = _read_entries(path, GemmConfig), _read_entries(path, Extras)
+    down = {tokens: extra.down or up[tokens] for tokens, extra in extras.items()}
+    if _down_table(path).is_file():
+        down = _read_entries(_down_table(path), GemmConfig)
+    strips = {tokens: (extra.strips.up, extra.strips.down) for tokens, extra in extras.items() if extra.strips}
     return Table(path, up, down, strips)
 
 
 def entry(up: GemmConfig, down: GemmConfig, strips: tuple[GemvConfig, GemvConfig] | None = None) -> dict[str, Any]:
-    def of_tile(tile: GemmConfig) -> dict[str, Any]:
-        optional = {
-            key: field for key, field in OPTIONAL_KEYS.items() if getattr(tile, field) != getattr(GemmConfig, field)
-        }
-        return _values(tile, SIZE_KEYS | optional)
-
-    of_strips = {step: _values(strip, STRIP_KEYS) for step, strip in zip(STEPS, strips or (), strict=False)}
-    return of_tile(up) | {"down": of_tile(down)} | ({"strips": of_strips} if strips else {})
+    listed = strips and Strips(*(replace(config, run=1) for config in strips))  # The format gives the run.
+    return dict(msgspec.to_builtins(up) | msgspec.to_builtins(Extras(down, listed)))
 
 
 def write(folder: Path, name: str, start: Mapping[int, Any], tokens: int, new: dict[str, Any]) -> Path:
@@ -112,13 +109,13 @@ def write(folder: Path, name: str, start: Mapping[int, Any], tokens: int, new: d
 
     def merged(table: dict[str, Any]) -> dict[str, Any]:
         table = table or {str(count): listed for count, listed in start.items()}
-        kept = {key: value for key, value in table.get(str(tokens), {}).items() if key not in OPTIONAL_KEYS}
+        kept = {key: value for key, value in table.get(str(tokens), {}).items() if key not in OPTIONAL_KEYS.values()}
         table[str(tokens)] = kept | new
         return dict(sorted(table.items(), key=lambda item: (len(item[0]), item[0])))
 
     path = folder / f"triton_{'_'.join(map(str, triton_version()))}" / name
     update_config(path, FORMAT_VERSION, merged)
-    if _down_table(path).is_file():  # it overrides the entry
+    if _down_table(path).is_file():  # It overrides the entry.
         update_config(_down_table(path), FORMAT_VERSION, lambda table: table | {str(tokens): new["down"]})
     return path
 
@@ -127,25 +124,21 @@ def _down_table(path: Path) -> Path:
     return path.with_stem(f"{path.stem}_down")
 
 
-def _values(record: GemmConfig | GemvConfig, keys: Mapping[str, str]) -> dict[str, Any]:
-    return {key: getattr(record, field) for key, field in keys.items()}
-
-
 @functools.cache
 def triton_version() -> Version:
     try:
         return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("triton"))[:3]))
-    except importlib.metadata.PackageNotFoundError:  # explain answers without Triton
+    except importlib.metadata.PackageNotFoundError:  # `explain` answers without Triton.
         return (0, 0, 0)
 
 
 def _folders_by_nearness(root: Path) -> list[tuple[Version, Path]]:
     here = triton_version()
     folders = []
-    for folder in (*root.glob("triton_*"), *root.glob("configs/triton_*")):  # the second is SGLang's layout
+    for folder in (*root.glob("triton_*"), *root.glob("configs/triton_*")):  # The second is SGLang's layout.
         if match := re.fullmatch(r"triton_(\d+)_(\d+)_(\d+)", folder.name):
             folders.append((tuple(map(int, match.groups())), folder))
-    folders.append((here, root))  # vLLM's tables have no version folder
+    folders.append((here, root))  # vLLM's tables have no version folder.
     return sorted(folders, key=lambda found: (abs(_ordinal(found[0]) - _ordinal(here)), -_ordinal(found[0])))
 
 
@@ -159,40 +152,10 @@ def _log_other_version(folder: Path) -> None:
     logger.warning("no tile table for Triton %s; using the nearest version's, in %s", here, folder)
 
 
-def _read_entries(path: Path) -> dict[int, Any]:
+def _read_entries(path: Path, schema: type[Listed]) -> dict[int, Listed]:
     table = read_config(path, FORMAT_VERSION)
-    table.pop("triton_version", None)  # vLLM's tuner writes it
-    for key in table:
-        if not re.fullmatch(r"[1-9][0-9]{0,17}", key):
-            raise InvalidInputError(f'{path}: "{key}" must be a token count, such as "16"')
-    if not table:
-        raise InvalidInputError(f"{path}: must list at least one token count")
-    return {int(key): entry for key, entry in table.items()}
-
-
-def _tile(entry: Any, where: str) -> GemmConfig:
-    return GemmConfig(**_fields(entry, where, SIZE_KEYS, OPTIONAL_KEYS))
-
-
-def _strips(entry: Any, where: str) -> tuple[GemvConfig, GemvConfig]:
-    if not isinstance(entry, dict):
-        raise InvalidInputError(f"{where} must be an object with up, down")
-    up, down = (GemvConfig(**_fields(entry.get(step), f'{where}: "{step}"', STRIP_KEYS, {})) for step in STEPS)
-    return up, down
-
-
-def _fields(entry: Any, where: str, required: dict[str, str], optional: dict[str, str]) -> dict[str, Any]:
-    """Other keys, such as those for AMD cards, are ignored."""
-    if not isinstance(entry, dict):
-        raise InvalidInputError(f"{where} must be an object with {', '.join(required)}")
-    fields: dict[str, Any] = {}
-    for key, field in (required | optional).items():
-        if key in entry:
-            value, is_flag = entry[key], field in ("swap", "tma")
-            if not (isinstance(value, bool) if is_flag else type(value) is int and value > 0):
-                wanted = "true or false" if is_flag else "a positive integer"
-                raise InvalidInputError(f'{where}: "{key}" must be {wanted}, got {json.dumps(value)}')
-            fields[field] = value
-        elif key in required:
-            raise InvalidInputError(f'{where}: "{key}" is missing')
-    return fields
+    table.pop("triton_version", None)  # vLLM's tuner writes it.
+    return {
+        int(validate(key, TokenCount, f'{path}: the token count "{key}"')): validate(entry, schema, f'{path}: "{key}"')
+        for key, entry in validate(table, Entries, f"{path}: the token counts").items()
+    }

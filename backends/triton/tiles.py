@@ -1,10 +1,11 @@
-"""The tile of one grouped GEMM: a formula for it, and what makes any tile legal."""
+"""Chooses the config of one grouped GEMM by a formula, and makes any config legal."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
 import torch
+from msgspec.structs import replace
 
 from moe_dispatch import Format
 from moe_dispatch.backend import Problem
@@ -14,21 +15,25 @@ from . import hardware
 
 Step = Literal["up", "down"]
 STEPS: tuple[Step, Step] = ("up", "down")
+Size = Annotated[int, msgspec.Meta(gt=0)]
 MIN_K = 32
-MAX_SUMS_PER_THREAD = 128  # fp32 accumulators; more spill out of 255 registers
+MAX_SUMS_PER_THREAD = 128  # More fp32 accumulators spill out of 255 registers.
+# The tables' names for the fields of a config.
+KEYS = {"m": "BLOCK_SIZE_M", "n": "BLOCK_SIZE_N", "k": "BLOCK_SIZE_K", "group_m": "GROUP_SIZE_M"}
+KEYS |= {"warps": "num_warps", "stages": "num_stages"}
+OPTIONAL_KEYS = {"swap": "SWAP_AB", "tma": "USE_TMA", "span": "TILES_PER_PROGRAM"}
 
 
-@dataclass(frozen=True)
-class GemmConfig:
-    m: int
-    n: int  # gate and up together, as in vLLM's and SGLang's tables
-    k: int
-    group_m: int
-    warps: int
-    stages: int
+class GemmConfig(msgspec.Struct, frozen=True, omit_defaults=True, rename=KEYS | OPTIONAL_KEYS):
+    m: Size
+    n: Size  # gate and up together, as in vLLM's and SGLang's tables
+    k: Size
+    group_m: Size
+    warps: Size
+    stages: Size
     swap: bool = False
     tma: bool = False
-    span: int = 1
+    span: Size = 1
 
     def __str__(self) -> str:
         extras = ", swapped" * self.swap + ", TMA" * self.tma + f", {self.span} a program" * (self.span > 1)
@@ -36,24 +41,22 @@ class GemmConfig:
 
 
 def default_config(problem: Problem, step: Step) -> GemmConfig:
-    """Fitted to searches on an H100."""
+    """Returns the config of a formula that was fitted to searches on an H100."""
     rows, format, is_hopper = problem.rows_per_expert, problem.format, problem.target.architecture == "sm90"
     quantized, k = format is not None, 128 if format else 64
     narrow = step == "down" and quantized and problem.intermediate <= 4 * k
-    if is_packed(problem):  # on the left, decoded weights stay in registers
+    if is_packed(problem):  # On the left, decoded weights stay in registers.
         m = 16 if rows <= 8 else 32 if rows <= 24 else 64 if rows <= 96 or narrow else 128
         mxfp4_up = step == "up" and format is not None and format.scale == "e8m0"
         wide_down = step == "down" and not narrow
         k = 64 if m == 128 or mxfp4_up or (m == 64 and wide_down) else 128
         return GemmConfig(m, 128, k, 16, 4, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
-    if rows <= 16:  # memory is the bound
-        stages = 5 if step == "up" and quantized else 3
-        return GemmConfig(
-            16 if rows <= 8 else 32, 128, 128, 16, 4, stages, swap=True, tma=True, span=2 if narrow else 1
-        )
+    if rows <= 16:  # Memory is the bound.
+        m, stages = 16 if rows <= 8 else 32, 5 if step == "up" and quantized else 3
+        return GemmConfig(m, 128, 128, 16, 4, stages, swap=True, tma=True, span=2 if narrow else 1)
     if not is_hopper and not multiplies_quantized(problem):
         k = 64  # The decoded weights of a whole step are held in registers.
-    if step == "down" and quantized:  # two programs share an SM, so one scales while the other multiplies
+    if step == "down" and quantized:  # Two programs share an SM, so one scales while the other multiplies.
         return GemmConfig(64, 128, k, 16, 4, 4, tma=True, span=(4 if rows <= 96 else 8) if narrow else 1)
     if rows <= 96 or (quantized and not is_hopper):  # Without wgmma, 128 rows of 8-bit weights spill.
         return GemmConfig(64, 256, k, 16, 8, 4) if quantized else GemmConfig(64, 128, k, 16, 4, 3, tma=True)
@@ -61,12 +64,12 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
 
 
 def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
-    """The nearest tile that compiles and fits here. Tables may come from other cards, kernels or formats."""
+    """Returns the nearest config that compiles and fits here. Tables may come from other cards, kernels or formats."""
     halves = weights_per_tile(problem, step)
     outputs, inputs = matrix_shape(problem, step)
     max_k = min(256, max(MIN_K, next_power_of_2(inputs)))
     if (run := scale_run(problem, ACTIVATION_GROUP)) >= MIN_K and problem.format and not is_packed(problem):
-        max_k = min(max_k, run)  # a step along K then has one scale, which multiplies its sums
+        max_k = min(max_k, run)  # A step along K then has one scale, which multiplies its sums.
     tile = GemmConfig(
         m=power_between(tile.m, 16, 256),
         n=power_between(tile.n // halves, 16, min(256, max(16, next_power_of_2(outputs)))) * halves,
@@ -78,16 +81,12 @@ def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
         tma=tile.tma and hardware.has_tma(problem.target),
         span=min(tile.span, 64) if step == "down" else 1,
     )
-    max_sums = MAX_SUMS_PER_THREAD
+    max_sums, is_strided = MAX_SUMS_PER_THREAD, "strided_weights" in problem.features
     if problem.dtype == torch.float32 and not multiplies_quantized(problem):
         # Without tensor cores a step is unrolled into scalar products, and its operands need registers too.
         tile, max_sums = replace(tile, k=32, swap=False, tma=False), 32
-    elif (
-        problem.format
-        and not (is_packed(problem) and tile.swap)
-        and (halves == 1 or "strided_weights" in problem.features)
-    ):
-        max_sums //= 2  # a whole step's product, or transposed weights, are held beside the total
+    elif problem.format and not (is_packed(problem) and tile.swap) and (halves == 1 or is_strided):
+        max_sums //= 2  # A whole step's product, or transposed weights, are held beside the total.
     while tile.m * tile.n > max_sums * 32 * tile.warps:
         tile = replace(tile, warps=2 * tile.warps) if tile.warps < 8 else _halved(tile, halves)
     while shared_memory(tile, problem, step) > hardware.SHARED_MEMORY[problem.target.architecture]:
@@ -101,24 +100,21 @@ def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
 
 
 def shared_memory(tile: GemmConfig, problem: Problem, step: Step) -> int:
-    """The bytes that Triton allocates, estimated from above."""
+    """Returns the bytes that Triton allocates, estimated from above."""
     x_bytes = 1 if multiplies_quantized(problem) else problem.dtype.itemsize
     w_bits = 4 if is_packed(problem) else 8 if problem.format else 8 * problem.dtype.itemsize
-    scales = (
-        4 * tile.m + (4 + ("zero_points" in problem.features)) * tile.n * (tile.k // scale_run(problem, tile.k))
-        if problem.format
-        else 0
-    )
+    scale_bytes = (4 + ("zero_points" in problem.features)) * tile.n * (tile.k // scale_run(problem, tile.k))
+    scales = 4 * tile.m + scale_bytes if problem.format else 0
     loop = tile.stages * (tile.k * (tile.m * x_bytes + tile.n * w_bits // 8) + scales)
     if problem.format and (x_bytes > 1 or "strided_weights" in problem.features):
-        loop += tile.n * tile.k * x_bytes  # decoded or transposed weights pass through once more
+        loop += tile.n * tile.k * x_bytes  # Decoded or transposed weights pass through once more.
     stored_bytes = 4 if step == "up" and problem.format else problem.dtype.itemsize
     store = tile.m * tile.n // weights_per_tile(problem, step) * stored_bytes
     return 3072 + (loop + store if tile.span > 1 else max(loop, store))
 
 
 def multiplies_quantized(problem: Problem) -> bool:
-    """Whether both operands go to the tensor cores in 8 bits. Else the weights are decoded to `hidden`'s dtype."""
+    """Tells whether both operands go to the tensor cores in 8 bits. Else weights are decoded to `hidden`'s dtype."""
     stored, allowed = problem.format, problem.activation_format
     if not stored or not allowed or is_packed(problem) or scale_run(problem, ACTIVATION_GROUP) < MIN_K:
         return False
@@ -126,7 +122,7 @@ def multiplies_quantized(problem: Problem) -> bool:
 
 
 def must_drain(tile: GemmConfig, problem: Problem) -> bool:
-    """Whether wgmma takes decoded weights from registers, and adds to the total with nothing waiting for it.
+    """Tells whether wgmma takes decoded weights from registers, and adds to the total with nothing waiting for it.
 
     Triton 3.6 to 3.8 then let the next step overwrite those registers while they are read (its issue 9433).
     """
@@ -144,7 +140,7 @@ def is_packed(problem: Problem) -> bool:
 
 
 def scale_run(problem: Problem, columns: int) -> int:
-    """Of an aligned step of this many columns, how many neighbours are sure to share a scale."""
+    """Returns how many neighbours are sure to share a scale, in an aligned step of this many columns."""
     return math.gcd(columns, (problem.format and problem.format.block[1]) or columns)
 
 
@@ -160,5 +156,5 @@ def _halved(tile: GemmConfig, halves: int) -> GemmConfig:
     return replace(tile, n=tile.n // 2) if tile.n >= tile.m and tile.n > 16 * halves else replace(tile, m=tile.m // 2)
 
 
-def power_between(size: int, least: int, most: int) -> int:
-    return 1 << (max(least, min(size, most)).bit_length() - 1)
+def power_between(size: int, low: int, high: int) -> int:
+    return 1 << (max(low, min(size, high)).bit_length() - 1)

@@ -107,6 +107,7 @@ class Call:
             yield self
             return
         length = -(-tokens // -(-tokens // most_tokens))
+        length = min(length + -length % 16, most_tokens)  # so that each starts at an aligned address
         for start in range(0, tokens, length):
             part = slice(start, start + length)
             yield replace(

@@ -1,10 +1,10 @@
-"""A kernel launch as a value, so that it can be started or only compiled."""
+"""Holds a kernel launch as a value, so that it can be started or only compiled."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.compiler import CompiledKernel
 
 from ..backend import Call, Problem, Target
-from .sizes import MAX_PRECOMPILED_TOKENS
+from .sizes import MAX_PRECOMPILED_SLOTS
 
 INTERPRETED = triton.knobs.runtime.interpret
 
@@ -59,7 +59,7 @@ def start_all(launches: Iterable[Launch], target: Target, signature: Hashable) -
             binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, use_pdl)
     else:
         binaries, use_pdl = [launch.start(target) for launch in launches], has_pdl(target)
-        if all(isinstance(binary, CompiledKernel) for binary in binaries):  # a hook may have stopped the compiler
+        if all(isinstance(binary, CompiledKernel) for binary in binaries):  # A hook may have stopped the compiler.
             known[:] = [(binary, use_pdl) for binary in binaries]
 
 
@@ -69,7 +69,7 @@ def _binaries(signature: Hashable, device: int) -> list[tuple[CompiledKernel, bo
 
 
 def _is_watched() -> bool:
-    """Whether a profiler or a debugging mode needs launches to take Triton's own way."""
+    """Tells whether a profiler or a debugging mode needs launches to take Triton's own way."""
     runtime = triton.knobs.runtime
     enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook  # chains, unless a user has replaced them
     hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
@@ -77,7 +77,7 @@ def _is_watched() -> bool:
 
 
 def pointers(*tensors: torch.Tensor | None) -> Hashable:
-    """All that Triton compiles for in these arguments."""
+    """Returns all that Triton compiles for in these arguments."""
     return tuple([None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors])
 
 
@@ -90,30 +90,44 @@ def has_pdl(target: Target) -> bool:
     return (target.capability or 0) >= 90
 
 
-def compile_all(launches: Callable[[Call], Iterable[Any]], problem: Problem, more_sizes: Iterable[int] = ()) -> None:
-    """Compiles, in parallel, the Triton kernels of a plain call at every batch size."""
-    sizes = {1 << power for power in range(MAX_PRECOMPILED_TOKENS.bit_length())}
-    sizes |= {min(tokens, MAX_PRECOMPILED_TOKENS) for tokens in more_sizes}
+def compile_all(
+    launches: Callable[[Call], Iterable[Any]],
+    problem: Problem,
+    more_sizes: Callable[[Problem], Iterable[int]] | None = None,
+) -> None:
+    """Compiles and loads the Triton kernels that calls like `problem` take, whatever their tokens and k.
+
+    more_sizes: for one k, the token counts whose launches may differ from those of every power of two.
+    """
     # Triton compiles anew for an integer that is 1, and for one that is a multiple of 16.
-    kinds = {(k == 1, k % 16 == 0, (k + problem.shared) % 16 == 0): k for k in range(min(problem.experts, 16), 0, -1)}
+    kinds = defaultdict(list)
+    for k in range(1, min(problem.all_experts or problem.experts, 32) + 1):
+        kinds[k == 1, k % 16 == 0, (k + problem.shared) % 16 == 0].append(k)
+    compiled = set()
     with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
-        for tokens, k in product(sizes, kinds.values()):
-            for launch in launches(sample_call(replace(problem, tokens=tokens, k=k))):
-                if isinstance(launch, Launch):
-                    launch.start(problem.target, only_compile=True)
+        # A kind's largest k takes the grouped kernels at the few tokens where its smallest does not.
+        for k in {k for alike in kinds.values() for k in (alike[0], alike[-1])}:
+            sizes = {1 << power for power in range(MAX_PRECOMPILED_SLOTS.bit_length())}
+            sizes.update(more_sizes(replace(problem, k=k)) if more_sizes else ())
+            for tokens in {max(1, min(size, MAX_PRECOMPILED_SLOTS // k)) for size in sizes}:
+                steps = launches(sample_call(replace(problem, tokens=tokens, k=k)))
+                compiled |= {one.start(problem.target, only_compile=True) for one in steps if isinstance(one, Launch)}
+    for kernel in compiled - {None}:  # A hook may have stopped the compiler.
+        binary = kernel if isinstance(kernel, CompiledKernel) else kernel.result()
+        binary[1, 1, 1]  # Asking for a launcher builds it, and loads the binary onto the GPU.
 
 
 def sample_call(problem: Problem) -> Call:
-    """A call with default options and no memory: enough to compile for."""
+    """Returns a call with the problem's features and no memory, which is enough to compile for."""
     hidden = torch.empty(problem.tokens, problem.hidden, dtype=problem.dtype, device="meta")
     return Call(
         problem=problem,
         hidden=hidden,
         topk_weights=hidden.new_empty((problem.tokens, problem.k), dtype=torch.float32),
         topk_ids=hidden.new_empty((problem.tokens, problem.k), dtype=torch.int32),
-        expert_map=None,
+        expert_map=hidden.new_empty(problem.all_experts, dtype=torch.int32) if problem.all_experts else None,
         routed_scaling_factor=1.0,
-        weight_on_input=False,
-        combine=True,
+        weight_on_input="weight_on_input" in problem.features,
+        combine="uncombined" not in problem.features,
         out=hidden,
     )

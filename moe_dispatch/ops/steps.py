@@ -41,13 +41,12 @@ def form_of(form: Activation) -> activation.Activation:
     return activation.Activation(*constants(form.name, form.gated, *numbers))
 
 
-def new_routing(slots: Slots, *, inverse: bool = False, counters: bool = False) -> SortedRouting:
-    def indices(length: int) -> Tensor:
-        return slots.ids.new_empty(length, dtype=torch.int32)  # type: ignore[no-any-return]
-
+def new_routing(slots: Slots, *, inverse: bool = False) -> SortedRouting:
     count, experts = len(slots.ids) * slots.per_token, slots.routed_experts + slots.per_token - slots.k
-    optional = (indices(count) if inverse else None, indices(sort.COUNTERS.value) if counters else None)
-    return SortedRouting(indices(count), indices(experts + 1), *optional, *constants(experts, next_power_of_2(experts)))
+    new = slots.ids.new_empty
+    rows = new(count, dtype=torch.int32), new(experts + 1, dtype=torch.int32)
+    row_of_slot = new(count, dtype=torch.int32) if inverse else None
+    return SortedRouting(*rows, row_of_slot, *constants(experts, next_power_of_2(experts)))
 
 
 def new_quantized(
@@ -57,18 +56,10 @@ def new_quantized(
     return Rows(like.new_empty((rows, width), dtype=dtype), scales)
 
 
-def sort_and_quantize(
-    slots: Slots,
-    routing: SortedRouting,
-    hidden: Tensor,
-    out: Rows,
-    *,
-    whole_row: bool = False,
-    static: Tensor | None = None,
-) -> Launch:
-    """It only sorts if `out` has no scales."""
+def sort_and_quantize(slots: Slots, routing: SortedRouting, hidden: Tensor, out: Rows) -> Launch:
+    """Sorts the slots and, if `out` has scales, quantizes `hidden` into it."""
     block, groups, warps = sort_block(len(routing.slot_of_row))
-    scaling, programs = _scaling(out, whole_row, static, groups)
+    scaling, programs = _scaling(out, False, groups)
     arguments = (slots, routing, hidden, out, len(hidden), scaling, block)
     return Launch(sort.sort_and_quantize, (routing.EXPERTS.value + programs,), arguments, warps)
 
@@ -77,48 +68,40 @@ def problem_sizes(routing: SortedRouting, out: Tensor, outputs: int, inputs: int
     return Launch(sort.problem_sizes, (cdiv(len(out), 128),), (routing, out, outputs, inputs, swap, 128))
 
 
-def quantize_rows(
-    source: Tensor, out: Rows, routing: SortedRouting | None, *, whole_row: bool = False, static: Tensor | None = None
-) -> Launch:
-    """Of sorted rows, only those of some expert."""
-    scaling, programs = _scaling(out, whole_row, static, GROUPS_PER_PROGRAM)
-    live_rows = None if routing is None else _live_rows(routing)
-    return Launch(quantize.quantize_rows, (programs,), (source, out, len(source), live_rows, scaling))
+def quantize_rows(source: Tensor, out: Rows, *, whole_row: bool = False) -> Launch:
+    scaling, programs = _scaling(out, whole_row, GROUPS_PER_PROGRAM)
+    return Launch(quantize.quantize_rows, (programs,), (source, out, len(source), scaling))
 
 
 def quantize_activated(gate_up: Tensor, out: Rows, routing: SortedRouting, form: activation.Activation) -> Launch:
-    scaling, programs = _scaling(out, False, None, GROUPS_PER_PROGRAM)
-    return Launch(quantize.quantize_activated, (programs,), (gate_up, out, _live_rows(routing), form, scaling))
+    scaling, programs = _scaling(out, False, GROUPS_PER_PROGRAM)
+    return Launch(quantize.quantize_activated, (programs,), (gate_up, out, routing.expert_offsets[-1:], form, scaling))
 
 
 def permute_rows(source: Tensor, out: Tensor, routing: SortedRouting, slots_per_source: int) -> Launch:
-    if source.itemsize == 1:  # not every card has a type for e4m3
+    if source.itemsize == 1:  # Not every card has a type for e4m3.
         source, out = source.view(torch.uint8), out.view(torch.uint8)
     width = source.shape[1]
     arguments = (source, out, routing, slots_per_source, width, min(next_power_of_2(width), 2048))
     return Launch(permute.permute_rows, (len(out),), arguments)
 
 
-def transpose_scales(scales: Tensor, out: Tensor, routing: SortedRouting, of_tokens: Slots | None) -> Launch:
+def transpose_scales(scales: Tensor, out: Tensor, routing: SortedRouting) -> Launch:
     groups, rows = scales.shape[1], 32
-    arguments = (scales, out, routing, of_tokens, of_tokens is not None, groups, rows, min(next_power_of_2(groups), 64))
+    arguments = (scales, out, routing, groups, rows, min(next_power_of_2(groups), 64))
     return Launch(permute.transpose_scales, (cdiv(len(routing.slot_of_row), rows),), arguments)
 
 
 def finalize(rows: Tensor, out: Tensor, slots: Slots, row_of_slot: Tensor | None, summed: bool) -> Launch:
-    """Without `row_of_slot`, the rows are in the slots' order."""
+    """Weights the rows, and sums each token's if asked. Without `row_of_slot` they are in the slots' order."""
     count, width = rows.shape
     terms, block = slots.per_token if summed else 1, min(1024, next_power_of_2(width))
     arguments = (rows, row_of_slot, out, slots, terms, width, block, 4)
     return Launch(combine.combine, (count // terms * cdiv(width, block),), arguments)
 
 
-def _scaling(out: Rows, whole_row: bool, static: Tensor | None, groups: int) -> tuple[Scaling, int]:
-    """And the number of programs."""
+def _scaling(out: Rows, whole_row: bool, groups: int) -> tuple[Scaling, int]:
+    """Returns how `out` is scaled, and the number of programs that do it."""
     width = out.data.shape[1]
-    scaling = Scaling(static, *constants(whole_row, width, min(next_power_of_2(width), 8192) if whole_row else groups))
+    scaling = Scaling(*constants(whole_row, width, min(next_power_of_2(width), 8192) if whole_row else groups))
     return scaling, 0 if out.scales is None else cdiv(out.scales.numel(), 1 if whole_row else groups)
-
-
-def _live_rows(routing: SortedRouting) -> Tensor:
-    return routing.expert_offsets[-1:]  # type: ignore[no-any-return]

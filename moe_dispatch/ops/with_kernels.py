@@ -1,4 +1,4 @@
-"""`moe_dispatch.ops` on an NVIDIA GPU: each function allocates its result and starts one kernel."""
+"""Runs `moe_dispatch.ops` on an NVIDIA GPU. Each function allocates its result and starts one kernel."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from .sizes import next_power_of_2
 
 
 def align(ids: Tensor, experts: int, shared: int, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    slots = steps.make_slots(ids, ids, experts, shared, expert_map)  # sorting reads no weights
+    slots = steps.make_slots(ids, ids, experts, shared, expert_map)  # Sorting reads no weights.
     routing = steps.new_routing(slots, inverse=True)
     routing.slot_of_row.fill_(-1)
     _start(steps.sort_and_quantize(slots, routing, ids, Rows(ids, None)), ids)
@@ -33,26 +33,24 @@ def permute(source: Tensor, alignment: Alignment, slots_per_source: int) -> Tens
 
 def quantize(rows: Tensor, whole_row: bool) -> tuple[Tensor, Tensor]:
     out = steps.new_quantized(rows, *rows.shape, whole_row=whole_row)
-    return _start(steps.quantize_rows(rows, out, None, whole_row=whole_row), out.data), out.scales
+    return _start(steps.quantize_rows(rows, out, whole_row=whole_row), out.data), out.scales
 
 
 def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
     out = scales.new_empty(scales.numel())
-    return _start(steps.transpose_scales(scales, out, _routing(alignment), None), out)
+    return _start(steps.transpose_scales(scales, out, _routing(alignment)), out)
 
 
 def finalize(rows: Tensor, weights: Tensor, alignment: Alignment, scaling_factor: float, combine: bool) -> Tensor:
     tokens, per_token = alignment.row_of_slot.shape
     out = rows.new_empty((tokens, rows.shape[1]) if combine else (tokens, per_token, rows.shape[1]))
-    slots = steps.make_slots(weights, weights, 0, alignment.shared, None, scaling_factor)  # it reads no ids
+    slots = steps.make_slots(weights, weights, 0, alignment.shared, None, scaling_factor)  # It reads no ids.
     return _start(steps.finalize(rows, out, slots, alignment.row_of_slot, combine), out)
 
 
 def _routing(alignment: Alignment) -> SortedRouting:
     experts = len(alignment.offsets) - 1
-    return SortedRouting(
-        alignment.slot_of_row, alignment.offsets, None, None, *constants(experts, next_power_of_2(experts))
-    )
+    return SortedRouting(alignment.slot_of_row, alignment.offsets, None, *constants(experts, next_power_of_2(experts)))
 
 
 def _start(launch: Launch, result: Tensor) -> Tensor:

@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from moe_dispatch.backend import Target
+from moe_dispatch.runtime.selection import obstacles
+from moe_dispatch_backends import triton as backend
 from moe_dispatch_backends.triton.hardware import SHARED_MEMORY
 
 KERNELS = """sort_and_quantize grouped_gate_up grouped_down combine gemv_gate_up gemv_down route
@@ -23,6 +26,13 @@ def compiled(pytestconfig, *arguments):
     )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(("architecture", "old", "new"), [("sm107", 7, 8), ("sm110", 6, 7)])
+def test_a_triton_that_cannot_compile_for_the_card_is_declined(architecture, old, new, monkeypatch):
+    for minor, reasons in ((old, [f"needs Triton 3.{new} or later on {architecture}"]), (new, [])):
+        monkeypatch.setattr(backend, "triton_version", lambda minor=minor: (3, minor, 0))
+        assert obstacles(backend.TritonBackend(), Target(architecture=architecture)) == reasons
 
 
 @pytest.mark.parametrize("architecture", ["sm80", "sm90"])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ def entry(m=64, **changes):
     return sizes | {"num_warps": 4, "num_stages": 3} | changes
 
 
-HUGE = dict.fromkeys(tables.STRIP_KEYS, 10**6)
+HUGE = dict.fromkeys(tiles.KEYS.values(), 10**6)
 
 
 def problem(tokens=100, device="H100", quant=None):
@@ -52,6 +53,23 @@ def test_the_nearest_token_count_wins(write):
     write(NAME, {"512": entry(128), "16": entry(16), "64": entry(32)})
     heights = {tokens: plan.gemm_plan(problem(tokens)).up.m for tokens in (2, 40, 41, 288, 289, 10**6)}
     assert heights == {2: 16, 40: 16, 41: 32, 288: 32, 289: 128, 10**6: 128}
+
+
+def test_a_shard_counts_only_its_own_share_of_the_slots(write):
+    def of_shard(tokens):
+        return replace(problem(tokens), all_experts=64)
+
+    write(NAME, {"512": entry(128), "16": entry(16), "64": entry(32)})
+    assert [plan.gemm_plan(of_shard(tokens)).up.m for tokens in (128, 512, 4096)] == [16, 32, 128]
+    assert [tiles.default_config(one, "up").m for one in (problem(512), of_shard(512), problem(64))] == [128, 32, 32]
+    assert plan.is_tiny(of_shard(8)) and not plan.is_tiny(problem(8))
+
+
+def test_unreadable_tables_of_other_cards_do_no_harm(write, tmp_path):
+    write(NAME.replace("H100", "A100"), b"{")
+    (tmp_path / NAME.replace("H100", "H20")).symlink_to(tmp_path / "gone")
+    (tmp_path / "triton_3_5_0").mkdir(mode=0)
+    assert "configs/triton_3_6_0" in plan.gemm_plan(problem()).source
 
 
 def test_lookup_order(write, caplog):
@@ -90,18 +108,18 @@ MALFORMED = {
     "can't read it as JSON: Expecting value": b"",
     '"1" appears 2 times': b'{"1": {}, "1": {}}',
     "at most 1048576 bytes": b" " * (1 << 21),
-    "must be an object, got": [entry()],
-    "must list at least one token count": {},
-    '"many" must be a token count': {"many": entry()},
+    "Expected `object`, got `array`": [entry()],
+    "the token counts: Expected `object` of length >= 1": {},
+    'the token count "many": Expected `str` matching': {"many": entry()},
     '"format_version" must be 1': {"format_version": 2, "1": entry()},
-    '"16" must be an object': {"1": entry(), "16": 64},
-    '"1": "BLOCK_SIZE_N" is missing': {"1": {"BLOCK_SIZE_M": 16}},
-    '"1": "num_warps" must be a positive integer, got "4"': {"1": entry(num_warps="4")},
-    '"1": "BLOCK_SIZE_M" must be a positive integer, got 0': {"1": entry(0)},
-    '"1": "strips" must be an object': {"1": entry(strips=[])},
-    '"1": "strips": "down" must be an object': {"1": entry(strips={"up": entry()})},
-    '"1": "USE_TMA" must be true or false, got 1': {"1": entry(USE_TMA=1)},
-    '"1": "down": "num_stages" must be a positive integer, got true': {"1": entry(down=entry(num_stages=True))},
+    '"16": Expected `object`, got `int`': {"1": entry(), "16": 64},
+    '"1": Object missing required field `BLOCK_SIZE_N`': {"1": {"BLOCK_SIZE_M": 16}},
+    '"1": Expected `int`, got `str` - at `$.num_warps`': {"1": entry(num_warps="4")},
+    '"1": Expected `int` >= 1 - at `$.BLOCK_SIZE_M`': {"1": entry(0)},
+    '"1": Expected `object | null`, got `array` - at `$.strips`': {"1": entry(strips=[])},
+    '"1": Object missing required field `down` - at `$.strips`': {"1": entry(strips={"up": entry()})},
+    '"1": Expected `bool`, got `int` - at `$.USE_TMA`': {"1": entry(USE_TMA=1)},
+    '"1": Expected `int`, got `bool` - at `$.down.num_stages`': {"1": entry(down=entry(num_stages=True))},
 }
 
 

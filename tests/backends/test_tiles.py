@@ -54,8 +54,7 @@ def test_a_foreign_table(tile, quant, tmp_path, monkeypatch):
     problem = case.explain("triton").problem
     if backends.DEVICE.type == "cpu":
         problem = backends.UNDER_TEST["triton"].moved(problem)
-    entry = {key: getattr(tile, field) for key, field in (tables.SIZE_KEYS | tables.OPTIONAL_KEYS).items()}
-    (tmp_path / tables.file_name(problem)).write_text(json.dumps({"1": entry}))
+    (tmp_path / tables.file_name(problem)).write_text(json.dumps({"1": tables.entry(tile, tile)}))
     monkeypatch.setenv("MOE_DISPATCH_CONFIG_DIR", str(tmp_path))
     assert str(tmp_path) in str(case.explain("triton"))
     check(case, "triton")

@@ -203,8 +203,8 @@ def triton(monkeypatch):
     backend.time, backend.build = us, lambda prepared, problem: None  # The interpreter compiles nothing.
     monkeypatch.setattr(tuner.TritonLayer, "run", run)
     monkeypatch.setattr(tuner, "compilers", no_compilers)
-    monkeypatch.setattr(candidates, "tiles_for", lambda problem, step: [WRONG, FAST, UNBUILT])
-    monkeypatch.setattr(candidates, "strips_for", lambda problem, step: [FAST_STRIP])
+    monkeypatch.setattr(candidates, "gemm_configs", lambda problem, step: [WRONG, FAST, UNBUILT])
+    monkeypatch.setattr(candidates, "gemv_configs", lambda problem, step: [FAST_STRIP])
     return backend
 
 
@@ -254,6 +254,6 @@ def test_other_processes_compile_into_tritons_cache(tmp_path, monkeypatch):
     tiny = layer.explain(1, "sm90").problem
     cut = plan.gemv_plan(tiny, (False, False))
     with compilers.compilers(layer.make(DEVICE)) as compile_soon:
-        good, bad = compile_soon(tiny, cut), compile_soon(tiny, replace(cut, up=replace(cut.up, n=3)))
+        good, bad = compile_soon(tiny, cut), compile_soon(tiny, replace(cut, up=GemvConfig(3, 64, 1, 1)))
         assert good.result() is None and "CompilationError" in bad.result()
     assert {path.stem for path in tmp_path.glob("*/*.cubin")} == {"gemv_gate_up", "gemv_down"}

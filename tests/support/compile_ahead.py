@@ -26,6 +26,7 @@ from moe_dispatch_backends.cutlass.blackwell import BlackwellLayer
 from moe_dispatch_backends.triton import routing, tiles
 from moe_dispatch_backends.triton.compilers import AbsentGPU
 from moe_dispatch_backends.triton.layer import TritonLayer
+from moe_dispatch_backends.triton.plan import GemmPlan
 from tests.support.tiles import FOREIGN
 
 
@@ -75,7 +76,7 @@ def launches(architecture):
     for weights, name in ((plain.quantize("fp8"), "K of 256"), (plain, "147,456 bytes"), (one_step, "147,456 bytes")):
         problem = explain(weights, tokens=256, k=8, device=architecture).problem
         legal = (tiles.legalize(FOREIGN[name], problem, step) for step in ("up", "down"))
-        yield from TritonLayer(weights).grouped_launches(sample_call(problem), *legal)
+        yield from TritonLayer(weights).launches(sample_call(problem), GemmPlan(*legal, name))
 
     options = {"k": 8, "renormalize": True, "softcap": 30.0, "groups": 8, "top_groups": 4, "routed_scaling_factor": 1.0}
     rule = RoutingRule(target=Target(architecture=architecture), scoring="sigmoid", **options)
@@ -116,9 +117,9 @@ def of_ops(with_e4m3):
     yield steps.sort_and_quantize(slots, routing, ids, Rows(ids, None))
     yield steps.problem_sizes(routing, empty(3, 3, dtype=torch.int32), 1, 256, True)
     yield steps.permute_rows(rows.to(torch.float8_e4m3fn), rows.to(torch.float8_e4m3fn), routing, 1)
-    yield steps.transpose_scales(rows, rows, routing, None)
+    yield steps.transpose_scales(rows, rows, routing)
     if with_e4m3:
-        yield steps.quantize_rows(rows, steps.new_quantized(rows, 8, 200, whole_row=True), None, whole_row=True)
+        yield steps.quantize_rows(rows, steps.new_quantized(rows, 8, 200, whole_row=True), whole_row=True)
 
 
 def branches_while_reading_registers(ptx):

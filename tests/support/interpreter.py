@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import torch
 import triton.language as tl
@@ -75,12 +76,12 @@ def _launch(self, *arguments, **keywords):
         return _stock_launch(self, *arguments, **keywords)
 
 
-def _taller_strip(*problem, **options):
-    strip = _stock_strip(*problem, **options)
-    return replace(strip, n=max(strip.n, 64))  # the interpreter's time goes by programs, not by their size
+def _taller_gemv(*problem, **options):
+    config = _stock_gemv(*problem, **options)
+    return msgspec.structs.replace(config, n=max(config.n, 64))  # The interpreter's time goes by programs.
 
 
-_stock_strip, _stock_splat = gemv.default_config, Builder.create_splat
+_stock_gemv, _stock_splat = gemv.default_config, Builder.create_splat
 _stock_cast, _stock_patch_tensor = Builder.cast_impl, interpreter._patch_lang_tensor
 _stock_convert_argument, _stock_binary = interpreter._implicit_cvt, Builder.binary_op
 _stock_launch, _patched_for = interpreter.GridExecutor.__call__, set()
@@ -97,5 +98,5 @@ def correct():
     interpreter.InterpretedFunction.__call__ = _call_helper
     interpreter.GridExecutor.__call__ = _launch
     interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-    gemv.default_config = _taller_strip
+    gemv.default_config = _taller_gemv
     launch.has_pdl = lambda target: False  # inline assembly

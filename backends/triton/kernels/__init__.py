@@ -1,6 +1,5 @@
-"""Device code, by the conventions of `common.kernels`."""
+"""The backend's kernels, which follow the conventions of `moe_dispatch.ops.kernels`."""
 
 from . import gemv, grouped, route
 
-for _kernel in (grouped.grouped_gate_up, grouped.grouped_down, gemv.gemv_gate_up, gemv.gemv_down, route.route):
-    hash(_kernel)
+hash((grouped.grouped_gate_up, grouped.grouped_down, gemv.gemv_gate_up, gemv.gemv_down, route.route))

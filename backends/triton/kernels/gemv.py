@@ -1,4 +1,4 @@
-"""Tiny batches: no sort and no tensor cores. Every slot streams its expert's weights past one vector, in fp32."""
+"""The GEMV kernels of tiny batches. Each slot streams its expert's weights past one vector, unsorted and in fp32."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from moe_dispatch.ops.kernels.rows import within
 from moe_dispatch.ops.kernels.slots import Slots, expert_of, input_weight, output_weight
 
 from .decode import decode
-from .operands import WeightOperand, by_runs, load_bias, load_global_scale, load_grid, load_weights
+from .operands import Operand, by_runs, load_bias, load_global_scale, load_grid, load_weights
 
 
 class GemvTile(NamedTuple):
@@ -26,8 +26,8 @@ class GemvTile(NamedTuple):
 @triton.jit
 def gemv_gate_up(
     hidden: tl.tensor,
-    up: WeightOperand,
-    gate: WeightOperand | None,
+    up: Operand,
+    gate: Operand | None,
     out: tl.tensor,
     slots: Slots,
     form: Activation,
@@ -60,14 +60,14 @@ def gemv_gate_up(
 @triton.jit
 def gemv_down(
     activated: tl.tensor,
-    down: WeightOperand,
+    down: Operand,
     out: tl.tensor,
     slots: Slots,
     terms: int,
     tile: GemvTile,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Each row of `out` is the weighted sum of the projections of `terms` consecutive slots."""
+    """Sums the weighted projections of `terms` consecutive slots into each row of `out`."""
     pdl_wait(USE_PDL)
     n, out_row = tl.program_id(0) * tile.N, tl.program_id(1)
     STEPS: tl.constexpr = (down.K + tile.K - 1) // tile.K
@@ -101,9 +101,10 @@ def _load_vector(start: tl.tensor, k: tl.tensor, SIZE: tl.constexpr, tile: GemvT
 
 @triton.jit
 def _products(
-    x: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: GemvTile, live: tl.tensor
+    x: tl.tensor, w: Operand, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: GemvTile, live: tl.tensor
 ) -> tl.tensor:
-    """Partial sums of [N, K / RUN]."""
+    """Returns partial sums of [N, K / RUN]."""
+    tl.static_assert(w.SCALE_K >= w.K or w.SCALE_K % tile.RUN == 0, "the columns of a run must share a scale")
     # One-byte weights could come 16 to a thread; in runs as long as x's, the two need no exchange between threads.
     RUNS: tl.constexpr = tile.K // tile.RUN
     columns = tl.max_contiguous(tl.arange(0, tile.K // w.PER_ITEM), max(1, tile.RUN // w.PER_ITEM))
@@ -120,7 +121,7 @@ def _products(
 
 @triton.jit
 def _finish(
-    sums: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.tensor, slots: Slots, slot: tl.tensor, tile: GemvTile
+    sums: tl.tensor, w: Operand, expert: tl.tensor, n: tl.tensor, slots: Slots, slot: tl.tensor, tile: GemvTile
 ) -> tl.tensor:
     total = tl.sum(sums, axis=1)
     if slots.WEIGHT_ON_INPUT:

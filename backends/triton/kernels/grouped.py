@@ -6,21 +6,21 @@ import triton.language as tl
 from moe_dispatch.ops.kernels.activation import Activation, activate, activate_gated
 from moe_dispatch.ops.kernels.pdl import pdl_wait
 from moe_dispatch.ops.kernels.quantize import quantize_groups
-from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
+from moe_dispatch.ops.kernels.rows import Rows, within
 from moe_dispatch.ops.kernels.slots import Slots, input_weight
 from moe_dispatch.ops.kernels.sort import SortedRouting
 
 from .matmul import Tile, multiply
-from .operands import WeightOperand, load_bias
+from .operands import Operand, load_bias
 from .schedule import find_expert, find_tile
 
 
 @triton.jit
 def grouped_gate_up(
     hidden: Rows,
-    up: WeightOperand,
+    up: Operand,
     up_tma: tl.tensor_descriptor | None,
-    gate: WeightOperand | None,
+    gate: Operand | None,
     gate_tma: tl.tensor_descriptor | None,
     out: Rows,
     slots: Slots,
@@ -52,7 +52,6 @@ def grouped_gate_up(
         result = activate_gated(_add_bias(gates, gate, expert, n, tile), ups, form)
 
     if out.scales is not None:
-        tl.static_assert(tile.N == GROUP)
         # Columns past the edge hold activate(0) = 0.
         result, scales = quantize_groups(result, out.data.dtype.element_ty)
         tl.store(out.scales + rows * COLUMNS + column, scales, mask=live)
@@ -63,7 +62,7 @@ def grouped_gate_up(
 def grouped_down(
     activated: Rows,
     activated_tma: tl.tensor_descriptor | None,
-    down: WeightOperand,
+    down: Operand,
     down_tma: tl.tensor_descriptor | None,
     out: tl.tensor,
     routing: SortedRouting,
@@ -97,7 +96,7 @@ def grouped_down(
 
 
 @triton.jit
-def _add_bias(result: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.tensor, tile: Tile) -> tl.tensor:
+def _add_bias(result: tl.tensor, w: Operand, expert: tl.tensor, n: tl.tensor, tile: Tile) -> tl.tensor:
     if w.bias is not None:
         result += load_bias(w, expert, n, tile.N, True)[None, :]
     return result

@@ -8,7 +8,7 @@ import triton.language as tl
 from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
 
 from .decode import decode
-from .operands import WeightOperand, by_runs, load_global_scale, load_grid, load_weights
+from .operands import Operand, by_runs, load_global_scale, load_grid, load_weights
 
 
 class Tile(NamedTuple):
@@ -31,19 +31,22 @@ def multiply(
     first_row: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
-    a: WeightOperand,
+    a: Operand,
     a_tma: tl.tensor_descriptor | None,
-    b: WeightOperand | None,
+    b: Operand | None,
     b_tma: tl.tensor_descriptor | None,
     expert: tl.tensor,
     n: tl.tensor,
     tile: Tile,
     WITH_B: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """x[rows] times the transposes of a and b, from their row n: two fp32 tiles of [M, N].
+    """Returns x[rows] times the transposes of a and b, from their row n, as two fp32 tiles of [M, N].
 
     With `x_tma` the rows are consecutive from `first_row`. Rows that are not live give anything.
     """
+    tl.static_assert(a.SCALE_K >= a.K or a.SCALE_K % tile.RUN == 0, "the columns of a run must share a scale")
+    if x.scales is not None:
+        tl.static_assert(GROUP % tile.K == 0 and tile.RUN == tile.K, "a step of 8-bit products must have one scale")
     x_rows = x.data + rows.to(tl.int64)[:, None] * a.K + tl.arange(0, tile.K)[None, :]
     if tile.SWAP:
         sum_a = tl.zeros([tile.N, tile.M], tl.float32)
@@ -83,7 +86,7 @@ def multiply(
 
 @triton.jit
 def _load_operand(
-    w: WeightOperand, w_tma: tl.tensor_descriptor | None, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: Tile
+    w: Operand, w_tma: tl.tensor_descriptor | None, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: Tile
 ) -> tl.tensor:
     if w_tma is None:
         return load_weights(w, expert, n, k, tile.N, tl.arange(0, tile.K // w.PER_ITEM), True)
@@ -96,7 +99,7 @@ def _accumulate(
     total: tl.tensor,
     x_tile: tl.tensor,
     x_scales: tl.tensor,
-    w: WeightOperand,
+    w: Operand,
     w_tile: tl.tensor,
     expert: tl.tensor,
     n: tl.tensor,
@@ -123,7 +126,7 @@ def _accumulate(
 
 
 @triton.jit
-def _scale_sums(total: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.tensor, tile: Tile) -> tl.tensor:
+def _scale_sums(total: tl.tensor, w: Operand, expert: tl.tensor, n: tl.tensor, tile: Tile) -> tl.tensor:
     """Applies the scales that span whole rows. Inside the loop they would take a register for each sum."""
     if w.ROW_SCALED:
         scales = decode(load_grid(w.scales, w, expert, n, 0, tile.N, 1, 1, True), w.SCALE, tl.float32)
@@ -133,7 +136,7 @@ def _scale_sums(total: tl.tensor, w: WeightOperand, expert: tl.tensor, n: tl.ten
 
 
 @triton.jit
-def _scaled(weights: tl.tensor, scales: tl.tensor, w: WeightOperand) -> tl.tensor:
+def _scaled(weights: tl.tensor, scales: tl.tensor, w: Operand) -> tl.tensor:
     """Rounded once, to the activations' dtype."""
     if scales.dtype == weights.dtype or w.SCALE == "e4m3" or (w.SCALE == "e8m0" and weights.dtype == tl.bfloat16):
         return weights * by_runs(weights, decode(scales, w.SCALE, weights.dtype))

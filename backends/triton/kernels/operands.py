@@ -9,7 +9,7 @@ from moe_dispatch.ops.kernels.rows import within
 
 
 class Strided(NamedTuple):
-    """A tensor of [experts], [experts, rows] or [experts, rows, columns]."""
+    """Points to a tensor of [experts], [experts, rows] or [experts, rows, columns]."""
 
     start: tl.tensor
     EXPERT: tl.constexpr
@@ -17,8 +17,8 @@ class Strided(NamedTuple):
     COLUMN: tl.constexpr
 
 
-class WeightOperand(NamedTuple):
-    """One projection of every expert: N outputs by K inputs."""
+class Operand(NamedTuple):
+    """Describes one projection of every expert, of N outputs by K inputs."""
 
     data: Strided  # as bytes, where Triton or the GPU has no such type; so too the scales
     scales: Strided | None
@@ -37,7 +37,7 @@ class WeightOperand(NamedTuple):
 
 @triton.jit
 def load_weights(
-    w: WeightOperand,
+    w: Operand,
     expert: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -45,7 +45,7 @@ def load_weights(
     columns: tl.tensor,
     live: tl.tensor,
 ) -> tl.tensor:
-    """The tile of BLOCK_N rows and the items `columns` (0, 1, ...) from (n, k), with zero bits past the edges."""
+    """Returns the tile of BLOCK_N rows and the items `columns` (0, 1, ...) from (n, k), with zeros past the edges."""
     item = k // w.PER_ITEM
     corner = w.data.start + _wide(expert) * w.data.EXPERT + _wide(n) * w.data.ROW + _wide(item) * w.data.COLUMN
     offsets = _wide(tl.arange(0, BLOCK_N))[:, None] * w.data.ROW + _wide(columns)[None, :] * w.data.COLUMN
@@ -56,7 +56,7 @@ def load_weights(
 @triton.jit
 def load_grid(
     grid: Strided,
-    w: WeightOperand,
+    w: Operand,
     expert: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -65,13 +65,13 @@ def load_grid(
     RUN: tl.constexpr,
     live: tl.tensor,
 ) -> tl.tensor:
-    """Scales or zero points, as stored, for BLOCK_N rows and RUNS runs of RUN columns from (n, k).
+    """Returns scales or zero points, as stored, for BLOCK_N rows and RUNS runs of RUN columns from (n, k).
 
     The result is [BLOCK_N, RUNS], less each axis that one block covers.
     """
     if RUNS == 1:
         columns = k // w.SCALE_K
-    elif RUN == w.SCALE_K:  # so that the compiler sees that they lie side by side
+    elif RUN == w.SCALE_K:  # The compiler then sees that they lie side by side.
         columns = tl.multiple_of(k // RUN, RUNS) + tl.arange(0, RUNS)[None, :]
     else:
         columns = (k + tl.arange(0, RUNS)[None, :] * RUN) // w.SCALE_K
@@ -87,7 +87,7 @@ def load_grid(
 
 @triton.jit
 def by_runs(values: tl.tensor, grid: tl.tensor) -> tl.tensor:
-    """What `load_grid` gave, spread over the columns of `values`."""
+    """Spreads what `load_grid` gave over the columns of `values`."""
     if len(grid.shape) < 2 or grid.shape[1] == 1:
         return grid
     else:
@@ -96,7 +96,7 @@ def by_runs(values: tl.tensor, grid: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_global_scale(w: WeightOperand, expert: tl.tensor, live: tl.tensor) -> tl.tensor:
+def load_global_scale(w: Operand, expert: tl.tensor, live: tl.tensor) -> tl.tensor:
     if w.global_scales is None:
         return 1.0
     else:
@@ -104,7 +104,7 @@ def load_global_scale(w: WeightOperand, expert: tl.tensor, live: tl.tensor) -> t
 
 
 @triton.jit
-def load_bias(w: WeightOperand, expert: tl.tensor, n: tl.tensor, BLOCK_N: tl.constexpr, live: tl.tensor) -> tl.tensor:
+def load_bias(w: Operand, expert: tl.tensor, n: tl.tensor, BLOCK_N: tl.constexpr, live: tl.tensor) -> tl.tensor:
     assert w.bias is not None
     pointers = w.bias.start + _wide(expert) * w.bias.EXPERT + (n + tl.arange(0, BLOCK_N)) * w.bias.ROW
     return tl.load(pointers, mask=within(n, BLOCK_N, w.N) & live, other=0.0).to(tl.float32)

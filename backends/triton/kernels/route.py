@@ -1,4 +1,4 @@
-"""Scores, group choice, top-k and renormalization in one kernel: a token to a program."""
+"""Does the scores, group choice, top-k and renormalization in one kernel, with a program for each token."""
 
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ def route(
     rule: Rule,
     USE_PDL: tl.constexpr,
 ) -> None:
+    tl.static_assert(rule.K <= rule.TOP_GROUPS * rule.GROUP_SIZE, "the chosen groups must hold K experts")
     pdl_wait(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, rule.GROUPS_PADDED)[:, None], tl.arange(0, rule.GROUP_SIZE_PADDED)[None, :]
@@ -77,19 +78,19 @@ def _score(logits: tl.tensor, exists: tl.tensor, SCORING: tl.constexpr) -> tl.te
         tl.static_assert(SCORING == "sqrtsoftplus")
         small = tl.exp(-tl.abs(logits))
         rounded = (1 + small) - 1
-        log1p = tl.where(rounded == 0, small, tl.log(1 + small) * small / rounded)  # undoes the sum's rounding
+        log1p = tl.where(rounded == 0, small, tl.log(1 + small) * small / rounded)  # It undoes the sum's rounding.
         return tl.sqrt(tl.maximum(logits, 0.0) + log1p)
 
 
 @triton.jit
 def _nan_first(merit: tl.tensor) -> tl.tensor:
-    """A NaN is chosen, so that it shows in the weights."""
+    """Ranks a NaN first, so that it shows in the weights."""
     return tl.where(merit == merit, merit, INFINITY)
 
 
 @triton.jit
 def _rank_best(merit: tl.tensor, index: tl.tensor, allowed: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """0 to COUNT - 1 at the best allowed places, the lower index first among equals; -1 elsewhere."""
+    """Returns 0 to COUNT - 1 at the best allowed places, the lower index first among equals, and -1 elsewhere."""
     rank = tl.full(merit.shape, -1, tl.int32)
     for place in range(COUNT):
         free = allowed & (rank < 0)

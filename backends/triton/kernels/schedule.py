@@ -8,7 +8,7 @@ from moe_dispatch.ops.kernels.sort import SortedRouting
 
 @triton.jit
 def find_expert(routing: SortedRouting, BLOCK_M: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's expert (EXPERTS or more if it is a spare one), and its number among that expert's programs.
+    """Returns this program's expert (EXPERTS or more for a spare one), and its number among that expert's programs.
 
     Each expert's rows are aligned to blocks here, so each GEMM can have its own BLOCK_M.
     """
@@ -17,7 +17,7 @@ def find_expert(routing: SortedRouting, BLOCK_M: tl.constexpr, COLUMNS: tl.const
     rows = tl.where(experts < routing.EXPERTS, tl.load(bounds + 1) - tl.load(bounds), 0)
     programs = tl.cdiv(rows, BLOCK_M) * COLUMNS
     before = tl.cumsum(programs) <= tl.program_id(0)
-    packed = tl.sum(tl.where(before, (1 << 32) + programs.to(tl.int64), 0))  # one reduction counts both
+    packed = tl.sum(tl.where(before, (1 << 32) + programs.to(tl.int64), 0))  # One reduction counts both.
     return (packed >> 32).to(tl.int32), tl.program_id(0) - packed.to(tl.int32)
 
 
@@ -30,7 +30,7 @@ def find_tile(
     COLUMNS: tl.constexpr,
     GROUP_M: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The tile's first row, the end of the expert's rows, and the tile's column.
+    """Returns the tile's first row, the end of the expert's rows, and the tile's column.
 
     GROUP_M row blocks in turn take each column, so that they share its weights in L2.
     """

@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 class Activation(NamedTuple):
-    """The fields of `moe_dispatch.Activation`."""
+    """Holds the fields of `moe_dispatch.Activation`."""
 
     NAME: tl.constexpr
     GATED: tl.constexpr
@@ -26,7 +26,7 @@ def activate(x: tl.tensor, form: Activation) -> tl.tensor:
     elif form.NAME == "gelu":
         return 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
     elif form.NAME == "gelu_tanh":
-        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # the factor is sqrt(8 / pi)
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # The factor is sqrt(8 / pi).
     else:
         tl.static_assert(form.NAME == "relu2")
         return tl.where(x < 0, 0.0, x * x)
@@ -48,7 +48,7 @@ def activate_gated(gate: tl.tensor, up: tl.tensor, form: Activation) -> tl.tenso
 
 @triton.jit
 def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """CAP * tanh(x / CAP)."""
+    """Returns CAP * tanh(x / CAP)."""
     if CAP is not None:
         y = x * (1 / CAP)
         square = y * y

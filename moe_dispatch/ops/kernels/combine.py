@@ -20,7 +20,7 @@ def combine(
     BLOCK_SLOTS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Each row of `out` is the sum of `terms` consecutive weighted slots, in fp32 and a fixed order."""
+    """Sums `terms` consecutive weighted slots into each row of `out`, in fp32 and a fixed order."""
     pdl_wait(USE_PDL)
     out_row, h = tl.program_id(0) // tl.cdiv(H, BLOCK_H), tl.program_id(0) % tl.cdiv(H, BLOCK_H) * BLOCK_H
     columns, inside = h + tl.arange(0, BLOCK_H), within(h, BLOCK_H, H)

@@ -12,7 +12,7 @@ from .slots import Slots, expert_of
 
 
 class Spec(NamedTuple):
-    """All that is known of a stack of matrices at compile time. A program converts TILE_N rows of SPAN columns."""
+    """Describes a stack of matrices to the compiler. A program converts TILE_N rows of SPAN columns."""
 
     N: tl.constexpr
     K: tl.constexpr

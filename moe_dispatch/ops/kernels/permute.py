@@ -5,7 +5,6 @@ import triton.language as tl
 
 from .pdl import pdl_wait
 from .rows import within
-from .slots import Slots, input_weight
 from .sort import SortedRouting
 
 
@@ -35,38 +34,26 @@ def transpose_scales(
     scales: tl.tensor,
     out: tl.tensor,
     routing: SortedRouting,
-    slots: Slots,
-    OF_TOKENS: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Each expert's [rows, GROUPS] scales become [GROUPS, rows], in the same stretch of memory.
-
-    With OF_TOKENS the scales are the tokens', and a routing weight on the input joins them. Else `slots` is None.
-    """
+    """Turns each expert's [rows, GROUPS] scales into [GROUPS, rows], in the same stretch of memory."""
     pdl_wait(USE_PDL)
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     live = rows < tl.load(routing.expert_offsets + routing.EXPERTS)
-    sources, factors = rows, tl.full([BLOCK_ROWS], 1.0, tl.float32)
-    if OF_TOKENS:
-        slot = tl.load(routing.slot_of_row + rows, mask=live, other=0)
-        sources = slot // slots.per_token
-        if slots.WEIGHT_ON_INPUT:
-            factors = input_weight(slots, slot, live)
-
-    start, end = _bounds_around(routing, rows)
+    start, end = _offsets_around(routing, rows)
     for first in range(0, GROUPS, BLOCK_GROUPS):
         groups = (first + tl.arange(0, BLOCK_GROUPS))[None, :]
         mask = live[:, None] & (groups < GROUPS)
-        values = tl.load(scales + sources[:, None] * GROUPS + groups, mask=mask) * factors[:, None]
+        values = tl.load(scales + rows[:, None] * GROUPS + groups, mask=mask)
         tl.store(out + (start * GROUPS + rows - start)[:, None] + groups * (end - start)[:, None], values, mask=mask)
 
 
 @triton.jit
-def _bounds_around(routing: SortedRouting, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where the expert of each row starts and ends."""
+def _offsets_around(routing: SortedRouting, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns where the expert of each row starts and ends."""
     AT_ONCE: tl.constexpr = min(routing.EXPERTS_PADDED, 512)
     start, end = tl.zeros_like(rows), tl.full(rows.shape, 2**31 - 1, tl.int32)
     for first in range(0, routing.EXPERTS, AT_ONCE):

@@ -11,7 +11,7 @@ GROUP = tl.constexpr(ACTIVATION_GROUP)
 
 
 class Rows(NamedTuple):
-    """Contiguous activations."""
+    """Holds contiguous activations."""
 
     data: tl.tensor
     scales: tl.tensor  # one for each row and GROUP columns, or for each row; None unless the data is quantized
@@ -19,7 +19,7 @@ class Rows(NamedTuple):
 
 @triton.jit
 def within(start: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """The mask of an aligned block. It costs nothing where blocks fit evenly."""
+    """Returns the mask of an aligned block. It costs nothing where blocks fit evenly."""
     if SIZE % BLOCK == 0:
         return tl.full([BLOCK], True, tl.int1)
     else:

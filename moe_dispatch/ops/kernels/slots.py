@@ -21,7 +21,7 @@ class Slots(NamedTuple):
 
 @triton.jit
 def expert_of(slots: Slots, slot: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """The local expert, or -1 for a slot that is skipped."""
+    """Returns the local expert, or -1 for a slot that is skipped."""
     index, routed = _place_in_topk(slots, slot, exists)
     expert = tl.load(slots.ids + index, mask=routed, other=-1)
     if slots.expert_map is not None:

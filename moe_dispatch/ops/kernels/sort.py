@@ -10,16 +10,20 @@ from .quantize import Scaling, quantize_part
 from .rows import Rows
 from .slots import Slots, expert_of
 
-COUNTERS = tl.constexpr(2)
-
 
 class SortedRouting(NamedTuple):
-    """Expert e has rows bounds[e] to bounds[e + 1]. Skipped slots have no row, and nothing is padded."""
+    """Gives each slot a row, so that an expert's rows lie together. Skipped slots have none, and nothing is padded.
+
+    With 3 experts, topk_ids = [[2, 0], [-1, 2]] has the slots 0 to 3, and slot 2 is skipped:
+
+        slot_of_row    = [1, 0, 3, undefined]
+        expert_offsets = [0, 1, 1, 3]          expert 0 has row 0, expert 1 none, and expert 2 rows 1 and 2
+        row_of_slot    = [1, 0, -1, 2]
+    """
 
     slot_of_row: tl.tensor
     expert_offsets: tl.tensor
-    row_of_slot: tl.tensor | None  # -1 for a skipped slot
-    counters: tl.tensor | None  # zeroed here, which saves the kernels that count with them a launch
+    row_of_slot: tl.tensor | None
     EXPERTS: tl.constexpr
     EXPERTS_PADDED: tl.constexpr  # to a power of two
 
@@ -35,18 +39,18 @@ def sort_and_quantize(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One program per expert sorts, and any others quantize `hidden`: sharing a launch hides the sort's latency."""
+    """Sorts with a program for each expert. Any further programs quantize `hidden`, which hides the sort's latency."""
     pdl_wait(USE_PDL)
     program = tl.program_id(0)
     if program < routing.EXPERTS:
         _collect(slots, routing, program, tokens * slots.per_token, BLOCK)
     elif quantized.scales is not None:
-        quantize_part(hidden, quantized, tokens, program - routing.EXPERTS, scaling)
+        quantize_part(hidden, quantized, tokens, program - routing.EXPERTS, scaling, None, False)
 
 
 @triton.jit
 def _collect(slots: Slots, routing: SortedRouting, expert: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Reading every id twice is cheap, and needs no atomics and no zeroed memory."""
+    """Collects one expert's slots. Reading every id twice is cheap, and needs no atomics and no zeroed memory."""
     earlier = tl.zeros([BLOCK], tl.int32)
     for start in range(0, count, BLOCK):
         slot = start + tl.arange(0, BLOCK)
@@ -67,8 +71,6 @@ def _collect(slots: Slots, routing: SortedRouting, expert: tl.tensor, count: tl.
             tl.store(routing.row_of_slot + slot, rows, mask=mine == 1)
         row += tl.sum(mine)
     tl.store(routing.expert_offsets + routing.EXPERTS, row, mask=expert == routing.EXPERTS - 1)
-    if routing.counters is not None:
-        tl.store(routing.counters + tl.arange(0, COUNTERS), 0, mask=expert == 0)
 
 
 @triton.jit
@@ -81,13 +83,12 @@ def problem_sizes(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Each expert's (M, N, K)."""
+    """Writes each expert's (M, N, K)."""
     pdl_wait(USE_PDL)
     experts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     exists = experts < routing.EXPERTS
-    rows = tl.load(routing.expert_offsets + experts + 1, mask=exists) - tl.load(
-        routing.expert_offsets + experts, mask=exists
-    )
+    starts = routing.expert_offsets + experts
+    rows = tl.load(starts + 1, mask=exists) - tl.load(starts, mask=exists)
     tl.store(out + 3 * experts + (1 if SWAP else 0), rows, mask=exists)
     tl.store(out + 3 * experts + (0 if SWAP else 1), outputs, mask=exists)
     tl.store(out + 3 * experts + 2, inputs, mask=exists)

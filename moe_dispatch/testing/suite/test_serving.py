@@ -77,16 +77,20 @@ def test_capture_of_a_first_call(capturable, quant):
 
 
 @each_quant
-def test_prepare_leaves_nothing_to_compile(capturable, quant, monkeypatch):
-    case = case_for(capturable, 3000, hidden=384, experts=16, k=16, quant=quant)
+@pytest.mark.parametrize("is_shard", [False, True])
+def test_prepare_leaves_nothing_to_compile(capturable, is_shard, quant, monkeypatch):
+    case = case_for(capturable, 3000, hidden=384, experts=32, k=16, quant=quant)
+    weights = case.weights.quantize(quant) if quant else case.weights
+    case = case.but(weights=weights.shard(0, 4) if is_shard else weights)
     accepted(case, capturable)
-    weights = (case.weights.quantize(quant) if quant else case.weights).prepare(capturable)
-    compiled, triton = [], pytest.importorskip("triton")
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **found: compiled.append(found["fn"].name))
-    for tokens, k in product((1, 2, 7, 16, 100, 777, 3000), (1, 4, 16)):
-        batch = {"hidden": case.hidden[:tokens], "scores": case.scores[:tokens, :k], "ids": case.ids[:tokens, :k]}
-        check(case.but(weights=weights, **batch), capturable)
-    assert not compiled
+    case.weights = case.weights.prepare(capturable)
+    late, runtime = [], pytest.importorskip("triton").knobs.runtime
+    monkeypatch.setattr(runtime, "jit_cache_hook", lambda **found: late.append(found["fn"].name))
+    monkeypatch.setattr(runtime, "kernel_load_start_hook", lambda module, function, name, *_: late.append(name))
+    for tokens, k in product((*range(1, 34), 100, 777, 3000), (1, 4, 16)):
+        batch = case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens, :k], ids=case.ids[:tokens, :k])
+        check(batch, capturable) if tokens in (1, 7, 777) else batch.run(capturable)
+    assert not late
 
 
 @every_quant
