@@ -1,6 +1,6 @@
 """A model's perplexity with its experts in each format, and everything else in fp32.
 
-python tools/perplexity.py ibm-granite/granite-3.1-1b-a400m-instruct text.txt
+python benchmarks/perplexity.py ibm-granite/granite-3.1-1b-a400m-instruct text.txt
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times a transformers model with Qwen3-30B-A3B's layers and random weights, with each kind of experts.
 
-python tools/time_model.py
+python benchmarks/time_model.py
 
 It prints a table, and exits with 1 if any logits are too far from `eager`'s. Converting to fp8 builds `cutlass_fp8`,
 which takes a minute, unless `moe-dispatch build` has done so.

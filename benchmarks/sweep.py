@@ -1,0 +1,23 @@
+"""Looks for cliffs: every format on layers and batch sizes that measure.py lacks. It takes the same options.
+
+python sweep.py --peers --backends triton > sweep.csv; python score.py sweep.csv --cliffs
+"""
+
+import measure
+from workloads import WEIGHT_BYTES, WORKLOADS, Workload
+
+SHAPES = {"olmoe": (64, 8, 2048, 1024), "qwen3-next": (512, 10, 2048, 512), "glm-air-tp2": (128, 8, 4096, 704)}
+
+
+def main(shapes, tokens, script):
+    WORKLOADS.clear()
+    for name, (experts, top_k, hidden, intermediate) in shapes.items():
+        for quant in WEIGHT_BYTES:
+            if intermediate % 128 == 0 or quant not in ("fp8", "w4a8", "gptq", "awq"):  # no checkpoint cuts a group
+                WORKLOADS[f"{name}-{quant}"] = Workload(experts, top_k, hidden, intermediate, quant)
+    measure.TOKENS, measure.__file__ = tokens, script  # its compiling processes start from this script too
+    measure.main()
+
+
+if __name__ == "__main__":
+    main(SHAPES, (2, 40, 400, 6000), __file__)
