@@ -27,7 +27,7 @@ logger = logging.getLogger("moe_dispatch")
 
 @dataclass(eq=False)
 class Library:
-    """The build of csrc/<name>_<architecture>.cu.
+    """Stands for the build of csrc/<name>_<architecture>.cu.
 
     In the cache, its folder is named by the sources and flags, and its file by the compiler and headers. So without
     those tools, any file in the folder will do.
@@ -67,7 +67,7 @@ class Library:
         return path
 
     def load(self) -> ctypes.CDLL:
-        """Needs the GPU."""
+        """Builds and loads the library, which needs the GPU."""
         return _load(self.build())
 
     def _flags(self) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ class Toolchain:
 
 
 def find(architecture: str) -> Toolchain | str:
-    """The tools, or what is missing and how to get it."""
+    """Returns the tools, or what is missing and how to get it."""
     headers, oldest = find_headers(), OLDEST_NVCC[architecture]
     releases = {nvcc: _release(nvcc) for nvcc in find_compilers()}
     nvcc = next((nvcc for nvcc, release in releases.items() if release >= oldest), None)
@@ -37,7 +37,7 @@ def find(architecture: str) -> Toolchain | str:
 
 
 def find_compilers() -> list[Path]:
-    """From CUDA_HOME, PATH and NVIDIA's pip package, in that order."""
+    """Returns the nvcc of CUDA_HOME, PATH and NVIDIA's pip package, in that order."""
     home, packages = os.environ.get("CUDA_HOME"), importlib.metadata.distributions(name="nvidia-cuda-nvcc")
     found = [home and shutil.which("nvcc", path=Path(home, "bin")), shutil.which("nvcc")]
     found += (str(file.locate()) for package in packages for file in package.files or () if file.name == "nvcc")

@@ -4,7 +4,7 @@ Stand-ins take the native functions' place, and compute from nothing but the str
 """
 
 import ctypes
-import re
+import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,15 +13,18 @@ import torch
 
 from moe_dispatch import Activation, ExpertWeights, Format, explain
 from moe_dispatch.backend import Target
+from moe_dispatch.ops.launch import sample_call
+from moe_dispatch.ops.sizes import cdiv
 from moe_dispatch.testing.cases import make_case, same_bits
 from moe_dispatch.testing.suite.checks import check_accepted
 from moe_dispatch_backends import cutlass
-from moe_dispatch_backends.cutlass import blackwell, builder, hopper, schedule
+from moe_dispatch_backends.cutlass import blackwell, builder, hopper, native, schedule, toolchain
 from tests.support import hopper_library
 from tests.support.backends import DEVICE, UNDER_TEST
 from tests.support.hopper_cases import (
     KINDS,
     SCALE_LAYOUTS,
+    check_uncounted_writes,
     each_decoder,
     each_kind_of_scale,
     every_kind,
@@ -29,10 +32,12 @@ from tests.support.hopper_cases import (
     layer,
     with_scale_dtypes,
     with_scale_layout,
+    with_small_tensors,
 )
 from tests.support.hopper_library import at
 
 E4M3, BLOCKS, GROUPS = torch.float8_e4m3fn, Format("e4m3", (128, 128)), Format("e4m3", (1, 128))
+SM100_TILES = ("swapped", "one_sm", "two_sms")
 GPT_OSS = Activation(alpha=1.702, limit=0.7, up_offset=1.0)
 
 
@@ -49,8 +54,8 @@ def on_blackwell(gemm, dtype):
 
 
 BLACKWELL_LIBRARY = SimpleNamespace(
-    gate_up=lambda gemm, num_sms: on_blackwell(gemm._obj, torch.float32),
-    down=lambda gemm, num_sms: on_blackwell(gemm._obj, torch.bfloat16),
+    gate_up=lambda gemm: on_blackwell(gemm._obj, torch.float32),
+    down=lambda gemm: on_blackwell(gemm._obj, torch.bfloat16),
 )
 
 
@@ -59,14 +64,13 @@ def stand_in(install, monkeypatch):
     """Installs the backend of a library as it is on an architecture, and gives its name."""
     if DEVICE.type != "cpu":
         pytest.skip("the stand-ins read host memory")
-    for module in (hopper, blackwell):
-        monkeypatch.setattr(module, "launch", lambda function, *arguments, device: function(*arguments))
-        monkeypatch.setattr(module, "num_sms", lambda device: 132)
+    monkeypatch.setattr(native, "launch", lambda function, *arguments, device: function(*arguments))
+    monkeypatch.setattr(native, "num_sms", lambda device: 132)
 
     def make(name, architecture="sm90"):
         backend = {backend.name: backend for backend in cutlass.moe_dispatch_backends()}[f"cutlass_{name}"]
-        native = hopper_library.library(name) if architecture == "sm90" else BLACKWELL_LIBRARY
-        library = SimpleNamespace(name=name, architecture=architecture, load=lambda: native, is_built=lambda: True)
+        loaded = hopper_library.library(name) if architecture == "sm90" else BLACKWELL_LIBRARY
+        library = SimpleNamespace(name=name, architecture=architecture, load=lambda: loaded, is_built=lambda: True)
         backend.libraries = {"cpu": library}
         backend.capabilities = replace(backend.capabilities, architectures=None)
         monkeypatch.setattr(cutlass, "target_of", lambda device: Target(architecture="cpu"))
@@ -81,6 +85,29 @@ def test_a_layer_on_blackwell(stand_in, combine):
     options = {"routed_scaling_factor": 2.5, "expert_map": torch.tensor([2, -1, 0, 3]), "combine": combine}
     case = make_case(11, hidden=384, intermediate=256, quant="fp8", shared=1, activation=GPT_OSS, **options)
     check_accepted(case, stand_in("fp8", "sm100"))
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+def test_the_trial_reaches_every_tile_on_blackwell(chunks, monkeypatch):
+    """Its batches have 3, 48 and 200 rows for each expert."""
+    monkeypatch.setattr(native, "num_sms", lambda device: 132)
+    monkeypatch.setattr(blackwell, "tokens_that_fit", lambda problem, *_: cdiv(problem.tokens, chunks))
+    weights, reached = make_case(experts=8).weights.quantize("fp8"), set()
+    prepared = blackwell.BlackwellLayer(weights, SimpleNamespace(gate_up="gate_up", down="down"))
+    for rows in (3, 48, 200):
+        call = sample_call(explain(weights, tokens=4 * rows, k=2, device="sm100").problem)
+        gemms = [step for step in prepared._launches(call) if isinstance(step, blackwell.NativeLaunch)]
+        assert len(gemms) == 2 * chunks
+        reached |= {(step.function, step.gemm.tile) for step in gemms}
+    assert reached == {(gemm, tile) for gemm in ("gate_up", "down") for tile in range(len(SM100_TILES))}
+
+
+def test_blackwell_follows_uncounted_writes_to_scales_that_are_not_fp32(stand_in):
+    case = make_case(3, quant="fp8")
+    packed = case.weights.quantize("fp8")
+    w13, w2 = (replace(matrices, scales=matrices.scales.bfloat16()) for matrices in (packed.w13, packed.w2))
+    tensors = {"w13": w13.scales, "w2": w2.scales}
+    check_uncounted_writes(case.but(weights=ExpertWeights(w13, w2)), tensors, stand_in("fp8", "sm100"))
 
 
 @every_kind
@@ -122,9 +149,9 @@ def test_hidden_and_out_that_are_not_aligned(stand_in):
 def test_a_long_batch_goes_in_chunks(stand_in, combine, monkeypatch):
     lengths, run = [], hopper_library.run
     monkeypatch.setattr(hopper_library, "run", lambda *given: lengths.append(given[-1].tokens) or run(*given))
-    monkeypatch.setattr(hopper, "_max_tokens", lambda *_: 5)
-    check_accepted(make_case(11, shared=1, combine=combine), stand_in("w16a16"))
-    assert lengths == [4, 4, 3]
+    monkeypatch.setattr(hopper, "_max_tokens", lambda *_: 64)
+    check_accepted(make_case(130, shared=1, combine=combine), stand_in("w16a16"))
+    assert lengths == [48, 48, 34]
 
 
 def test_static_scales(stand_in):
@@ -150,65 +177,58 @@ def test_scales_of_other_types(stand_in, kind):
     check_accepted(case, stand_in(kind.library))
 
 
-@kinds("w4a8", "int4_g32")
-def test_scales_that_are_not_rearranged_would_be_caught(stand_in, kind, monkeypatch):
-    monkeypatch.setattr(hopper, "conformed", lambda tensor, *_: tensor)
-    with pytest.raises(AssertionError) as raised:
-        with_scale_layout(layer(kind, 7, 320, 192), "late start").run(stand_in(kind.library))
-    assert raised.traceback[-1].name == "check_scales"
+@each_decoder
+def test_uncounted_writes_are_followed(stand_in, kind):
+    check_uncounted_writes(*with_small_tensors(kind, 3, torch.float16, aligned=False), stand_in(kind.library))
 
 
-C_TYPES = {
-    **{name: getattr(ctypes, f"c_{name}") for name in ("bool", "int", "float")},
-    **{f"{u}int{bits}_t": getattr(ctypes, f"c_{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)},
-    "unsigned": ctypes.c_uint,
-    "Dtype": ctypes.c_int,
-}
+def layout_assertions(struct):
+    """Yields what must hold of a C++ struct, and of those in it, if this ctypes struct mirrors it."""
+    name, fields = struct.__name__, dict(struct._fields_)
+    yield f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});"
+    yield f"{{ auto [{', '.join(fields)}] = {name}{{}}; }}"  # no other field hides in the padding
+    for field, kind in fields.items():
+        place, member = getattr(struct, field), f"decltype({name}::{field})"
+        yield f"static_assert(offsetof({name}, {field}) == {place.offset} && sizeof({member}) == {place.size});"
+        yield f"static_assert(std::is_floating_point_v<{member}> == {int(kind is ctypes.c_float)});"
+        if issubclass(inner := kind._type_ if issubclass(kind, ctypes.Array) else kind, ctypes.Structure):
+            yield from layout_assertions(inner)
 
 
-def source_of(file):
-    return re.sub("//.*", "", (builder.SOURCES / file).read_text())
+def enum_assertions(enum, numbers):
+    """Yields a switch, which the compiler refuses if it leaves a value out, and each value's number."""
+    yield f"switch ({enum}{{}}) {{ {' '.join(f'case {enum}::{name}:' for name in numbers)}; }}"
+    yield from (f"static_assert(int({enum}::{name}) == {number});" for name, number in numbers.items())
 
 
-def declared(source, struct):
-    """A C++ struct's fields, as (name, type). A struct's type is its fields, and an array's is (type, length)."""
-    fields = []
-    for statement in re.search(rf"struct {struct} {{(.*?)}};", source, re.S)[1].split(";")[:-1]:
-        base, declarators = re.fullmatch(r"\s*(?:const )?(\w+)(.+)", statement, re.S).groups()
-        for declarator in declarators.split(","):
-            pointer, name, length = re.fullmatch(r"\s*(\*?)\s*(\w+)(?:\[(\d+)\])?(?: = .+)?", declarator).groups()
-            kind = ctypes.c_void_p if pointer else C_TYPES.get(base) or declared(source, base)
-            fields.append((name, (kind, int(length)) if length else kind))
-    return fields
-
-
-def mirrored(kind):
-    """A ctypes type, in the form that `declared` gives."""
-    if issubclass(kind, ctypes.Structure):
-        return [(name, mirrored(field)) for name, field in kind._fields_]
-    return (mirrored(kind._type_), kind._length_) if issubclass(kind, ctypes.Array) else kind
-
-
-@pytest.mark.parametrize(
-    ("file", "struct", "mirror"),
-    [
-        ("sm90/arguments.cuh", "Layer", hopper.NativeLayer),
-        ("sm90/arguments.cuh", "Call", hopper.NativeCall),
-        ("fp8_sm100.cu", "Gemm", blackwell.Gemm),
-    ],
-)
-def test_the_structs_mirror_the_sources(file, struct, mirror):
-    assert mirrored(mirror) == declared(source_of(file), struct)
+@pytest.mark.skipif(isinstance(toolchain.find("sm90"), str), reason="needs nvcc and the nvidia-cutlass package")
+def test_the_compiler_lays_out_the_structs_and_enums_as_python_does(tmp_path):
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "e8m0": torch.float8_e8m0fnu}
+    dtypes |= {"e4m3": E4M3, "int32": torch.int32, "int64": torch.int64, "uint8": torch.uint8}
+    formats = {"plain": None, "e4m3": ("e4m3", "float"), "int4": ("int4", "float")}
+    formats |= {"nvfp4": ("e2m1", "e4m3"), "mxfp4": ("e2m1", "e8m0")}
+    lines = [
+        *(f"#include <{name}>" for name in ("cstddef", "type_traits", "sm90/arguments.cuh", "sm100/arguments.cuh")),
+        "using namespace moe; void check() {",
+        *(line for struct in (native.Layer, native.Call, native.GroupedGemm) for line in layout_assertions(struct)),
+        *enum_assertions("Dtype", {name: native.DTYPES[dtype] for name, dtype in dtypes.items()}),
+        *enum_assertions("Format", {name: native.FORMATS[kind] for name, kind in formats.items()}),
+        *enum_assertions("TileShape", {name: number for number, name in enumerate(SM100_TILES)}),
+        "}",
+    ]
+    (tmp_path / "check.cpp").write_text("\n".join(lines))
+    (tmp_path / "csrc").symlink_to(builder.SOURCES)
+    command = [toolchain.find("sm90").nvcc, "-std=c++17", "-Xcompiler=-Werror=switch", "-Icsrc", "-c", "check.cpp"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_schedule_has_the_fields_of_its_struct():
-    assert list(schedule.Schedule._fields) == [
-        name for name, _ in declared(source_of("sm90/arguments.cuh"), "Schedule")
-    ]
+    assert list(schedule.Schedule._fields) == [name for name, _ in native.Schedule._fields_]
 
 
 @pytest.mark.parametrize(
-    ("quant", "intermediate", "tokens", "slabs"),
+    ("quant", "intermediate", "tokens", "splits"),
     [
         ("fp8", 512, 128, 1),
         ("fp8", 512, 1152, 3),
@@ -218,21 +238,10 @@ def test_a_schedule_has_the_fields_of_its_struct():
         ("fp8", 512, 2049, 2),
     ],
 )
-def test_slabs_keep_narrow_fp8_rows_in_l2_and_halve_long_batches(quant, intermediate, tokens, slabs):
-    """A token's eight rows take 64 KiB. They have 16 columns, which don't make five slabs."""
+def test_splits_keep_narrow_fp8_rows_in_l2_and_halve_long_batches(quant, intermediate, tokens, splits):
+    """A token's eight rows take 64 KiB. They have 16 N blocks, which don't make five splits."""
     shapes = ((2 * intermediate, 4096), (4096, intermediate))
     weights = ExpertWeights(*(torch.empty(16, *shape, dtype=torch.bfloat16, device="meta") for shape in shapes))
     problem = explain(weights, tokens=tokens, k=8, quant=quant, device="sm90").problem
-    assert schedule.of(problem, quant).n_splits == slabs
-
-
-def test_types_have_the_numbers_of_the_enum():
-    spelled = {
-        "bf16": "bfloat16",
-        "fp16": "float16",
-        "fp32": "float32",
-        "e4m3": "float8_e4m3fn",
-        "e8m0": "float8_e8m0fnu",
-    }
-    names = re.findall(r"\w+", re.search(r"enum class Dtype : int {(.*?)}", source_of("sm90/arguments.cuh"), re.S)[1])
-    assert {getattr(torch, spelled.get(name, name)): number for number, name in enumerate(names)} == hopper.NUMBERS
+    kernels = {"fp8": cutlass.CutlassFp8, "w4a16": cutlass.CutlassW4a16}[quant].kernels
+    assert schedule.of(problem, kernels).n_splits == splits

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from moe_dispatch import Activation, Format
+from moe_dispatch import Activation, ExpertWeights, Format
+from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import DEVICE, same_bits
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import assert_within, declared_by
@@ -13,6 +14,7 @@ from tests.support.backends import UNDER_TEST
 from tests.support.hopper_cases import (
     KINDS,
     SCALE_LAYOUTS,
+    check_uncounted_writes,
     each_decoder,
     each_kind_of_scale,
     every_kind,
@@ -20,6 +22,7 @@ from tests.support.hopper_cases import (
     layer,
     with_scale_dtypes,
     with_scale_layout,
+    with_small_tensors,
 )
 
 pytestmark = [
@@ -27,7 +30,7 @@ pytestmark = [
     pytest.mark.skipif("cutlass_w4a8" not in UNDER_TEST, reason="needs an sm90 card, and CUTLASS or a filled cache"),
 ]
 
-# Both sides of each change of shape, alone and after full tiles; 2,200 rows are more than a band.
+# Both sides of each change of shape, alone and after full tiles; 2,200 rows are more than kGroupM tiles.
 ROWS = (1, 16, 17, 32, 0, 33, 64, 65, 96, 97, 128, 129, 145, 161, 200, 256, 257, 300, 2200)
 MANY_EXPERTS = 80  # so that 32 slots are a tiny batch
 EVERY_OPTION = {
@@ -69,8 +72,12 @@ def check(kind, case, *shorter):
     check_all(kind, case, [case, *(first_tokens(case, tokens) for tokens in shorter)])
 
 
+def kernels_of(kind):
+    return registry.installed().backends[kind.backend].kernels
+
+
 def schedule_of(kind, case):
-    return schedule.of(case.explain(kind.backend).problem, kind.library)
+    return schedule.of(case.explain(kind.backend).problem, kernels_of(kind))
 
 
 def with_rows(kind, rows, hidden, intermediate, **options):
@@ -92,7 +99,7 @@ def at_every_tile_height(kind, case):
         places = torch.arange(experts << doublings, device=DEVICE)
         diluted = case.but(options=case.options | {"expert_map": places.where(places < experts, -1)})
         found.setdefault(schedule_of(kind, diluted), diluted)
-    assert {cut.block_m for cut in found} >= set(schedule.KINDS[kind.library].short_tiles.values())
+    assert {cut.block_m for cut in found} >= {block_m for _, block_m in kernels_of(kind).short_tiles}
     return list(found.values())
 
 
@@ -163,10 +170,13 @@ def test_the_most_experts(kind):
     check(kind, case, 20)
 
 
-@pytest.mark.parametrize("group", [256, 1024, None])
-def test_long_groups(group):
+@pytest.mark.parametrize("group", [128, 256, 1024, None])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_groups_in_every_type_of_scale(group, dtype):
+    """The long rows span several windows of scales."""
     kind = KINDS["w4a8"]._replace(format=Format("int4", (1, group)))
-    check(kind, layer(kind, 40, 1312, 1056), 1)
+    case = with_scale_dtypes(layer(kind, 200, 9248, 1056), [dtype] * 3)
+    check(kind, case, 1, 40)
 
 
 @each_kind_of_scale
@@ -182,14 +192,63 @@ def test_scales_at_other_strides(kind, layout):
     [(torch.float16, torch.float16, torch.float32), (torch.float32, torch.bfloat16, torch.float16)],
     ids=["gate like up", "gate unlike up"],
 )
-def test_scales_of_other_types(kind, dtypes):
-    check(kind, with_scale_dtypes(layer(kind, 40, 448, 320, experts=3), dtypes), 1)
+@pytest.mark.parametrize("aligned", [True, False])
+def test_scales_of_other_types(kind, dtypes, aligned):
+    check(kind, with_scale_dtypes(layer(kind, 40, 448, 320, experts=3), dtypes, aligned), 1)
+
+
+@kinds("w4a8", "mxfp4")
+def test_scales_are_gathered_for_every_expert_in_use(kind):
+    """The batches have fewer slots than experts, few enough to scan, and more. Unused scratch is NaN."""
+    places = (torch.randperm(60, device=DEVICE) - 20).clamp(min=-1)
+    case = layer(kind, 700, 448, 320, experts=40, k=2, shared=1, expert_map=places)
+    case.ids[:] = torch.randint(-1, 30, case.ids.shape)
+    case.ids[681, 1] = places.argmax()
+    check(kind, case, 1, 13, 14, 682, 683)
+
+
+@each_decoder
+@pytest.mark.parametrize("tokens", [1, 200])
+@pytest.mark.parametrize(
+    ("dtype", "aligned"), [(torch.bfloat16, True), (torch.float16, False), (torch.float32, True)], ids=str
+)
+def test_calls_and_graphs_follow_uncounted_writes(kind, tokens, dtype, aligned):
+    case, tensors = with_small_tensors(kind, tokens, dtype, aligned)
+    case.run(kind.backend)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = case.run(kind.backend)
+    check_uncounted_writes(case, tensors, kind.backend, replay=lambda: graph.replay() or out)
+
+
+@kinds("w4a8", "int4_g32", "nvfp4", "mxfp4")
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_prepared_scales_are_read_in_place(kind, tokens):
+    def peak_of(case):
+        case.run(kind.backend)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return case.run(kind.backend), torch.cuda.max_memory_allocated() - before
+
+    case = layer(kind, tokens, 448, 320, experts=16)
+    gathered, with_copies = peak_of(case)
+    in_place, without = peak_of(case.but(weights=case.weights.prepare(kind.backend)))
+    assert same_bits(gathered, in_place)
+    assert with_copies - without >= sum(projection.weight.scales.nbytes for projection in case.weights.projections())
+
+
+@kinds("bf16", "fp16")
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_a_soft_cap_keeps_small_values_exact(kind, tokens):
+    case = layer(kind, tokens, 256, 128)
+    activation = Activation(gate_cap=1e6, up_cap=1e6)
+    check(kind, case.but(weights=ExpertWeights(case.weights.w13, case.weights.w2, activation=activation)))
 
 
 @pytest.fixture
-def split_into_slabs(monkeypatch):
-    def split(slabs):
-        monkeypatch.setattr(schedule, "_n_splits", lambda problem, library: slabs)
+def force_splits(monkeypatch):
+    def split(splits):
+        monkeypatch.setattr(schedule, "_n_splits", lambda problem, kernels: splits)
         schedule.of.cache_clear()
 
     yield split
@@ -198,14 +257,14 @@ def split_into_slabs(monkeypatch):
 
 @each_decoder
 @pytest.mark.parametrize(("hidden", "combine"), [(192, True), (264, False), (768, True), (2880, True)])
-def test_slabs(kind, hidden, combine, split_into_slabs):
+def test_splits(kind, hidden, combine, force_splits):
     case = layer(kind, 300, *fitted(kind, hidden, 136), shared=1, bias=True, combine=combine)
     case.ids[::7, 0] = -1
     assert schedule_of(kind, case).n_splits == 1
     whole = run(case, kind)
-    for slabs in (2, 5):
-        split_into_slabs(slabs)
-        assert schedule_of(kind, case).n_splits == slabs
+    for splits in (2, 5):
+        force_splits(splits)
+        assert schedule_of(kind, case).n_splits == splits
         check(kind, case)
         in_place = case.but(hidden=case.hidden.clone())
         assert same_bits(run(in_place, kind, out=in_place.hidden if combine else None), whole)
@@ -225,6 +284,7 @@ def test_equal_calls_give_equal_bits(kind, tokens):
 
 @each_decoder
 def test_preparing_copies_no_weights(kind):
+    """Its rows of scales are aligned as they are."""
     weights = layer(kind, 1, 2048, 1024, experts=8).weights
     before = torch.cuda.memory_allocated()
     prepared = weights.prepare(kind.backend)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from moe_dispatch import ExpertWeights, Format
+from moe_dispatch import ExpertWeights, Format, QuantizedTensor
 from moe_dispatch.quant.tensor import quantize
-from moe_dispatch.testing.cases import DEVICE, Case, make_topk
+from moe_dispatch.testing.cases import DEVICE, Case, make_topk, same_bits
+from moe_dispatch.testing.suite.checks import check_accepted
 
 
 class Kind(NamedTuple):
@@ -106,5 +107,60 @@ def with_scale_layout(case, name):
     return with_scales(case, lambda scales, layout: moved(scales, **layout), SCALE_LAYOUTS[name])
 
 
-def with_scale_dtypes(case, dtypes):
-    return with_scales(case, torch.Tensor.to, dtypes)
+def with_scale_dtypes(case, dtypes, aligned=False):
+    def convert(scales, dtype):
+        return moved(scales.to(dtype), row_stride=16 if aligned else None)
+
+    return with_scales(case, convert, dtypes)
+
+
+def with_small_tensors(kind, tokens, dtype, aligned):
+    """Returns a case with every small tensor that the kind reads, and those tensors by name.
+
+    They have this dtype where the format allows it, and none is contiguous.
+    """
+    case = layer(kind, tokens, 448, 320, experts=3, bias=True, interleaved=kind.quant != "fp8")
+    old, tensors = case.weights, {}
+
+    def spaced(name, tensor):
+        tensors[name] = torch.stack([tensor, tensor * torch.nan], -1)[..., 0]
+        return tensors[name]
+
+    def held(name, matrices):
+        if not isinstance(matrices, QuantizedTensor):
+            return matrices
+        scales = matrices.scales if kind.library == "w4a16" else matrices.scales.to(dtype)
+        tensors[f"{name} scales"] = scales = moved(scales, **{"row_stride": 32} if aligned else {"start": 1})
+        whole = matrices.global_scales
+        return replace(matrices, scales=scales, global_scales=whole if whole is None else spaced(name, whole))
+
+    w13 = old.w13
+    if kind.quant == "fp8":  # as a pair, since a block of 128 rows would span gate and up
+        w13 = [quantize(uneven(3, 320, 448).to(kind.dtype) / 10, old.w2.format) for _ in range(2)]
+    w13 = tuple(map(held, ("gate", "up"), w13)) if isinstance(w13, list | tuple) else held("w13", w13)
+    biases = {name: spaced(name, getattr(old, name).to(dtype)) for name in ("bias13", "bias2")}
+    weights = ExpertWeights(w13, held("w2", old.w2), interleaved=old.interleaved, **biases)
+    if kind.quant == "w4a8":
+        static = torch.tensor([8 / 448, 16 / 448], dtype=dtype, device=DEVICE)
+        weights.input_scales = tensors["hidden scale"], tensors["activated scale"] = static[0], static[1:]
+    return case.but(weights=weights), tensors
+
+
+def write_uncounted(tensor):
+    """Changes every value in a way that torch's version counter misses."""
+    if tensor.itemsize == 1:
+        tensor.data.view(torch.uint8).sub_(1)
+    else:
+        tensor.data.mul_(0.75)
+
+
+def check_uncounted_writes(case, tensors, backend, replay=None):
+    """Asserts that a call follows a write to each tensor, and so does `replay`, which returns a result."""
+    before = check_accepted(case, backend)
+    for name, tensor in tensors.items():
+        write_uncounted(tensor)
+        replayed = replay and replay()
+        after = check_accepted(case, backend)
+        assert not same_bits(after, before), name
+        assert replay is None or same_bits(replayed, after), name
+        before = after

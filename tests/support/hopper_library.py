@@ -1,7 +1,4 @@
-"""A stand-in for the sm90 libraries, which computes a layer from nothing but the structs that it is given.
-
-It also asserts the alignment that the kernels' copies rely on.
-"""
+"""A stand-in for the sm90 libraries, which computes a layer from nothing but the structs that it is given."""
 
 import ctypes
 import math
@@ -10,10 +7,11 @@ from types import SimpleNamespace
 import torch
 
 from moe_dispatch import Format
-from moe_dispatch_backends.cutlass import hopper
+from moe_dispatch_backends.cutlass import native
 
 SCRATCH_BYTES = 1000
-TYPES = {number: dtype for dtype, number in hopper.NUMBERS.items()}
+TYPES = {number: dtype for dtype, number in native.DTYPES.items()}
+FORMATS = {number: kind for kind, number in native.FORMATS.items()}
 ROUNDINGS = {"fp8": Format("e4m3", (1, 128)), "w4a8": Format("e4m3", (1, None))}
 
 
@@ -24,6 +22,11 @@ def at(address, dtype, *shape, byte_strides=None):
     count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     flat = torch.frombuffer((ctypes.c_byte * (count * dtype.itemsize)).from_address(address), dtype=dtype)
     return flat.as_strided(shape, strides)
+
+
+def of_expert(view, expert, *shape):
+    strides = (view.row_bytes, view.column_bytes)[: len(shape)]
+    return at(view.data + expert * view.expert_bytes, TYPES[view.type], *shape, byte_strides=strides)
 
 
 def library(kind):
@@ -38,23 +41,23 @@ def run(kind, layer, call):
     dtype, (gate, up, down) = TYPES[call.type], layer.projections
 
     def rounded(rows, static):
-        if kind == "w4a8" and static:
-            return Format("e4m3", (None, None)).round(rows, at(static, torch.float32, 1))
+        if kind == "w4a8" and call.static_scales:
+            return Format("e4m3", (None, None)).round(rows, of_expert(static, 0, 1))
         quantizes = kind in ROUNDINGS and not call.schedule.gemv
         return ROUNDINGS[kind].round(rows) if quantizes else rows.to(dtype).float()
 
-    def project(rows, matrices, expert, outputs):
-        bias = at(matrices.bias + 4 * expert * outputs, torch.float32, outputs) if matrices.bias else 0
-        return rows @ weights_of(kind, dtype, matrices, expert, outputs, rows.shape[1]).T + bias
+    def project(rows, projection, expert, outputs):
+        bias = of_expert(projection.bias, expert, outputs) if projection.bias.data else 0
+        return rows @ weights_of(kind, FORMATS[layer.format], projection, expert, outputs, rows.shape[1]).T + bias
 
     experts, on_input, on_output = slots_of(layer, call)
-    hidden = rounded(at(call.hidden, dtype, call.tokens, layer.hidden).float(), call.static_hidden_scale)
+    hidden = rounded(at(call.hidden, dtype, call.tokens, layer.hidden).float(), layer.input_scales[0])
     terms = torch.zeros(*experts.shape, layer.hidden)
     for expert in experts[experts >= 0].unique().tolist():
         token, _ = slots = (experts == expert).nonzero(as_tuple=True)
         inputs = hidden[token] * on_input[slots][:, None]
         halves = (project(inputs, half, expert, layer.intermediate) for half in (gate, up))
-        activated = rounded(activate(layer.activation, *halves), call.static_activated_scale)
+        activated = rounded(activate(layer.activation, *halves), layer.input_scales[1])
         terms[slots] = project(activated, down, expert, layer.hidden).to(dtype) * on_output[slots][:, None]
     result = terms.sum(1) if call.combine else terms
     at(call.out, dtype, *result.shape).copy_(result)
@@ -76,45 +79,20 @@ def slots_of(layer, call):
     return [torch.cat(part, 1) for part in parts]
 
 
-def weights_of(kind, dtype, matrices, expert, outputs, inputs):
-    """One expert's matrix in fp32."""
-    start = matrices.data + expert * matrices.expert_bytes
-    assert start % 16 == matrices.row_bytes % 16 == 0
-    if kind == "w16a16":
-        return at(start, dtype, outputs, inputs, byte_strides=(matrices.row_bytes, 2)).float()
+def weights_of(kind, format, projection, expert, outputs, inputs):
+    """Returns one expert's matrix in fp32."""
+    view = projection.weights
+    assert view.data % 16 == view.expert_bytes % 16 == view.row_bytes % 16 == 0  # TMA needs it
+    data = of_expert(view, expert, outputs, inputs // (2 if TYPES[view.type] == torch.uint8 else 1))
+    if format is None:
+        return data.float()
 
-    scale_type, group = TYPES[matrices.scale_type], 1 << matrices.scale_shift
-    if kind == "fp8":
-        format, storage, items = Format("e4m3", (128, 128)), torch.float8_e4m3fn, inputs
-    else:
-        format, storage, items = (
-            {
-                torch.float8_e4m3fn: Format("e2m1", (1, group // 2), "e4m3"),  # read in pairs
-                torch.float8_e8m0fnu: Format("e2m1", (1, group), "e8m0"),
-            }.get(scale_type, Format("int4", (1, group))),
-            torch.uint8,
-            inputs // 2,
-        )
-    first = matrices.scales + expert * matrices.scale_expert_bytes
-    strides = (matrices.scale_output_bytes, scale_type.itemsize if kind == "w4a16" else matrices.scale_input_bytes)
-    check_scales(kind, matrices, first)
-    scales = at(first, scale_type, *format.grid_of(outputs, inputs), byte_strides=strides)
-    whole = at(matrices.global_scales + 4 * expert, torch.float32, 1) if matrices.global_scales else 1
-    values = format.decode(at(start, storage, outputs, items, byte_strides=(matrices.row_bytes, 1)), scales)
-    return (values.to(dtype).float() if kind == "w4a16" else values) * whole
-
-
-def check_scales(kind, matrices, first):
-    scale_type = TYPES[matrices.scale_type]
-    if kind == "fp8":
-        assert scale_type == torch.float32
-    elif kind == "w4a8":  # a group's are copied 16 bytes at a time
-        assert first % 16 == matrices.scale_input_bytes % 16 == 0
-        assert matrices.scale_output_bytes == scale_type.itemsize
-    else:  # TMA copies them, and the kernels read nvfp4's in pairs
-        assert scale_type in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu)
-        assert matrices.scale_input_bytes == (1 if scale_type == torch.float8_e8m0fnu else 2)
-        assert first % 16 == matrices.scale_output_bytes % 16 == 0 < matrices.scale_output_bytes
+    element, scale = format
+    format = Format(element, (128 if element == "e4m3" else 1, 1 << projection.scale_shift), scale)
+    assert (projection.scale_rows, projection.scale_columns) == format.grid_of(outputs, inputs)
+    values = format.decode(data, of_expert(projection.scales, expert, *format.grid_of(outputs, inputs)))
+    whole = of_expert(projection.global_scales, expert, 1) if projection.global_scales.data else 1
+    return (values.bfloat16().float() if kind == "w4a16" else values) * whole
 
 
 def activate(form, gate, up):

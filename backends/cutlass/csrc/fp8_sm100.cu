@@ -9,25 +9,13 @@
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
 #include "host.cuh"
+#include "sm100/arguments.cuh"
 
 namespace moe {
 
 using namespace cute;
 using E4m3 = cutlass::float_e4m3_t;
 constexpr int kBlock = 128;
-
-// blackwell.py mirrors it. Every tensor is contiguous, and `outputs` and `width` are multiples of kBlock.
-struct Gemm {
-  const E4m3* weights;         // [experts, outputs, width]
-  const float* weight_scales;  // [experts, outputs / kBlock, width / kBlock]
-  const E4m3* inputs;          // [sorted rows, width]
-  const float* input_scales;   // [sorted rows, width / kBlock]
-  const int* expert_offsets;   // expert e has the sorted rows from entry e to entry e + 1
-  void* out;                   // [sorted rows, outputs]
-  uint8_t* workspace;
-  int64_t workspace_bytes;
-  int experts, outputs, width, rows_per_expert;  // the last is an estimate, which picks the tile
-};
 
 // Swapped, the weights are the left operand and the result is written transposed, so a tile can have few rows.
 template <class Result, int kTileM, int kTileN, bool swapped>
@@ -59,18 +47,6 @@ struct Kernel {
   using Device = cutlass::gemm::kernel::GemmUniversal<Problems, Mainloop, Epilogue, void>;
 };
 
-// Hands out the workspace in aligned pieces.
-struct Carver {
-  uint8_t* next;
-
-  template <class T>
-  T* take(size_t count) {
-    T* taken = reinterpret_cast<T*>(next);
-    next += (count * sizeof(T) + 127) / 128 * 128;
-    return taken;
-  }
-};
-
 // What CUTLASS wants for each expert, as arrays on the device.
 template <class K>
 struct Groups {
@@ -84,22 +60,22 @@ struct Groups {
   typename K::LeftScales* left_layouts;
   typename K::RightScales* right_layouts;
 
-  Groups(Carver& carver, int experts) {
+  Groups(Arena& arena, int experts) {
     const auto place = [&](auto*&... arrays) {
-      ((arrays = carver.take<std::remove_reference_t<decltype(*arrays)>>(experts)), ...);
+      ((arrays = arena.take<std::remove_reference_t<decltype(*arrays)>>(experts)), ...);
     };
     place(sizes, left, right, left_scales, right_scales, out, left_strides, right_strides, out_strides, left_layouts,
           right_layouts);
   }
 
-  CUTE_HOST_DEVICE void describe(const Gemm& gemm, int expert) const {
+  CUTE_HOST_DEVICE void describe(const GroupedGemm& gemm, int expert) const {
     const int64_t first_row = gemm.expert_offsets[expert], steps = gemm.width / kBlock, width = gemm.width;
     const int rows = gemm.expert_offsets[expert + 1] - first_row;
     const int m = K::kSwapped ? gemm.outputs : rows, n = K::kSwapped ? rows : gemm.outputs;
     sizes[expert] = {m, n, gemm.width};
-    (K::kSwapped ? right : left)[expert] = gemm.inputs + first_row * width;
+    (K::kSwapped ? right : left)[expert] = static_cast<const E4m3*>(gemm.inputs) + first_row * width;
     (K::kSwapped ? right_scales : left_scales)[expert] = gemm.input_scales + first_row * steps;
-    (K::kSwapped ? left : right)[expert] = gemm.weights + width * gemm.outputs * expert;
+    (K::kSwapped ? left : right)[expert] = static_cast<const E4m3*>(gemm.weights) + width * gemm.outputs * expert;
     (K::kSwapped ? left_scales : right_scales)[expert] = gemm.weight_scales + steps * (gemm.outputs / kBlock) * expert;
     out[expert] = static_cast<typename K::Out*>(gemm.out) + first_row * gemm.outputs;
     get<0>(left_strides[expert]) = get<0>(right_strides[expert]) = width;
@@ -110,18 +86,27 @@ struct Groups {
 };
 
 template <class K>
-__global__ void describe_groups(const Gemm gemm, const Groups<K> groups) {
+__global__ void describe_groups(const GroupedGemm gemm, const Groups<K> groups) {
   for (int expert = threadIdx.x; expert < gemm.experts; expert += blockDim.x) groups.describe(gemm, expert);
 }
 
+// Drivers up to CUDA 13.1 may wrongly set a bit in the descriptor of a tensor under 128 KiB, and TMA then faults. These
+// are such placeholders, which the kernel patches. CUTLASS 4.2 lacks this workaround of its later releases.
+template <class... Copies>
+void mend_descriptors(Copies&... copies) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver <= 13010) ((((uint64_t*)copies.get_tma_descriptor())[1] &= ~(uint64_t(1) << 21)), ...);
+}
+
 template <class K>
-const char* launch_tile(const Gemm& gemm, int num_sms, cudaStream_t stream) {
+const char* launch_tile(const GroupedGemm& gemm, cudaStream_t stream) {
   using Adapter = cutlass::gemm::device::GemmUniversalAdapter<typename K::Device>;
-  Carver carver{gemm.workspace};
-  const Groups<K> groups(carver, gemm.experts);
+  Arena arena{gemm.workspace};
+  const Groups<K> groups(arena, gemm.experts);
   cutlass::KernelHardwareInfo hardware;
   if (const char* error = failure(cudaGetDevice(&hardware.device_id))) return error;
-  hardware.sm_count = num_sms;
+  hardware.sm_count = gemm.num_sms;
   const typename Adapter::Arguments arguments{
       cutlass::gemm::GemmUniversalMode::kGrouped,
       {gemm.experts, groups.sizes, nullptr},
@@ -129,38 +114,34 @@ const char* launch_tile(const Gemm& gemm, int num_sms, cudaStream_t stream) {
        groups.right_scales, groups.right_layouts},
       {{}, nullptr, groups.out_strides, groups.out, groups.out_strides},
       hardware};
-  uint8_t* workspace = carver.take<uint8_t>(Adapter::get_workspace_size(arguments));
-  if (carver.next > gemm.workspace + gemm.workspace_bytes) return "the workspace is too small";
+  uint8_t* workspace = arena.take<uint8_t>(Adapter::get_workspace_size(arguments));
+  if (arena.used > gemm.workspace_bytes) return "the workspace is too small";
 
   describe_groups<<<1, 256, 0, stream>>>(gemm, groups);
   if (const char* error = failure(cudaGetLastError())) return error;
   cutlass::Status status = Adapter::can_implement(arguments);
-  if (status == cutlass::Status::kSuccess) status = Adapter().run(arguments, workspace, stream);
+  Adapter adapter;
+  if (status == cutlass::Status::kSuccess) status = adapter.initialize(arguments, workspace, stream);
+  if (status != cutlass::Status::kSuccess) return cutlassGetStatusString(status);
+  auto params = adapter.params();
+  mend_descriptors(params.mainloop.tma_load_a, params.mainloop.tma_load_b, params.epilogue.tma_store_d);
+  status = Adapter::run(params, stream);
   return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
 }
 
 template <class Out>
-using FewRows = Kernel<Out, 128, 32, true>;
-template <class Out>
-using SomeRows = Kernel<Out, 128, 128, false>;
-template <class Out>
-using ManyRows = Kernel<Out, 256, 128, false>;
-
-template <class Out>
-const char* launch(const Gemm& gemm, int num_sms, cudaStream_t stream) {
-  if (gemm.rows_per_expert <= 32) return launch_tile<FewRows<Out>>(gemm, num_sms, stream);
-  if (gemm.rows_per_expert <= 192) return launch_tile<SomeRows<Out>>(gemm, num_sms, stream);
-  return launch_tile<ManyRows<Out>>(gemm, num_sms, stream);
+const char* launch(const GroupedGemm& gemm, cudaStream_t stream) {
+  if (gemm.tile == TileShape::swapped) return launch_tile<Kernel<Out, 128, 32, true>>(gemm, stream);
+  if (gemm.tile == TileShape::one_sm) return launch_tile<Kernel<Out, 128, 128, false>>(gemm, stream);
+  return launch_tile<Kernel<Out, 256, 128, false>>(gemm, stream);
 }
 
 }  // namespace moe
 
-MOE_EXPORT check() { return moe::check_kernel(moe::describe_groups<moe::FewRows<float>>); }
+MOE_EXPORT check() { return moe::check_kernel(moe::describe_groups<moe::Kernel<float, 128, 32, true>>); }
 
-MOE_EXPORT gate_up(const moe::Gemm* gemm, int num_sms, cudaStream_t stream) {
-  return moe::launch<float>(*gemm, num_sms, stream);
-}
+MOE_EXPORT gate_up(const moe::GroupedGemm* gemm, cudaStream_t stream) { return moe::launch<float>(*gemm, stream); }
 
-MOE_EXPORT down(const moe::Gemm* gemm, int num_sms, cudaStream_t stream) {
-  return moe::launch<cutlass::bfloat16_t>(*gemm, num_sms, stream);
+MOE_EXPORT down(const moe::GroupedGemm* gemm, cudaStream_t stream) {
+  return moe::launch<cutlass::bfloat16_t>(*gemm, stream);
 }

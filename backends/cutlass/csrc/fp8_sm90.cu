@@ -8,6 +8,8 @@ namespace moe {
 struct Fp8Blocks : StagedWeights {
   using Inputs = GroupScaledInputs;
   static constexpr int kBlockK = kGroupSize, kMaxStages = 4, kRowsPerShape = 64, kProducerRegisters = 56;
+  // Swapped, a thread needs the scales of a quarter of the rows; unswapped, of two. So full tiles are not swapped.
+  static constexpr int kMaxSwappedRows = 64;
 
   struct Scales {
     float inputs[kBlockM], weights[2];
@@ -19,10 +21,10 @@ struct Fp8Blocks : StagedWeights {
     CUTE_DEVICE ScaleLoader(const Params& params, const Tile& tile, int) {
       const Gemm& gemm = params.gemms[tile.is_down()];
       const int half = threadIdx.x % 2, block = min(tile.first_output(half), gemm.outputs - 1) / kHalfN;
-      const Projection& of = params.layer.projections[tile.projection(half)];
+      const View& scales = params.layer.projections[tile.projection(half)].scales;
       of_row_ = gemm.input_scales + tile.source(params, threadIdx.x) * gemm.scale_row_stride;
-      of_half_ = advanced(of.scales + tile.expert * of.scale_expert_bytes, block, of.scale_output_bytes);
-      row_stride_ = gemm.scale_step_stride, half_bytes_ = of.scale_input_bytes;
+      of_half_ = row_of(scales, tile.expert, block);
+      row_stride_ = gemm.scale_step_stride, half_bytes_ = scales.column_bytes;
       keep(of_half_, row_stride_, half_bytes_);
     }
 
@@ -40,23 +42,16 @@ struct Fp8Blocks : StagedWeights {
     const int thread_ = opaque(threadIdx.x);
   };
 
-  // Swapped, a thread needs the scales of a quarter of the rows; unswapped, of two. So full tiles are not swapped.
-  template <class Function>
-  static CUTE_DEVICE void with_accumulators(int rows, Function use) {
-    if (rows > 64) return use(Accumulators<false, kHalfN>{});
-    with_swapped<64>(rows, use);
-  }
-
-  struct Consumer {
+  struct Consumer : StagedConsumer {
     int first_row;  // of an unswapped thread
 
     CUTE_DEVICE Consumer(const Params&, const Tile&, int warpgroup)
         : first_row(opaque(Accumulators<false, kHalfN>{{}, warpgroup}.row(0))) {}
 
     // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
-    template <class Accumulators>
-    CUTE_DEVICE void add(const Pipeline<Fp8Blocks>& pipeline, int, Accumulators& acc) const {
-      float products[Accumulators::kValues];
+    template <class Acc>
+    CUTE_DEVICE void add(const Pipeline<Fp8Blocks>& pipeline, int, Acc& acc) const {
+      float products[Acc::kValues];
       CUTE_UNROLL
       for (int block = 0; block < 2; ++block) {
         const Operand<> weights(pipeline.weights() + acc.first_weight_row(block) * kBlockKBytes);
@@ -65,47 +60,46 @@ struct Fp8Blocks : StagedWeights {
         cute::warpgroup_arrive();
         CUTE_UNROLL
         for (int k = 0; k < kInstructionsPerPanel; ++k) {
-          Wgmma<E4m3, Accumulators::kWidth>::start(Accumulators::kSwapped ? weights[k] : inputs[k],
-                                                   Accumulators::kSwapped ? inputs[k] : weights[k], products, k > 0);
+          Wgmma<E4m3, Acc::kWidth>::start(Acc::kSwapped ? weights[k] : inputs[k],
+                                          Acc::kSwapped ? inputs[k] : weights[k], products, k > 0);
         }
         cute::warpgroup_commit_batch();
-        float scales[Accumulators::kValues];  // few are distinct
+        float scales[Acc::kValues];  // few are distinct
         CUTE_UNROLL
-        for (int i = 0; i < Accumulators::kValues; ++i) {
-          scales[i] = pipeline.scales().inputs[Accumulators::kSwapped ? acc.row(i) : first_row + i / 2 % 2 * 8] *
+        for (int i = 0; i < Acc::kValues; ++i) {
+          scales[i] = pipeline.scales().inputs[Acc::kSwapped ? acc.row(i) : first_row + i / 2 % 2 * 8] *
                       pipeline.scales().weights[block];
         }
         await(products);
         CUTE_UNROLL
-        for (int i = 0; i < Accumulators::kValues; ++i) acc.values[block][i] += scales[i] * products[i];
+        for (int i = 0; i < Acc::kValues; ++i) acc.values[block][i] += scales[i] * products[i];
       }
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE void finish(const Scales&, Accumulators&) const {}
-
-    template <class Accumulators>
-    CUTE_DEVICE int weight_row(const Accumulators& acc, int block, int i) const {
-      return acc.weight_row(block, i);
-    }
-
-    template <class Accumulators>
-    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Accumulators& acc,
-                                     Staging& staging) const {
+    template <class Acc>
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
       store_quantized(params.activated, tile, acc, staging);
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Accumulators& acc, Staging& staging) const {
+    template <class Acc>
+    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
       if (params.call.type == Dtype::bf16) return store_down_rows<Dtype::bf16>(params, tile, acc, staging);
       store_down_rows<Dtype::fp16>(params, tile, acc, staging);
     }
   };
 };
 
+template <Dtype kType>
+void run_fp8(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
+  for (const Projection& of : layer.projections) {
+    if (of.scales.type != Dtype::fp32)
+      return run_scheduled<E4m3Decoder<kType, false>, Fp8Blocks>(layer, call, arena, launch);
+  }
+  run_scheduled<E4m3Decoder<kType, true>, Fp8Blocks>(layer, call, arena, launch);
+}
+
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.type == Dtype::bf16) return run_scheduled<E4m3Decoder<Dtype::bf16>, Fp8Blocks>(layer, call, arena, launch);
-  run_scheduled<E4m3Decoder<Dtype::fp16>, Fp8Blocks>(layer, call, arena, launch);
+  (call.type == Dtype::bf16 ? run_fp8<Dtype::bf16> : run_fp8<Dtype::fp16>)(layer, call, arena, launch);
 }
 
 }  // namespace moe

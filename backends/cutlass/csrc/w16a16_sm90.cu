@@ -9,6 +9,8 @@ template <class Element, Dtype kType>
 struct PlainWeights : StagedWeights {
   using Inputs = PlainInputs;
   static constexpr int kBlockK = kPanelWidth / 2, kMaxStages = 5, kRowsPerShape = 32, kProducerRegisters = 72;
+  // Unswapped, one instruction takes both halves, which reads the least shared memory.
+  static constexpr int kMaxSwappedRows = 96;
 
   struct Scales {};
 
@@ -17,27 +19,20 @@ struct PlainWeights : StagedWeights {
     CUTE_DEVICE void copy_next(const Params&, const Tile&, const Pipeline<PlainWeights>&, int) {}
   };
 
-  // Unswapped, one instruction takes both halves, which reads the least shared memory.
-  template <class Function>
-  static CUTE_DEVICE void with_accumulators(int rows, Function use) {
-    if (rows > 96) return use(Accumulators<false, kHalfN>{});
-    with_swapped<96>(rows, use);
-  }
-
-  struct Consumer {
+  struct Consumer : StagedConsumer {
     CUTE_DEVICE Consumer(const Params&, const Tile&, int) {}
 
-    template <class Accumulators>
-    CUTE_DEVICE void add(const Pipeline<PlainWeights>& pipeline, int, Accumulators& acc) const {
+    template <class Acc>
+    CUTE_DEVICE void add(const Pipeline<PlainWeights>& pipeline, int, Acc& acc) const {
       const Operand<> inputs(pipeline.inputs() + acc.first_row() * kPanelWidth);
       pin(acc.values);
       cute::warpgroup_arrive();
       CUTE_UNROLL
       for (int k = 0; k < kInstructionsPerPanel; ++k) {
-        if constexpr (Accumulators::kSwapped) {
+        if constexpr (Acc::kSwapped) {
           for (int block : {0, 1}) {
             const Operand<> weights(pipeline.weights() + acc.first_weight_row(block) * kBlockKBytes);
-            Wgmma<Element, Accumulators::kWidth>::start(weights[k], inputs[k], acc.values[block]);
+            Wgmma<Element, Acc::kWidth>::start(weights[k], inputs[k], acc.values[block]);
           }
         } else {
           Wgmma<Element, 2 * kHalfN>::start(inputs[k], Operand<>(pipeline.weights())[k], &acc.values[0][0]);
@@ -47,24 +42,15 @@ struct PlainWeights : StagedWeights {
       await(acc.values);
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE void finish(const Scales&, Accumulators&) const {}
-
-    template <class Accumulators>
-    CUTE_DEVICE int weight_row(const Accumulators& acc, int block, int i) const {
-      return acc.weight_row(block, i);
-    }
-
-    template <class Accumulators>
-    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Accumulators& acc,
-                                     Staging& staging) const {
+    template <class Acc>
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
       const Activated& to = params.activated;
       store_rows<kType, 1>(to.at<uint16_t>(tile.first_row) + tile.n_block * kHalfN, to.width, params.layer.intermediate,
                            tile, acc, staging);
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Accumulators& acc, Staging& staging) const {
+    template <class Acc>
+    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
       store_down_rows<kType>(params, tile, acc, staging);
     }
   };

@@ -1,4 +1,4 @@
-// int4, nvfp4 and mxfp4 weights, times bf16 rows. Weights and scales are read as they are stored.
+// int4, nvfp4 and mxfp4 weights, times bf16 rows.
 
 #include "sm90/formats/nibbles.cuh"
 #include "sm90/library.cuh"
@@ -8,36 +8,14 @@ namespace moe {
 template <class Decoder, int max_rows>
 struct DecodedNibbles : NibbleWeights {
   using Inputs = ReorderedInputs;
-  static constexpr int kMaxRows = max_rows, kProducerRegisters = kMaxRows == kShortBlockM ? 48 : 40;
+  using ScaleLoader = WindowLoader<DecodedNibbles>;
+  static constexpr int kMaxRows = max_rows, kMaxSwappedRows = kMaxRows;
+  static constexpr int kProducerRegisters = kMaxRows == kShortBlockM ? 48 : 40;
   static constexpr int kStepsPerStage = kMaxRows == kShortBlockM ? 2 : 1, kMaxStages = kMaxRows == kShortBlockM ? 2 : 6;
-  static constexpr int kScaleWindow = 16;
 
-  // Of each weight row, the aligned bytes that hold its scales of a stage.
   struct alignas(128) Scales {
-    uint8_t windows[2 * kHalfN * kScaleWindow];
+    uint8_t windows[kBlockN * kScaleWindow];
   };
-
-  // By TMA: gathering them with cp.async would hold up every load from shared memory.
-  struct ScaleLoader {
-    const int warp;
-
-    CUTE_DEVICE ScaleLoader(const Params&, const Tile&, int warp) : warp(warp) {}
-
-    CUTE_DEVICE void copy_next(const Params& params, const Tile& tile, const Pipeline<DecodedNibbles>& pipeline,
-                               int step) const {
-      as_one_of_warp(warp == 1, [&] {
-        const int byte =
-            scale_byte(params.layer.projections[tile.projection(0)], step * kBlockK) / kScaleWindow * kScaleWindow;
-        load_halves<kScaleWindow>(params.scale_maps, tile, byte, Hint::EVICT_NORMAL, pipeline.full(),
-                                  pipeline.scales().windows);
-      });
-    }
-  };
-
-  template <class Function>
-  static CUTE_DEVICE void with_accumulators(int rows, Function use) {
-    with_swapped<kMaxRows>(rows, use);
-  }
 
   // A thread's four weight rows differ from its first by a bit for the block, and a bit for which of the two.
   // Every other quad has its two swapped, and so reads other banks.
@@ -49,7 +27,7 @@ struct DecodedNibbles : NibbleWeights {
       first_ = is_down ? first_of_four(warpgroup) + is_swapped() : Inputs::source(own_pair(warpgroup), is_swapped());
       block_bit_ = is_down ? 2 : kHalfN, which_bit_ = is_down ? 1 : Inputs::source(0, 1);
       step_bytes_ = scale_byte(like, kBlockK);
-      block_bytes_ = nibbles_at<kStepsPerStage>(block_bit_, 0),
+      block_bytes_ = nibbles_at<kStepsPerStage>(block_bit_, 0);
       which_bytes_ = nibbles_at<kStepsPerStage>(which_bit_, 0);
       first_weights_ = nibbles_at<kStepsPerStage>(first_, threadIdx.x % 4);
       first_scale_ = first_ * kScaleWindow + scale_byte(like, threadIdx.x % 4 * 32);
@@ -59,8 +37,8 @@ struct DecodedNibbles : NibbleWeights {
     }
 
     // The tensor cores multiply each word's weights while the next word is decoded.
-    template <class Accumulators>
-    CUTE_DEVICE void add(const Pipeline<DecodedNibbles>& pipeline, int step, Accumulators& acc) const {
+    template <class Acc>
+    CUTE_DEVICE void add(const Pipeline<DecodedNibbles>& pipeline, int step, Acc& acc) const {
       constexpr int kTogether = kMaxRows == kShortBlockM ? 1 : 2;  // blocks that registers hold
       const int part = unsigned(step) % kStepsPerStage;
       const Operand<2 * kStepsPerStage> right(pipeline.inputs() + 2 * part * kPanelBytes);
@@ -89,8 +67,7 @@ struct DecodedNibbles : NibbleWeights {
           CUTE_UNROLL
           for (int i = 0; i < 2 * kTogether; ++i) {
             const int k = i / kTogether, block = i % kTogether;
-            Wgmma<Bf16, Accumulators::kWidth>::start(left[word][block][k], right[2 * word + k],
-                                                     acc.values[first + block]);
+            Wgmma<Bf16, Acc::kWidth>::start(left[word][block][k], right[2 * word + k], acc.values[first + block]);
           }
           if (kTogether == 1 || word == 3) cute::warpgroup_commit_batch();
           if (kTogether == 1) cute::warpgroup_wait<1>();
@@ -99,21 +76,21 @@ struct DecodedNibbles : NibbleWeights {
       await(acc.values);
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE void finish(const Scales&, Accumulators& acc) const {
+    template <class Acc>
+    CUTE_DEVICE void finish(const Scales&, Acc& acc) const {
       const float gains[] = {Decoder::kGain * global_scales_[0], Decoder::kGain * global_scales_[1]};
       CUTE_UNROLL
-      for (int i = 0; i < Accumulators::kValues; ++i) acc.values[0][i] *= gains[0], acc.values[1][i] *= gains[1];
+      for (int i = 0; i < Acc::kValues; ++i) acc.values[0][i] *= gains[0], acc.values[1][i] *= gains[1];
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE int weight_row(const Accumulators&, int block, int i) const {
+    template <class Acc>
+    CUTE_DEVICE int weight_row(const Acc&, int block, int i) const {
       return first_ ^ row_bits(block, i / 2 % 2);
     }
 
     // Eight lanes fill a sector. Past the edge, a row holds activate(0) = 0.
-    template <class Accumulators>
-    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Accumulators& acc, Staging&) const {
+    template <class Acc>
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Acc& acc, Staging&) const {
       uint16_t* out =
           params.activated.at<uint16_t>(tile.first_row) + tile.n_block * kHalfN + 2 * own_pair(acc.warpgroup);
       for_each_row(acc, tile.rows, out, params.activated.width,
@@ -121,8 +98,8 @@ struct DecodedNibbles : NibbleWeights {
     }
 
     // Eight lanes fill two sectors.
-    template <class Accumulators>
-    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Accumulators& acc, Staging&) const {
+    template <class Acc>
+    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Acc& acc, Staging&) const {
       uint16_t* out = params.down_rows.at(tile.n_block, tile.first_row) + first_of_four(acc.warpgroup);
       for_each_row(acc, tile.rows, out, params.down_rows.row_stride, [&](uint16_t* at, int i) {
         *reinterpret_cast<uint2*>(at) = {in_order(acc.values[0] + i), in_order(acc.values[1] + i)};
@@ -160,9 +137,8 @@ void run_decoded(const Layer& layer, const Call& call, Arena& arena, Launcher* l
 }
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  const Dtype scales = layer.projections[0].scale_type;
-  if (scales == Dtype::e4m3) return run_decoded<Nvfp4Decoder>(layer, call, arena, launch);
-  if (scales == Dtype::e8m0) return run_decoded<Mxfp4Decoder>(layer, call, arena, launch);
+  if (layer.format == Format::nvfp4) return run_decoded<Nvfp4Decoder>(layer, call, arena, launch);
+  if (layer.format == Format::mxfp4) return run_decoded<Mxfp4Decoder>(layer, call, arena, launch);
   run_decoded<Int4Decoder>(layer, call, arena, launch);
 }
 

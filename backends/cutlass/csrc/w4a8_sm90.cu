@@ -42,69 +42,50 @@ template <int max_rows>
 struct Int4Groups : NibbleWeights {
   using Inputs = RowScaledInputs;
   static constexpr int kGroups = 2, kBlockK = kGroups * kGroupSize, kBlockKBytes = kBlockK / 2, kStepsPerStage = 1;
-  static constexpr int kMaxRows = max_rows, kMaxStages = kMaxRows == kBlockM ? 3 : 4, kScaleWindow = 0;
+  static constexpr int kMaxRows = max_rows, kMaxSwappedRows = kMaxRows, kMaxStages = kMaxRows == kBlockM ? 3 : 4;
   static constexpr int kProducerRegisters = kMaxRows == kBlockM ? 24 : 56;  // it spills, so that the consumers don't
 
-  struct alignas(16) Scales {
-    uint32_t weights[kGroups][2][kHalfN];  // of which 16-bit scales fill half
-    float inputs[kBlockM];                 // in the last stage
+  struct alignas(128) Scales {
+    uint8_t windows[kBlockN * kScaleWindow];
+    float inputs[kBlockM];  // in the last stage
   };
 
-  // The weights' scales lie as [experts, groups, outputs]. Each warp copies those of one group and half.
-  class ScaleLoader {
-   public:
+  struct ScaleLoader : WindowLoader<Int4Groups> {
+    const int row;
+
     CUTE_DEVICE ScaleLoader(const Params& params, const Tile& tile, int warp)
-        : of_(params.layer.projections[tile.projection(warp % 2)]),
-          group_(warp / 2),
-          row_(tile.source(params, threadIdx.x)) {
-      const int first = tile.first_output(warp % 2), outputs = params.gemms[tile.is_down()].outputs;
-      of_half_ = advanced(of_.scales + tile.expert * of_.scale_expert_bytes, first, of_.scale_output_bytes);
-      half_bytes_ = min(outputs - first, kHalfN) * int(of_.scale_output_bytes);
-    }
+        : WindowLoader<Int4Groups>(params, tile, warp), row(tile.source(params, threadIdx.x)) {}
 
     CUTE_DEVICE void copy_next(const Params& params, const Tile& tile, const Pipeline<Int4Groups>& pipeline,
                                int step) const {
       const Gemm& gemm = params.gemms[tile.is_down()];
-      const int input = step * kBlockK + group_ * kGroupSize, byte = threadIdx.x % 32 * 16;
-      copy_async<uint4>(advanced(of_half_, input >> of_.scale_shift, of_.scale_input_bytes) + byte,
-                        pipeline.scales().weights[0][0] + 4 * threadIdx.x,
-                        byte < (input < gemm.width ? half_bytes_ : 0));
-      if (step == gemm.steps - 1) copy_async<float>(gemm.input_scales + row_, &pipeline.scales().inputs[threadIdx.x]);
+      WindowLoader<Int4Groups>::copy_next(params, tile, pipeline, step);
+      if (step == gemm.steps - 1) copy_async<float>(gemm.input_scales + row, &pipeline.scales().inputs[threadIdx.x]);
     }
-
-   private:
-    const Projection& of_;
-    const int group_, row_;
-    const uint8_t* of_half_;
-    int half_bytes_;
   };
-
-  template <class Function>
-  static CUTE_DEVICE void with_accumulators(int rows, Function use) {
-    with_swapped<kMaxRows>(rows, use);
-  }
 
   // A thread has two neighbouring rows of each half. The next quad's are four further on, and so in other banks.
   class Consumer {
    public:
-    CUTE_DEVICE Consumer(const Params& params, const Tile& tile, int warpgroup)
-        : type_(params.layer.projections[tile.projection(0)].scale_type) {
+    CUTE_DEVICE Consumer(const Params& params, const Tile& tile, int warpgroup) {
+      const Projection& like = params.layer.projections[tile.projection(0)];
+      type_ = like.scales.type, byte_shift_ = like.scale_shift - (type_ == Dtype::fp32 ? 2 : 1);
       const int quad = threadIdx.x % kWarpgroup / 4;
       own_bytes_ = nibbles_at<kGroups>(64 * warpgroup + quad / 4 * 8 + quad % 2 * 4 + (quad & 2), threadIdx.x % 4);
       keep(own_bytes_);
     }
 
     // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero for every group.
-    template <class Accumulators>
-    CUTE_DEVICE void add(const Pipeline<Int4Groups>& pipeline, int, Accumulators& acc) const {
+    template <class Acc>
+    CUTE_DEVICE void add(const Pipeline<Int4Groups>& pipeline, int step, Acc& acc) const {
       const Operand<kGroups> right(pipeline.inputs());
       const unsigned first_own = __cvta_generic_to_shared(pipeline.weights()) + own_bytes_;  // a stage is whole panels
-      float products[Accumulators::kValues];
+      float products[Acc::kValues];
       auto add_products = [&](int iter) {
         await(products);
-        const float2 scales = scales_of(pipeline.scales().weights[iter / 2][iter % 2]);
+        const float2 scales = scales_of(pipeline.scales(), iter % 2, step * kBlockK + iter / 2 * kGroupSize);
         CUTE_UNROLL
-        for (int i = 0; i < Accumulators::kValues; ++i)
+        for (int i = 0; i < Acc::kValues; ++i)
           acc.values[iter % 2][i] += (i / 2 % 2 ? scales.y : scales.x) * products[i];
       };
 
@@ -125,30 +106,29 @@ struct Int4Groups : NibbleWeights {
         pin(products);
         cute::warpgroup_arrive();
         CUTE_UNROLL
-        for (int k = 0; k < 4; ++k)
-          Wgmma<E4m3, Accumulators::kWidth>::start(left[k], right[4 * group + k], products, k > 0);
+        for (int k = 0; k < 4; ++k) Wgmma<E4m3, Acc::kWidth>::start(left[k], right[4 * group + k], products, k > 0);
         cute::warpgroup_commit_batch();
       }
       add_products(2 * kGroups - 1);
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE void finish(const Scales& scales, Accumulators& acc) const {
+    template <class Acc>
+    CUTE_DEVICE void finish(const Scales& scales, Acc& acc) const {
       CUTE_UNROLL
-      for (int i = 0; i < Accumulators::kValues; ++i) {
+      for (int i = 0; i < Acc::kValues; ++i) {
         const float scale = scales.inputs[acc.row(i)];
         acc.values[0][i] *= scale, acc.values[1][i] *= scale;
       }
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE int weight_row(const Accumulators&, int block, int i) const {
+    template <class Acc>
+    CUTE_DEVICE int weight_row(const Acc&, int block, int i) const {
       return block * kHalfN + first() + i / 2 % 2;
     }
 
     // As fp32, since a row's scale spans several tiles.
-    template <class Accumulators>
-    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Accumulators& acc, Staging&) const {
+    template <class Acc>
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Acc& acc, Staging&) const {
       const Activated& to = params.activated;
       const int output = tile.n_block * kHalfN + first(), rows = output < to.width ? tile.rows : 0;
       for_each_row(acc, rows, to.at<float>(tile.first_row) + output, to.width, [&](float* at, int i) {
@@ -156,8 +136,8 @@ struct Int4Groups : NibbleWeights {
       });
     }
 
-    template <class Accumulators>
-    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Accumulators& acc, Staging&) const {
+    template <class Acc>
+    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Acc& acc, Staging&) const {
       uint16_t* out = params.down_rows.at(tile.n_block, tile.first_row) + first();
       CUTE_UNROLL
       for (int block = 0; block < 2; ++block) {
@@ -170,16 +150,20 @@ struct Int4Groups : NibbleWeights {
    private:
     CUTE_DEVICE int first() const { return own_bytes_ / kPanelWidth; }
 
-    // It has no branch, which would come between the tensor cores' instructions.
-    CUTE_DEVICE float2 scales_of(const uint32_t (&half)[kHalfN]) const {
-      const bool is_wide = type_ == Dtype::fp32;
-      const uint32_t* words = half + (first() >> !is_wide);
-      const float2 wide{as<float>(words[0]), as<float>(words[is_wide])}, narrow = unpack(type_, as<uint32_t>(wide.x));
-      return is_wide ? wide : narrow;
+    // Returns the scales of the thread's two rows at an input. A branch would come between the wgmma instructions.
+    CUTE_DEVICE float2 scales_of(const Scales& scales, int block, unsigned input) const {
+      const unsigned byte = input >> byte_shift_;
+      const unsigned to_top = type_ == Dtype::fp32 ? 0x3210 : byte & 2 ? 0x3244 : 0x1044;
+      auto of_row = [&](int which) {
+        const uint8_t* window = scales.windows + (block * kHalfN + first() + which) * kScaleWindow;
+        const uint32_t bits = __byte_perm(*reinterpret_cast<const uint32_t*>(window + (byte & 12)), 0, to_top);
+        return type_ == Dtype::fp16 ? __high2float(as<__half2>(bits)) : as<float>(bits);
+      };
+      return {of_row(0), of_row(1)};
     }
 
     Int4ToE4m3 decode_;
-    unsigned own_bytes_;
+    unsigned own_bytes_, byte_shift_;
     Dtype type_;
   };
 };

@@ -8,9 +8,8 @@ namespace moe {
 
 CUTE_DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
-CUTE_DEVICE float soft_cap(float x, float cap) {
-  return cap == 0.f ? x : cap * (2.f * sigmoid(__fdividef(2.f * x, cap)) - 1.f);
-}
+// The sigmoid form of tanh would be faster, but it cancels near zero.
+CUTE_DEVICE float soft_cap(float x, float cap) { return cap == 0.f ? x : cap * tanhf(__fdividef(x, cap)); }
 
 // Unlike fminf, it lets a NaN through.
 CUTE_DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }

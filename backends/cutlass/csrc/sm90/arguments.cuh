@@ -1,22 +1,27 @@
-// What a library is given. hopper.py mirrors these structs.
+// What a library is given. native.py mirrors these structs.
 #pragma once
 
 #include <cstdint>
 
 namespace moe {
 
-enum class Dtype : int { bf16, fp16, fp32, int32, int64, e4m3, e8m0 };
+enum class Dtype : int { bf16, fp16, fp32, int32, int64, e4m3, e8m0, uint8 };
 
-// One projection of every expert, [experts, outputs, inputs].
-struct Projection {
+enum class Format : int { plain, e4m3, int4, nvfp4, mxfp4 };  // of the weights
+
+// A tensor of [experts, rows, columns] as the caller holds it. It may lack the last axes, or be null.
+struct View {
   const uint8_t* data;
-  const uint8_t* scales;  // [experts, blocks of outputs, blocks of inputs]
-  int64_t expert_bytes, scale_expert_bytes;
-  uint32_t row_bytes, scale_output_bytes, scale_input_bytes;
-  Dtype scale_type;
-  int scale_shift;             // along the inputs, a scale lasts 2^scale_shift values
-  const float* global_scales;  // [experts], or null
-  const float* bias;           // [experts, outputs], or null
+  int64_t expert_bytes;
+  uint32_t row_bytes, column_bytes;
+  Dtype type;
+};
+
+// One projection of every expert. A row is an output, or in `scales` a block of them.
+struct Projection {
+  View weights, scales, global_scales, bias;
+  int scale_rows, scale_columns;
+  int scale_shift;  // along the inputs, a scale lasts 2^scale_shift values
 };
 
 // min(cap(g) * sigmoid(g * (linear + cubic * g^2)), limit_after) * (cap(clamp(up)) + up_offset),
@@ -27,7 +32,9 @@ struct Activation {
 
 struct Layer {
   Projection projections[3];  // gate, up and down
+  View input_scales[2];       // of `hidden` and of the activated rows, for a call with static_scales
   Activation activation;
+  Format format;
   int routed_experts, shared_experts, hidden, intermediate;
   int num_sms;  // of the device that holds it
 };
@@ -42,12 +49,12 @@ struct Schedule {
 // A slot is one use of an expert by a token. Each token has its k routed slots, then one per shared expert.
 struct Call {
   const void *hidden, *ids, *weights, *expert_map;
-  const float *static_hidden_scale, *static_activated_scale;  // or null
   void *out, *scratch;
   Dtype type, id_type, weight_type, map_type;
-  int tokens, k, mapped_ids, weight_on_input, combine;
+  int tokens, k, mapped_ids, weight_on_input, combine, static_scales;
   float scaling_factor;
   Schedule schedule;
 };
+static_assert(sizeof(Call) <= 128, "with a larger one, nvcc leaves branches on its fields in the sort's loops");
 
 }  // namespace moe

@@ -45,8 +45,7 @@ struct Slot {
       return;
     }
     const auto [low, high] = entry.id_words;
-    const float weight =
-        call.weight_type == Dtype::fp32 ? as<float>(entry.weight_bits) : unpack(call.weight_type, entry.weight_bits).x;
+    const float weight = widened(call.weight_type, entry.weight_bits);
     expert = local_expert(layer, call, call.id_type == Dtype::int64 ? int64_t(uint64_t(high) << 32 | low) : int(low));
     input_weight = call.weight_on_input ? weight : 1.f;
     output_weight = call.scaling_factor * (call.weight_on_input ? 1.f : weight);

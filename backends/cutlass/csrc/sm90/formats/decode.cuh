@@ -15,6 +15,7 @@ struct PlainDecoder {
   static constexpr Dtype kType = type, kMultiplied = type;
   static constexpr int kPairsPerWord = 1;
   static constexpr int kRowsPerScale = 0;  // none
+  static constexpr bool kFp32Scales = false;
   static constexpr float kGain = 1.f;
 
   CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int) const { return words[word]; }
@@ -26,11 +27,12 @@ struct PlainDecoder {
   }
 };
 
-// A block's scale is left to multiply the sums.
-template <Dtype kType>
+// A block's scale is left to multiply the sums. Unless all scales are fp32, their type is looked up at run time.
+template <Dtype kType, bool fp32_scales>
 struct E4m3Decoder : PlainDecoder<kType> {
   static constexpr int kPairsPerWord = 2, kRowsPerScale = kGroupSize;
   static constexpr Dtype kMultiplied = Dtype::fp16;
+  static constexpr bool kFp32Scales = fp32_scales;
 
   CUTE_DEVICE uint32_t operator()(const uint32_t (&words)[4], int word, int pair) const {
     return as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(words[word] >> 16 * pair, __NV_E4M3));
@@ -135,12 +137,12 @@ struct Mxfp4Decoder : NibbleDecoder {
 };
 
 // Returns where an input's scale lies in its row.
-CUTE_DEVICE unsigned scale_byte(const Projection& projections, int input) {
-  return (input >> projections.scale_shift) * projections.scale_input_bytes;
+CUTE_DEVICE unsigned scale_byte(const Projection& of, int input) {
+  return (input >> of.scale_shift) * of.scales.column_bytes;
 }
 
-CUTE_DEVICE float global_scale_of(const Projection& projections, int expert) {
-  return projections.global_scales ? projections.global_scales[expert] : 1.f;
+CUTE_DEVICE float global_scale_of(const Projection& of, int expert) {
+  return of.global_scales.data ? load_float(Dtype::fp32, row_of(of.global_scales, expert)) : 1.f;
 }
 
 }  // namespace moe

@@ -13,8 +13,8 @@ struct Conversion {
   Dtype type;
   int rows, width;
   uint8_t* to;
-  float* scales;              // [rows, scales of a row]
-  const float* static_scale;  // or null
+  float* scales;  // [rows, scales of a row]
+  View static_scale;
 
   CUTE_HOST_DEVICE int groups() const { return cdiv(width, kGroupSize); }
 };
@@ -162,7 +162,8 @@ struct RowScaledInputs {
 
     float largest = 0.f;
     for_each([&](int, float4 four) { largest = fmaxf(largest, largest_of(four)); });
-    const Quantizer quantize = job.static_scale ? Quantizer::at(*job.static_scale) : fitting(largest);
+    const View& given = job.static_scale;
+    const Quantizer quantize = given.data ? Quantizer::at(load_float(given.type, given.data)) : fitting(largest);
     if (thread == 0) job.scales[row] = quantize.scale;
 
     uint32_t* to = reinterpret_cast<uint32_t*>(job.to) + int64_t(row) * words + lane % 8 * 4 + lane / 8 - lane;

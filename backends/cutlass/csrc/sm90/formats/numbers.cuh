@@ -26,7 +26,23 @@ CUTE_DEVICE float2 unpack(Dtype type, uint32_t pair) {
                              : __half22float2(as<__half2>(pair));
 }
 
-// The arithmetic of Format.encode.
+// Starts the load of a float of any type. Only `widened` waits for it, so a kernel can do other work in between.
+CUTE_DEVICE uint32_t load_bits(Dtype type, const uint8_t* at) {
+  __builtin_assume(__isGlobal(at));
+  return type == Dtype::fp32 ? *reinterpret_cast<const uint32_t*>(at) : *reinterpret_cast<const uint16_t*>(at);
+}
+
+CUTE_DEVICE float widened(Dtype type, uint32_t bits) {
+  return type == Dtype::fp32 ? as<float>(bits) : unpack(type, bits).x;
+}
+
+CUTE_DEVICE float load_float(Dtype type, const uint8_t* at) { return widened(type, load_bits(type, at)); }
+
+CUTE_DEVICE const uint8_t* row_of(const View& view, unsigned expert, unsigned row = 0) {
+  return view.data + expert * view.expert_bytes + uint64_t(row) * view.row_bytes;
+}
+
+// Repeats the arithmetic of Format.encode in Python.
 struct Quantizer {
   float scale, inverse;
 

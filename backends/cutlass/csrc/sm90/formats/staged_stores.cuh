@@ -18,20 +18,30 @@ struct StagedWeights {
   static constexpr bool kLoadsFarAhead = true;
 };
 
+struct StagedConsumer {
+  template <class Scales, class Acc>
+  CUTE_DEVICE void finish(const Scales&, Acc&) const {}
+
+  template <class Acc>
+  CUTE_DEVICE int weight_row(const Acc& acc, int block, int i) const {
+    return acc.weight_row(block, i);
+  }
+};
+
 // Stores the activated values as e4m3. A tile's row is one scale group; past the edge it holds activate(0) = 0.
-template <class Accumulators>
-CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Accumulators& acc, Staging& staging) {
+template <class Acc>
+CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Acc& acc, Staging& staging) {
   const auto& values = acc.values[0];
   const int lane = threadIdx.x % 32;
   uint8_t* out = to.at<uint8_t>(tile.first_row) + tile.n_block * kHalfN;
   float* scales = to.scales + tile.n_block * to.scale_stride + tile.first_row;
 
-  if constexpr (Accumulators::kSwapped) {  // a row is spread over both warpgroups, so it is put together first
-    static_assert(Accumulators::kWidth * kHalfN * sizeof(float) <= sizeof staging);
+  if constexpr (Acc::kSwapped) {  // a row is spread over both warpgroups, so it is put together first
+    static_assert(Acc::kWidth * kHalfN * sizeof(float) <= sizeof staging);
     auto* rows = reinterpret_cast<float (*)[kHalfN]>(&staging);
     sync(kConsumers, 2 * kWarpgroup);
     CUTE_UNROLL
-    for (int i = 0; i < Accumulators::kValues; ++i) rows[acc.row(i)][acc.weight_row(0, i)] = values[i];
+    for (int i = 0; i < Acc::kValues; ++i) rows[acc.row(i)][acc.weight_row(0, i)] = values[i];
     sync(kConsumers, 2 * kWarpgroup);
     for (int row = uniform(threadIdx.x / 32 % 8); row < tile.rows; row += 8) {
       const float4 four = reinterpret_cast<float4*>(rows[row])[lane];
@@ -46,13 +56,13 @@ CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Accumula
     for (int first = 0; first < 4; first += 2) {
       float largest = 0.f;
       CUTE_UNROLL
-      for (int i = first; i < Accumulators::kValues; i += 4)
+      for (int i = first; i < Acc::kValues; i += 4)
         largest = fmaxf(largest, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
       const auto quantize = Quantizer::fitting<4>(largest);
       const int row = acc.row(first);
       if (lane % 4 == 0 && row < tile.rows) scales[row] = quantize.scale;
       CUTE_UNROLL
-      for (int i = first; i < Accumulators::kValues; i += 4) {
+      for (int i = first; i < Acc::kValues; i += 4) {
         uint8_t* pair = rows[row] + swizzled(row, i / 8) + acc.weight_row(0, i) % 16;
         *reinterpret_cast<uint16_t*>(pair) = quantize(values[i], values[i + 1]);
       }
@@ -70,11 +80,9 @@ CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Accumula
   }
 }
 
-// Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, and copies them
-// out.
-template <Dtype kType, int kBlocks, class Accumulators>
-CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile& tile, Accumulators& acc,
-                            Staging& staging) {
+// Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, then copies.
+template <Dtype kType, int kBlocks, class Acc>
+CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile& tile, Acc& acc, Staging& staging) {
   auto* rows = reinterpret_cast<uint8_t (*)[2 * kHalfN]>(staging.bytes[acc.warpgroup]);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   auto stage = [&](auto instruction, const float* eight, int row, int chunk) {
@@ -83,12 +91,12 @@ CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile
                      *reinterpret_cast<cute::uint128_t*>(rows[row] + swizzled(row, chunk)));
   };
 
-  constexpr int kPasses = Accumulators::kSwapped ? cdiv(Accumulators::kWidth, 64) : kBlocks;
+  constexpr int kPasses = Acc::kSwapped ? cdiv(Acc::kWidth, 64) : kBlocks;
   CUTE_UNROLL
   for (int pass = 0; pass < kPasses; ++pass) {
-    const int height = Accumulators::kSwapped ? min(Accumulators::kWidth - 64 * pass, 64) : 64;
+    const int height = Acc::kSwapped ? min(Acc::kWidth - 64 * pass, 64) : 64;
     sync(kFirstWarpgroup + acc.warpgroup, kWarpgroup);
-    if constexpr (Accumulators::kSwapped) {
+    if constexpr (Acc::kSwapped) {
       CUTE_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
         CUTE_UNROLL
@@ -105,9 +113,9 @@ CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile
     }
     sync(kFirstWarpgroup + acc.warpgroup, kWarpgroup);
 
-    const int first_row = Accumulators::kSwapped ? 64 * pass : acc.first_row(), chunk = lane % 16;
-    const int block = Accumulators::kSwapped ? chunk / 8 : pass;
-    const int in_tile = acc.first_weight_row(block) + 8 * (Accumulators::kSwapped ? chunk % 8 : chunk);
+    const int first_row = Acc::kSwapped ? 64 * pass : acc.first_row(), chunk = lane % 16;
+    const int block = Acc::kSwapped ? chunk / 8 : pass;
+    const int in_tile = acc.first_weight_row(block) + 8 * (Acc::kSwapped ? chunk % 8 : chunk);
     const bool inside = block < kBlocks && tile.n_block * kBlocks * kHalfN + in_tile < outputs;
     uint16_t* out = corner + first_row * width + in_tile;
     CUTE_UNROLL
@@ -119,8 +127,8 @@ CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile
   }
 }
 
-template <Dtype kType, class Accumulators>
-CUTE_DEVICE void store_down_rows(const Params& params, const Tile& tile, Accumulators& acc, Staging& staging) {
+template <Dtype kType, class Acc>
+CUTE_DEVICE void store_down_rows(const Params& params, const Tile& tile, Acc& acc, Staging& staging) {
   uint16_t* corner = params.down_rows.at(tile.n_block, tile.first_row);
   store_rows<kType, 2>(corner, params.down_rows.row_stride, params.layer.hidden, tile, acc, staging);
 }

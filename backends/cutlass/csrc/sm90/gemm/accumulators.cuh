@@ -22,6 +22,9 @@ struct Accumulators {
     return first_weight_row(block) + (kSwapped ? left(i) : right(i));
   }
 
+  // Returns the first of the thread's values that has the same weight row as its i'th.
+  static CUTE_DEVICE int first_in_weight_row(int i) { return kSwapped ? i & 2 : i & ~2; }
+
   // Within the tile.
   CUTE_DEVICE int first_row() const { return kSwapped ? 0 : 64 * warpgroup; }
   CUTE_DEVICE int row(int i) const { return first_row() + (kSwapped ? right(i) : left(i)); }
@@ -32,11 +35,14 @@ struct Accumulators {
   static CUTE_DEVICE int right(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 };
 
-// Calls `use` with swapped accumulators of the first width that holds the rows: 16, 32, 64, 96 or 128.
-template <int kMaxRows, int kWidth = 16, class Function>
-CUTE_DEVICE void with_swapped(int rows, Function use) {
-  if constexpr (kWidth < kMaxRows) {
-    if (rows > kWidth) return with_swapped<kMaxRows, kWidth == 16 ? 32 : kWidth + 32>(rows, use);
+// Calls `use` with accumulators that hold the rows. Swapped ones are 16, 32, 64, 96 or 128 wide.
+template <class Weights, int kWidth = 16, class Function>
+CUTE_DEVICE void with_accumulators(int rows, Function use) {
+  if constexpr (kWidth == 16 && Weights::kMaxSwappedRows < Weights::kMaxRows) {
+    if (rows > Weights::kMaxSwappedRows) return use(Accumulators<false, kHalfN>{});
+  }
+  if constexpr (kWidth < Weights::kMaxSwappedRows) {
+    if (rows > kWidth) return with_accumulators<Weights, kWidth == 16 ? 32 : kWidth + 32>(rows, use);
   }
   use(Accumulators<true, kWidth>{});
 }

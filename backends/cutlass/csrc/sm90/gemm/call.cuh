@@ -2,45 +2,42 @@
 #pragma once
 
 #include "../../host.cuh"
+#include "../gather.cuh"
 #include "combine.cuh"
 #include "kernel.cuh"
 #include "sort.cuh"
 
 namespace moe {
 
-// Rows of bytes, [experts, outputs, width], of which TMA copies `box_width` of a half. Past an edge it gives zeros.
-struct ByteRows {
-  const uint8_t* start;
-  cuuint64_t sizes[3], strides[2];  // the width first
-  cuuint32_t box_width;
-
-  bool describe(CUtensorMap& map, CUtensorMapL2promotion promotion) const {
-    static const auto encode = [] {  // found at run time, so that linking needs no driver
-      void* function = nullptr;
-      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-    }();
-    const cuuint32_t box[] = {box_width, kHalfN, 1}, dense[] = {1, 1, 1};
-    const auto swizzle = box_width == kPanelWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-    return encode &&
-           encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(start), sizes, strides, box, dense,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-  }
-};
+// Describes [experts, outputs, width] bytes to TMA, which copies `box_width` of a half's rows, and zeros past an edge.
+inline bool encode_map(CUtensorMap& map, const View& view, int experts, int outputs, int width, cuuint32_t box_width,
+                       CUtensorMapL2promotion promotion) {
+  static const auto encode = [] {  // found at run time, so that linking needs no driver
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(outputs), cuuint64_t(experts)};
+  const cuuint64_t strides[] = {view.row_bytes, cuuint64_t(view.expert_bytes)};
+  const cuuint32_t box[] = {box_width, kHalfN, 1}, dense[] = {1, 1, 1};
+  const auto swizzle = box_width == kPanelWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  return encode &&
+         encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(view.data), sizes, strides, box, dense,
+                CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
 
 template <class Weights>
 class GroupedCall {
  public:
-  GroupedCall(const Layer& layer, const Call& call, Arena& arena) : layer_(layer), call_(call) {
+  GroupedCall(const Layer& layer, const Call& call, Arena& arena)
+      : gather_(layer, Weights::kScaleWindow ? ScaleLayout::aligned_rows : ScaleLayout::fp32, arena), call_(call) {
     const int experts = expert_count(layer), slots = call.tokens * slots_per_token(layer, call);
     const Schedule& schedule = call.schedule;
-    params_.layer = layer, params_.call = call;
-    params_.stage_bytes = SharedStorage<Weights>::stage_bytes(schedule.block_m);
-    params_.stages =
-        min(SharedStorage<Weights>::kMaxStages, int(sizeof(SharedStorage<Weights>::stages)) / params_.stage_bytes);
+    params_.layer = layer_, params_.call = call;
+    params_.stage_bytes = Storage::stage_bytes(schedule.block_m);
+    params_.stages = min(Storage::kMaxStages, int(sizeof(Storage::stages)) / params_.stage_bytes);
 
-    const int counters =
-        2 * (experts + 1) + schedule.n_splits;  // warps_done of two jobs, and tiles_taken of each launch
+    const int counters = 2 * (experts + 1) + schedule.n_splits;  // two jobs' warps_done, and each split's tiles_taken
     params_.routing = {arena.take<Totals>(1),
                        arena.take<ExpertRows>(slots / schedule.block_m + experts),
                        arena.take<int>(slots),
@@ -50,8 +47,8 @@ class GroupedCall {
                        counters};
 
     auto& [gate_up, down] = params_.gemms;
-    hidden_ = converted(arena, call.hidden, call.type, call.tokens, layer.hidden, call.static_hidden_scale);
-    activated_ = converted(arena, nullptr, Dtype::fp32, slots, layer.intermediate, call.static_activated_scale);
+    hidden_ = converted(arena, call.hidden, call.type, call.tokens, layer.hidden, layer.input_scales[0]);
+    activated_ = converted(arena, nullptr, Dtype::fp32, slots, layer.intermediate, layer.input_scales[1]);
     if (!Inputs::kConverted) activated_.to = arena.take<uint8_t>(slots * int64_t(row_bytes(layer.intermediate)));
     gate_up = reading(hidden_, layer.intermediate), down = reading(activated_, layer.hidden);
 
@@ -69,6 +66,7 @@ class GroupedCall {
 
   void start(Launcher& launch) {
     launch_sort<Inputs>(launch, layer_, call_, params_.routing, hidden_);
+    gather_.start(launch, call_);
     // Only after a launch has a new thread the context that this needs.
     if (!launch.failed && !(describe(0) && describe(1) && describe(2))) launch.failed = "TMA refused the weights";
 
@@ -86,9 +84,9 @@ class GroupedCall {
     const int n_blocks = cdiv(layer_.hidden, kBlockN), terms = call_.combine ? slots_per_token(layer_, call_) : 1;
     for (int first = 0; first < n_blocks; first += split_blocks_) {
       const int count = min(split_blocks_, n_blocks - first);
-      params_.jobs[kDown].cover(first, count), params_.down_rows.first_n_block = first,
-                                               params_.tiles_taken = counters++;
-      multiply(launch);
+      params_.jobs[kDown].cover(first, count);
+      params_.down_rows.first_n_block = first, params_.tiles_taken = counters++;
+      launch(grouped_gemm<Weights>, Storage::kBlocksPerSm * layer_.num_sms, 3 * kWarpgroup, sizeof(Storage), params_);
       launch_combine(launch, call_.type,
                      {params_.down_rows, params_.routing.terms, static_cast<uint16_t*>(call_.out),
                       activated_.rows / terms, layer_.hidden, terms, count});
@@ -98,6 +96,7 @@ class GroupedCall {
 
  private:
   using Inputs = typename Weights::Inputs;
+  using Storage = SharedStorage<Weights>;
   static constexpr int kConversionBlocks = 4;
 
   static int row_bytes(int width) {
@@ -108,9 +107,15 @@ class GroupedCall {
     return Inputs::kScaling == Scaling::by_group ? cdiv(width, kGroupSize) : Inputs::kScaling == Scaling::by_row;
   }
 
-  static Conversion converted(Arena& arena, const void* from, Dtype type, int rows, int width, const float* scale) {
+  Conversion converted(Arena& arena, const void* from, Dtype type, int rows, int width, const View& scale) const {
     auto* to = Inputs::kConverted ? arena.take<uint8_t>(int64_t(rows) * row_bytes(width)) : (uint8_t*)from;
-    return {from, type, rows, width, to, arena.take<float>(int64_t(rows) * scales_per_row(width)), scale};
+    return {from,
+            type,
+            rows,
+            width,
+            to,
+            arena.take<float>(int64_t(rows) * scales_per_row(width)),
+            call_.static_scales ? scale : View{}};
   }
 
   struct Caching {
@@ -139,27 +144,17 @@ class GroupedCall {
 
   bool describe(int projection) {
     const Projection& of = layer_.projections[projection];
-    const cuuint64_t width = params_.gemms[projection / 2].width, outputs = params_.gemms[projection / 2].outputs;
-    const cuuint64_t experts = expert_count(layer_), groups = cdiv(width, 1 << of.scale_shift);
-    const ByteRows weights{of.data,
-                           {weight_bytes<Weights>(width), outputs, experts},
-                           {of.row_bytes, cuuint64_t(of.expert_bytes)},
-                           SharedStorage<Weights>::kWeightRowBytes};
-    const ByteRows scales{of.scales,
-                          {groups * of.scale_input_bytes, outputs, experts},
-                          {of.scale_output_bytes, cuuint64_t(of.scale_expert_bytes)},
-                          Weights::kScaleWindow};
-    return weights.describe(params_.maps[projection], caching_of(width).fetch) &&
+    const int width = params_.gemms[projection / 2].width, outputs = params_.gemms[projection / 2].outputs;
+    const int experts = expert_count(layer_), scale_bytes = of.scale_columns * of.scales.column_bytes;
+    return encode_map(params_.maps[projection], of.weights, experts, outputs, weight_bytes<Weights>(width),
+                      Storage::kWeightRowBytes, caching_of(width).fetch) &&
            (Weights::kScaleWindow == 0 ||
-            scales.describe(params_.scale_maps[projection], CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
+            encode_map(params_.scale_maps[projection], of.scales, experts, outputs, scale_bytes, Weights::kScaleWindow,
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
   }
 
-  void multiply(Launcher& launch) {
-    using Storage = SharedStorage<Weights>;
-    launch(grouped_gemm<Weights>, Storage::kBlocksPerSm * layer_.num_sms, 3 * kWarpgroup, sizeof(Storage), params_);
-  }
-
-  const Layer& layer_;
+  const ScaleGather gather_;
+  const Layer& layer_ = gather_.readable;
   const Call& call_;
   Params params_{};
   int split_blocks_;

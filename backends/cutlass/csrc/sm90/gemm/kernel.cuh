@@ -5,13 +5,13 @@
 //   kStepsPerStage         two make the rows of 4-bit weights whole cache lines
 //   kLoadsFarAhead         a weight row's next 128 bytes are asked for soon after the last
 //   kMaxRows               of a tile
+//   kMaxSwappedRows        of a tile whose weights are wgmma's left operand
 //   kRowsPerShape          between the tallest shape of the accumulators and the next
 //   kMaxStages             in flight, if they fit
 //   kProducerRegisters     the consumers get the rest
 //   Scales, ScaleLoader    a stage's scales in shared memory, and what copies them there
-//   kScaleWindow           the bytes of each weight row's scales that it copies by TMA, or 0
+//   kScaleWindow           the bytes of each weight row's scales that it copies by TMA; if 0, scales must be fp32
 //   Staging                the shared memory of its epilogues
-//   with_accumulators      picks the shape of the accumulators from a tile's rows
 //   Consumer               of one tile: adds each step to the accumulators, and stores them
 #pragma once
 
@@ -24,34 +24,37 @@
 
 namespace moe {
 
-template <class Accumulators>
-CUTE_DEVICE void weigh_inputs(const Params& params, const Tile& tile, Accumulators& acc) {
+template <class Acc>
+CUTE_DEVICE void weigh_inputs(const Params& params, const Tile& tile, Acc& acc) {
   if (params.routing.weight_of_row == nullptr) return;
   CUTE_UNROLL
-  for (int i = 0; i < Accumulators::kValues; ++i) {
+  for (int i = 0; i < Acc::kValues; ++i) {
     const float weight = params.routing.weight_of_row[tile.first_row + min(acc.row(i), tile.rows - 1)];
     acc.values[0][i] *= weight, acc.values[1][i] *= weight;
   }
 }
 
-template <class Consumer, class Accumulators>
-CUTE_DEVICE void add_bias(const Params& params, const Tile& tile, const Consumer& consumer, Accumulators& acc) {
-  if (params.layer.projections[tile.projection(0)].bias == nullptr) return;
+template <class Consumer, class Acc>
+CUTE_DEVICE void add_bias(const Params& params, const Tile& tile, const Consumer& consumer, Acc& acc) {
+  if (params.layer.projections[tile.projection(0)].bias.data == nullptr) return;
   const int outputs = params.gemms[tile.is_down()].outputs;
   CUTE_UNROLL
   for (int block = 0; block < 2; ++block) {
-    const float* bias = params.layer.projections[tile.projection(block)].bias + int64_t(tile.expert) * outputs;
+    const View bias = params.layer.projections[tile.projection(block)].bias;
+    const uint8_t* of_expert = row_of(bias, tile.expert);
     const int first = tile.first_output(block) - block * kHalfN;
+    float biases[Acc::kValues];
     CUTE_UNROLL
-    for (int i = 0; i < Accumulators::kValues; ++i) {
-      const int output = first + consumer.weight_row(acc, block, i);
-      acc.values[block][i] += output < outputs ? __ldg(bias + output) : 0.f;
+    for (int i = 0; i < Acc::kValues; ++i) {
+      const int output = first + consumer.weight_row(acc, block, i), like = Acc::first_in_weight_row(i);
+      if (i == like) biases[i] = load_float(bias.type, advanced(of_expert, min(output, outputs - 1), bias.row_bytes));
+      acc.values[block][i] += output < outputs ? biases[like] : 0.f;
     }
   }
 }
 
-template <class Weights, class Accumulators>
-CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline, Accumulators& acc,
+template <class Weights, class Acc>
+CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline, Acc& acc,
                                typename Weights::Staging& staging) {
   const int steps = params.gemms[pipeline.tile().is_down()].steps;
   const typename Weights::Consumer consumer(params, pipeline.tile(), acc.warpgroup);
@@ -99,7 +102,7 @@ CUTE_DEVICE void run_consumer(const Params& params, SharedStorage<Weights>& shar
     if (kConvertsRows<Weights> && pipeline.tile().job == kConversion) {
       convert_tile(params, pipeline);
     } else {
-      Weights::with_accumulators(pipeline.tile().rows, [&](auto acc) __attribute__((always_inline)) {
+      with_accumulators<Weights>(pipeline.tile().rows, [&](auto acc) __attribute__((always_inline)) {
         acc.warpgroup = warpgroup;
         multiply_tile(params, pipeline, acc, shared.staging);
       });

@@ -31,10 +31,9 @@ CUTE_DEVICE void prefetch_first_weights(const Params& params, int row_bytes) {
   if (rows == 0) return;
   const int blocks_per_expert = cdiv(outputs, rows), first = blockIdx.x % blocks_per_expert * rows;
   const int expert = low_expert(params.layer, params.call, blockIdx.x / blocks_per_expert);
-  const Projection& of = params.layer.projections[threadIdx.x % 2];
+  const View& weights = params.layer.projections[threadIdx.x % 2].weights;
   for (int row = first + threadIdx.x % 32 / 2; expert >= 0 && row < min(first + rows, outputs); row += 16) {
-    const uint8_t* start = advanced(of.data + expert * of.expert_bytes, row, of.row_bytes);
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(row_bytes));
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row_of(weights, expert, row)), "r"(row_bytes));
   }
 }
 

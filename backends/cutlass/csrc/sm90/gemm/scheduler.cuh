@@ -25,6 +25,7 @@ class TileScheduler {
     const ExpertRows own = params_.routing.expert_of_block[place];
     const int m_blocks = m_blocks_of(own.rows, block_m());
     while (must_ask_ && !is_ready(own.expert, m_blocks)) continue;
+    __syncwarp();  // a vote orders no memory, so this hands what one lane acquired to the others
     if (m_blocks == 1) return Tile{own.expert, job().first_n_block + n_block, own.first_row, own.rows, job_, true};
 
     // A group of M blocks takes each N block together, so that they share its weights in L2.

@@ -4,6 +4,7 @@
 
 #include "../../host.cuh"
 #include "../activation.cuh"
+#include "../gather.cuh"
 #include "../slots.cuh"
 #include "row_stream.cuh"
 
@@ -63,11 +64,12 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   const int column = __ffs(__ballot_sync(kWholeWarp, __popc(live << (31 - lane)) > rank)) - 1;
   const int expert = __shfl_sync(kWholeWarp, of_lane.expert, column), output = pairs.first + stream.thread();
 
-  float gains[2], halves[2][1] = {};
+  float gains[2], halves[2][1];
+  uint32_t biases[2] = {};
   for (int which : {0, 1}) {
     const Projection& of = layer.projections[which];
     gains[which] = global_scale_of(of, expert);
-    if (of.bias && output < pairs.end) halves[which][0] = of.bias[expert * layer.intermediate + output];
+    if (of.bias.data && output < pairs.end) biases[which] = load_bits(of.bias.type, row_of(of.bias, expert, output));
   }
   stream.load_inputs(row);
   stream.start(lane < 2 ? expert : -1, pairs);
@@ -76,6 +78,7 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   __syncthreads();
   if (output >= pairs.end) return;
   const float2 sums = stream.total();
+  for (int which : {0, 1}) halves[which][0] = widened(layer.projections[which].bias.type, biases[which]);
   halves[0][0] += gains[0] * sums.x, halves[1][0] += gains[1] * sums.y;
   activate(layer.activation, halves[0], halves[1]);
   activated[(token * per_token + column) * layer.intermediate + output] = pack(Decoder::kType, halves[0][0], 0.f);
@@ -105,12 +108,12 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
     const float global_scale = global_scale_of(down, max(expert, 0));
     if (first == 0) pace.wait(started, __popc(__ballot_sync(kWholeWarp, lane < terms && slot.expert >= 0)), terms);
     stream.start(expert, pairs);
-    for (int segment = 0; down.bias && segment < config.segments; ++segment) {
+    for (int segment = 0; down.bias.data && segment < config.segments; ++segment) {
       const int of_segment = __shfl_sync(kWholeWarp, expert, segment);
       const float weight = __shfl_sync(kWholeWarp, slot.output_weight, segment);
       if (of_segment < 0 || output >= pairs.end) continue;
-      const float* two = down.bias + of_segment * layer.hidden + 2 * output;
-      bias.x += weight * two[0], bias.y += weight * two[1];
+      bias.x += weight * load_float(down.bias.type, row_of(down.bias, of_segment, 2 * output));
+      bias.y += weight * load_float(down.bias.type, row_of(down.bias, of_segment, 2 * output + 1));
     }
     const float weight = __shfl_sync(kWholeWarp, Decoder::kGain * global_scale * slot.output_weight, stream.segment());
     const uint16_t* row =
@@ -131,7 +134,7 @@ template <class Decoder>
 class GemvCall {
  public:
   GemvCall(const Layer& layer, const Call& call, Arena& arena)
-      : layer_(layer),
+      : gather_(layer, Decoder::kRowsPerScale == 1 ? ScaleLayout::aligned_rows : ScaleLayout::any, arena),
         call_(call),
         per_token_(slots_per_token(layer, call)),
         activated_(arena.take<uint16_t>(int64_t(call.tokens) * per_token_ * layer.intermediate)),
@@ -151,6 +154,7 @@ class GemvCall {
     const dim3 down_grid = grid(cdiv(layer_.hidden / 2, down.max_pairs()), slots / terms);
     const double up_bytes = 2. * slots * layer_.intermediate * (up.row_bytes + up.scale_bytes);
     const Pace pace{start_time_, int(up_bytes / bytes_per_nanosecond())};
+    gather_.start(launch, call_);
     launch(gemv_gate_up<Decoder>, up_grid, up.threads(), kStreamBytes, layer_, call_, up, activated_, pace);
     launch(gemv_down<Decoder>, down_grid, down.threads(), kStreamBytes, layer_, call_, down, activated_, terms, pace);
   }
@@ -174,7 +178,8 @@ class GemvCall {
     return rate;
   }
 
-  const Layer& layer_;
+  const ScaleGather gather_;
+  const Layer& layer_ = gather_.readable;
   const Call& call_;
   const int per_token_;
   uint16_t* const activated_;

@@ -58,15 +58,15 @@ class RowStream {
   static CUTE_HOST_DEVICE int pieces(int width) { return cdiv(width, kPieceValues); }
 
   static GemvConfig config_for(const Layer& layer, int width, int segments) {
-    const int warps_per_pair = cdiv(pieces(width) * (kDown ? segments : 1), 8),
-              stage_pairs = kStreamWarps / warps_per_pair;
+    const int warps_per_pair = cdiv(pieces(width) * (kDown ? segments : 1), 8);
+    const int stage_pairs = kStreamWarps / warps_per_pair;
     const Projection &like = layer.projections[kDown ? 2 : 0], &other = layer.projections[kDown ? 2 : 1];
     const int row_bytes = width / kChunkValues * 16;
-    const int scale_bytes = kRowScales ? cdiv(cdiv(width, 1 << like.scale_shift) * like.scale_input_bytes, 16) * 16 : 0;
+    const int scale_bytes = kRowScales ? cdiv(like.scale_columns * like.scales.column_bytes, 16) * 16 : 0;
     const int segment_bytes = kPitch * stage_pairs * (row_bytes + scale_bytes), stage_bytes = segments * segment_bytes;
     const int stages = min(kMaxStreamStages, (kStreamBytes - int(sizeof(StreamStorage))) / stage_bytes);
     auto is_dense = [&](const Projection& of) {
-      return of.row_bytes == row_bytes && (!kRowScales || of.scale_output_bytes == scale_bytes);
+      return of.weights.row_bytes == row_bytes && (!kRowScales || of.scales.row_bytes == scale_bytes);
     };
     return {warps_per_pair, stage_pairs, segments,      stages,      warps_per_pair * stage_pairs / segments,
             row_bytes,      scale_bytes, segment_bytes, stage_bytes, is_dense(like) && is_dense(other)};
@@ -87,7 +87,7 @@ class RowStream {
       keep(weights_at_[chunk]);
     }
     scale_at_ = first_byte + kPitch * config.stage_pairs * config.row_bytes + first_row * config.scale_bytes +
-                scale_byte(projections(0), column(0));
+                scale_byte(projection(0), column(0));
     const int warp = uniform(thread() / 32);
     producer_set_ = warp / config.segments, filled_segment_ = warp % config.segments;
     keep(scale_at_);
@@ -110,17 +110,17 @@ class RowStream {
 
   // Starts the first copies. Lane n gives the expert of segment n, or -1 for none.
   CUTE_DEVICE void start(int expert, Pairs pairs) {
-    const int own_expert = __shfl_sync(kWholeWarp, expert, segment_),
-              filled = __shfl_sync(kWholeWarp, expert, filled_segment_);
+    const int own_expert = __shfl_sync(kWholeWarp, expert, segment_);
+    const int filled = __shfl_sync(kWholeWarp, expert, filled_segment_);
     is_live_ = own_expert >= 0, is_filled_ = filled >= 0, pairs_ = pairs;
-    const Projection& source = projections(filled_segment_);
-    data_ = {source.data + unsigned(filled) * source.expert_bytes, source.row_bytes};
-    scales_ = {source.scales + unsigned(filled) * source.scale_expert_bytes, source.scale_output_bytes};
+    const Projection& source = projection(filled_segment_);
+    data_ = {row_of(source.weights, filled), source.weights.row_bytes};
+    scales_ = {row_of(source.scales, filled), source.scales.row_bytes};
     keep(data_.start, scales_.start);
     if constexpr (kBlockScales) {
       for (int which = 0; which < 2 / kPitch; ++which) {
-        const Projection& of = projections(which);
-        block_scales_[which] = of.scales + max(own_expert, 0) * of.scale_expert_bytes + scale_byte(of, column(0));
+        const Projection& of = projection(which);
+        block_scales_[which] = row_of(of.scales, max(own_expert, 0)) + scale_byte(of, column(0));
         for (int pair : {pairs.first, pairs.end - 1}) {
           if (pairs.first < pairs.end) asm volatile("prefetch.global.L1 [%0];" ::"l"(block_scale(which, pair)));
         }
@@ -158,14 +158,18 @@ class RowStream {
       shared().full[stage].wait(phase);
       asm volatile("" ::: "memory");
       float products[4] = {}, scales[2] = {weight, weight};
-      if constexpr (kBlockScales) {
-        for (int which : {0, 1}) scales[which] *= __ldg(block_scale(which / kPitch, first + own_pair));
+      uint32_t stored[2];
+      for (int which = 0; kBlockScales && which < 2 / kPitch; ++which) {
+        stored[which] = load_bits(scale_type(which), block_scale(which, first + own_pair));
       }
       const int ahead = first + config_.stages * config_.stage_pairs;
       add_products(shared().stages + stage * config_.stage_bytes, products, [&] {
         __syncwarp();
         if (ahead < pairs_.end && threadIdx.x % 32 == 0) shared().empty[stage].arrive();
       });
+      for (int which = 0; kBlockScales && which < 2; ++which) {
+        scales[which] *= widened(scale_type(which), stored[which / kPitch]);
+      }
 
       // Even quads end up with the first row's sum, and odd ones with the second's. Lanes 0 and 4 keep them.
       const float upper = is_live_ ? scales[0] * (is_odd ? products[1] : products[0]) : 0.f;
@@ -205,19 +209,23 @@ class RowStream {
     return *reinterpret_cast<StreamStorage*>(streamed);
   }
 
-  CUTE_DEVICE const Projection& projections(int segment) const { return layer_.projections[kDown ? 2 : segment]; }
+  CUTE_DEVICE const Projection& projection(int segment) const { return layer_.projections[kDown ? 2 : segment]; }
 
   CUTE_DEVICE unsigned column(int chunk) const { return min(columns_[chunk], width_ - kChunkValues); }
 
-  CUTE_DEVICE const float* block_scale(int which, unsigned pair) const {
+  CUTE_DEVICE Dtype scale_type(int which) const {
+    return Decoder::kFp32Scales ? Dtype::fp32 : projection(which).scales.type;
+  }
+
+  CUTE_DEVICE const uint8_t* block_scale(int which, unsigned pair) const {
     const unsigned block = kPitch * pair / max(Decoder::kRowsPerScale, 1);
-    return reinterpret_cast<const float*>(advanced(block_scales_[which], block, projections(which).scale_output_bytes));
+    return advanced(block_scales_[which], block, projection(which).scales.row_bytes);
   }
 
   CUTE_DEVICE void fill(int stage, int first_pair) const {
     if (!cute::elect_one_sync()) return;
-    const int rows = kPitch * min(config_.stage_pairs, pairs_.end - first_pair),
-              bytes = config_.row_bytes + config_.scale_bytes;
+    const int rows = kPitch * min(config_.stage_pairs, pairs_.end - first_pair);
+    const int bytes = config_.row_bytes + config_.scale_bytes;
     auto copy = [&](int first_row, int count) {
       uint8_t* to = shared().stages + stage * config_.stage_bytes + filled_segment_ * config_.segment_bytes;
       auto from = [&](const Source& source, uint8_t* to, int row_bytes) {
