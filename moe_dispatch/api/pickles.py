@@ -27,3 +27,7 @@ def upgrade_weights(state: dict[str, Any]) -> dict[str, Any]:
         return state
     kept = {name: value for name, value in state.items() if not name.startswith("_")}
     return kept | {"quant": state.get("_quant"), "weight_on_input": False}
+
+
+def ignore(*arguments: object) -> None:
+    """Stands for a module's hook that is no longer needed."""

@@ -8,7 +8,8 @@ except ImportError as error:
     raise
 
 from .conversion import quantize_experts
-from .hook import NAME, experts_forward
+from .hook import experts_forward
+from .reading import NAME
 
 __all__ = ["quantize_experts"]
 

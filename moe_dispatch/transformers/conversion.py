@@ -2,20 +2,19 @@
 
 import copy
 from collections.abc import Hashable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from torch.nn.utils import parametrize
 
-from ..api.module import MoELayer
 from ..api.weights import ExpertWeights
 from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, summary
 from ..base.log import logger
 from ..quant.schemes import find_scheme
-from .activation import activation_of
-from .hook import CONVERTED, NAME
-from .reading import check_plain, read_weights, tensors_of, uses_hook
+from .guards import ConvertedExperts
+from .guards import refuse_saving as _refuse_saving  # noqa: F401  Models that release 0.1 pickled name it.
+from .reading import CONVERTED, NAME, read_weights, tensors_of, uses_hook
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,31 +33,33 @@ def quantize_experts(model: Model, quant: str) -> Model:
     _rehearse(layers, quant, dtype)
     for done, (name, modules) in enumerate(layers.items()):
         try:
-            converted = MoELayer(_converted(_current(modules[0], dtype), quant).prepare())
+            converted = ConvertedExperts(_converted(read_weights(modules[0], dtype), quant).prepare())
         except Exception as error:
             error.add_note(
                 f"While converting {name}. The model still runs, with {done} of its {len(layers)} layers of experts "
                 f"in {quant}; the same call converts the rest."
             )
             raise
-        _guard_saving(model)
         for module in modules:
             _install(module, converted)
     return model
 
 
 def _find_layers(model: nn.Module) -> dict[str, list[nn.Module]]:
-    """The experts modules by name. Those with tied weights are one layer, and stay tied."""
+    """Returns the experts modules by name. Those with tied weights are one layer, and stay tied."""
     layers: dict[str, list[nn.Module]] = {}
     names: dict[Hashable, str] = {}
     for name, module in model.named_modules(prefix="model"):
-        if not uses_hook(module):
+        experts = getattr(module, "base_layer", module)  # peft's wrappers hold a module so
+        if not uses_hook(experts):
             continue
-        if CONVERTED in module._modules:
-            identity: Hashable = module._modules[CONVERTED]
-        else:
-            check_plain(tensors_of(module))
-            identity = (*map(id, module.parameters()), activation_of(module))
+        if experts is not module or parametrize.is_parametrized(module):
+            raise UnsupportedError(
+                f"{name} has an adapter or a parametrization, which needs float weights; "
+                "merge it into them first, as peft's merge_and_unload() does"
+            )
+        held = [getattr(module, CONVERTED)] if hasattr(module, CONVERTED) else module.parameters()
+        identity = (*map(id, held), read_weights(module).activation)
         layers.setdefault(names.setdefault(identity, name), []).append(module)
     if not layers:
         raise UnsupportedError(
@@ -72,28 +73,19 @@ def _rehearse(layers: dict[str, list[nn.Module]], quant: str, dtype: torch.dtype
     """Raises for all that can be known before anything is changed."""
     stored = set()
     for name, modules in layers.items():
-        weights = _current(modules[0], dtype)
+        weights = read_weights(modules[0], dtype)
         if weights.device.type == "meta":
             raise UnsupportedError(f"{name} is on the meta device or offloaded; load all the experts first")
         if not weights.format or not _matches(weights, quant):
             stored.add(weights.format)
-            _, hidden, intermediate = weights.w2.shape
-            shapes = ((1, 2 * intermediate, hidden), (1, hidden, intermediate))
-            w13, w2 = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
-            ExpertWeights(w13, w2).quantize(quant)
+            w2 = torch.empty(1, *weights.w2.shape[1:], dtype=dtype, device="meta")
+            ExpertWeights((w2.mT, w2.mT), w2).quantize(quant)
     for format in stored - {None}:
         logger.warning("the experts are %s already, so converting them to %s rounds them a second time", format, quant)
 
 
-def _current(module: Any, dtype: torch.dtype) -> ExpertWeights:
-    if CONVERTED in module._modules:
-        weights: ExpertWeights = module._modules[CONVERTED].weights
-        return weights
-    return read_weights(module, tensors_of(module), dtype)
-
-
 def _matches(weights: ExpertWeights, quant: str) -> bool:
-    """Whether quantized weights can run as `quant` just as they are."""
+    """Tells whether quantized weights can run as `quant` just as they are."""
     if weights.format and quant == "fp4":
         return weights.format.element == "e2m1"
     scheme = find_scheme(quant, None, has_zero_points=False, has_input_scales=False)
@@ -104,9 +96,9 @@ def _converted(weights: ExpertWeights, quant: str) -> ExpertWeights:
     return (weights.dequantize() if weights.format and not _matches(weights, quant) else weights).quantize(quant)
 
 
-def _install(module: Any, converted: MoELayer) -> None:
+def _install(module: Any, converted: ConvertedExperts) -> None:
     if CONVERTED not in module._modules:
-        # Emptied, not removed: a checkpoint of the other kind then fails to load, and can't just be passed over.
+        # They stay, but empty, so that a checkpoint of floats fails to load and is not just passed over.
         for name, tensor in tensors_of(module).items():
             emptied = tensor.new_empty(len(tensor), *[0] * (tensor.dim() - 1))
             module._parameters[name] = nn.Parameter(emptied, requires_grad=False)
@@ -114,16 +106,3 @@ def _install(module: Any, converted: MoELayer) -> None:
         module.config = copy.copy(module.config)
         module.config._experts_implementation_internal = NAME
     module.add_module(CONVERTED, converted)
-
-
-def _guard_saving(model: nn.Module) -> None:
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel):
-            part.save_pretrained = _refuse_saving
-
-
-def _refuse_saving(*arguments: Any, **options: Any) -> NoReturn:
-    raise UnsupportedError(
-        "from_pretrained can't read experts that quantize_experts has converted. Save model.state_dict() instead, "
-        "and load that into a model that has been through quantize_experts"
-    )

@@ -1,24 +1,23 @@
-"""The tensors of transformers' `FP8Experts`, which holds e4m3 or, for DeepSeek-V4, mxfp4."""
+"""Reads the tensors of transformers' `FP8Experts`, which holds e4m3 or, for DeepSeek-V4, mxfp4."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backend.derived_values import derived
 from ..base.errors import UnsupportedError, dtype_name
 from ..quant.formats import Format
 from ..quant.schemes import MXFP4
 from ..quant.tensor import QuantizedTensor
 
-STATIC_SCALES = ("gate_up_proj_activation_scale", "down_proj_activation_scale")  # so named even without a gate
+INEXACT = "the scales of fp4 experts must be powers of two, but this model has others"
 
 
 def matrices(
     module: Any, tensors: Mapping[str, Tensor], first: str, dtype: torch.dtype
 ) -> tuple[QuantizedTensor | tuple[QuantizedTensor, QuantizedTensor], QuantizedTensor]:
-    """w13 and w2."""
+    """Returns w13 and w2. Scales of a dtype that no kernel reads are converted, on their device."""
     w13, w2 = tensors[first], tensors["down_proj"]
     scales13, scales2 = tensors[f"{first}_scale_inv"], tensors["down_proj_scale_inv"]
     if w2.dtype in (torch.int8, torch.uint8):
@@ -33,8 +32,8 @@ def matrices(
         )
 
     format, width = Format("e4m3", module.block_size or (None, None)), w2.shape[2]
-    scales13 = _as_grid(_as_floats(scales13), w13, format)
-    down = QuantizedTensor(w2, _as_grid(_as_floats(scales2), w2, format), format, dtype=dtype)
+    scales13 = _as_grid(scales13, w13, format)
+    down = QuantizedTensor(w2, _as_grid(scales2, w2, format), format, dtype=dtype)
     if not _has_scales_by_half(module, format, width, scales13.shape[1]):
         return QuantizedTensor(w13, scales13, format, dtype=dtype), down
     gate, up = (
@@ -44,16 +43,8 @@ def matrices(
     return (gate, up), down
 
 
-def input_scales(module: Any, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor] | None:
-    """The largest of the experts' static scales, which saturates nothing that their own would not."""
-    if STATIC_SCALES[0] not in tensors or module.block_size:  # beside blocks, no format takes static scales
-        return None
-    scale13, scale2 = (_once(tensors[name], "largest", tensors[name].amax) for name in STATIC_SCALES)
-    return scale13, scale2
-
-
 def _has_scales_by_half(module: Any, format: Format, width: int, scale_rows: int) -> bool:
-    """Whether gate and up were quantized apart and then stacked, where that differs from one grid over both."""
+    """Tells whether gate and up were quantized apart and then stacked, where that differs from one grid over both."""
     height, _ = format.block
     if height is None:
         return module.has_gate and scale_rows == 2
@@ -74,27 +65,19 @@ def _has_scales_by_half(module: Any, format: Format, width: int, scale_rows: int
 
 
 def _as_grid(scales: Tensor, data: Tensor, format: Format) -> Tensor:
-    """A checkpoint may leave out axes of size 1, as those that transformers 5.17 saves do."""
-    _, across = format.grid_of(*data.shape[1:])
-    is_flat = scales.dim() < 3 and scales.numel() % (len(data) * across) == 0
-    return scales.reshape(len(data), -1, across) if is_flat else scales
-
-
-def _as_floats(scales: Tensor) -> Tensor:
-    return _once(scales, "fp32", _as_exponents(scales).float) if scales.itemsize == 1 else scales
+    """Returns float scales of three axes. Checkpoints that transformers 5.17 saves leave out those of size 1."""
+    scales = _as_exponents(scales).float() if scales.itemsize == 1 else scales
+    if scales.dim() < 3 and scales.numel() % (len(data) * (across := format.grid_of(*data.shape[1:])[1])) == 0:
+        return scales.reshape(len(data), -1, across)
+    return scales
 
 
 def _as_exponents(scales: Tensor) -> Tensor:
-    def convert() -> Tensor:
-        exponents = scales.to(torch.float8_e8m0fnu)
-        if not torch.equal(exponents.to(scales.dtype), scales):
-            raise UnsupportedError("the scales of fp4 experts must be powers of two, but this model's are not")
-        return exponents
-
-    if scales.dtype == torch.float8_e8m0fnu:
-        return scales
-    return scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else _once(scales, "e8m0", convert)
-
-
-def _once(source: Tensor, tag: str, make: Callable[[], Tensor]) -> Tensor:
-    return make() if torch.compiler.is_compiling() else derived(source, tag, make)
+    if scales.itemsize == 1:
+        return scales.view(torch.float8_e8m0fnu)
+    exponents = scales.to(torch.float8_e8m0fnu)
+    try:  # A GPU checks this by itself, so the host does not wait.
+        torch._assert_async((exponents.to(scales.dtype) == scales).all(), INEXACT)
+    except RuntimeError as error:
+        raise UnsupportedError(INEXACT) from error
+    return exponents

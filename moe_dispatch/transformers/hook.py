@@ -1,20 +1,17 @@
-"""What transformers calls in place of an experts module's forward."""
+"""Runs an experts module, in place of its own forward."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..api.pickles import ignore as _refresh  # noqa: F401  Models that release 0.1 pickled name it.
 from ..api.run import run
-from ..api.weights import ExpertWeights
-from .reading import check_plain, read_weights, tensors_of
-
-NAME = "moe_dispatch"
-CONVERTED = "quantized"  # the child in which `quantize_experts` leaves a module's weights
+from .reading import read_weights
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    weights = weights_of(module)
+    weights = read_weights(module)
     experts, k, dtype = weights.w2.shape[0], top_k_index.shape[-1], hidden_states.dtype
     # With expert parallelism a rank may hold fewer than k experts. The ids past them are skipped.
     expert_map = torch.arange(k, device=hidden_states.device).clamp(max=experts) if k > experts else None
@@ -30,14 +27,3 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     else:
         out = run(hidden_states, weights, (top_k_weights, top_k_index), expert_map=expert_map)
     return out if out.dtype == dtype else out.to(dtype)
-
-
-def weights_of(module: Any) -> ExpertWeights:
-    """Returns the module's weights as they are now."""
-    if CONVERTED in module._modules:
-        converted: ExpertWeights = module._modules[CONVERTED].weights
-        return converted
-    tensors = tensors_of(module)
-    if not torch.compiler.is_compiling():
-        check_plain(tensors)
-    return read_weights(module, tensors)

@@ -1,6 +1,6 @@
-"""From an experts module of transformers to `ExpertWeights`."""
+"""Reads an experts module of transformers as `ExpertWeights`."""
 
-from collections.abc import Mapping
+import copy
 from typing import Any
 
 import torch
@@ -12,34 +12,43 @@ from ..quant.tensor import Matrices
 from . import fp8
 from .activation import activation_of
 
+NAME = "moe_dispatch"
+CONVERTED = "quantized"  # the child in which `quantize_experts` leaves a module's weights
+STATIC_SCALES = ("gate_up_proj_activation_scale", "down_proj_activation_scale")  # so named even without a gate
+
 
 def uses_hook(module: torch.nn.Module) -> bool:
-    """Whether `use_experts_implementation` has decorated its class."""
+    """Tells whether `use_experts_implementation` has decorated its class."""
     return {"config", "has_gate", "has_bias", "is_transposed", "is_concatenated"} <= vars(module).keys()
 
 
 def tensors_of(module: Any) -> dict[str, Tensor]:
-    """All that `read_weights` reads, by attribute."""
-    projections = [_first_projection(module), "down_proj"]
+    """Returns all that `read_weights` reads, by attribute."""
+    projections = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
     names = projections + [f"{name}_bias" for name in projections if module.has_bias]
-    if hasattr(module, "down_proj_scale_inv"):
+    if "activation_scheme" in vars(module):
         names += [f"{name}_scale_inv" for name in projections]
-        names += fp8.STATIC_SCALES if module.activation_scheme == "static" else ()
-    return {name: getattr(module, name) for name in names}
-
-
-def check_plain(tensors: Mapping[str, Tensor]) -> None:
+        names += STATIC_SCALES if module.activation_scheme == "static" else ()
+    tensors = {name: getattr(module, name) for name in names}
     for name, tensor in tensors.items():
-        if hasattr(tensor, "__tensor_flatten__"):  # it wraps others, and has no memory of its own
+        if hasattr(type(tensor), "__tensor_flatten__"):  # it wraps others, and has no memory of its own
             raise UnsupportedError(
                 f"the experts' {name} is a {type(tensor).__name__}, but must be a plain tensor; "
                 "load the model without sharding or quantizing its experts"
             )
+    return tensors
 
 
-def read_weights(module: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype = torch.bfloat16) -> ExpertWeights:
-    """Views of `tensors`. Packed ones stand for values of `dtype`."""
-    first = _first_projection(module)
+def read_weights(module: Any, dtype: torch.dtype = torch.bfloat16) -> ExpertWeights:
+    """Returns the module's weights and activation as they are now. FP8 ones stand for values of `dtype`."""
+    if CONVERTED in module._modules:
+        weights: ExpertWeights = module._modules[CONVERTED].weights
+        if (activation := activation_of(module, weights.w2.shape[2])) != weights.activation:
+            weights = copy.copy(weights)
+            weights.activation = activation
+        return weights
+    tensors = tensors_of(module)
+    first = next(iter(tensors))
     w13: Matrices | tuple[Matrices, Matrices]
     w2: Matrices
     if "down_proj_scale_inv" in tensors:
@@ -48,16 +57,14 @@ def read_weights(module: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype 
         w13, w2 = tensors[first].mT, tensors["down_proj"].mT
     else:
         w13, w2 = tensors[first], tensors["down_proj"]
+    # Static scales that a parallel plan has left whole don't match this rank's experts, so tokens get their own.
+    static = [tensors[name] for name in STATIC_SCALES if name in tensors and tensors[name].shape == w2.shape[:1]]
     return ExpertWeights(
         w13,
         w2,
-        activation=activation_of(module),
+        activation=activation_of(module, w2.shape[2]),
         bias13=tensors.get(f"{first}_bias"),
         bias2=tensors.get("down_proj_bias"),
         interleaved=module.has_gate and not module.is_concatenated,
-        input_scales=fp8.input_scales(module, tensors),
+        input_scales=(static[0], static[1]) if len(static) == 2 and not module.block_size else None,
     )
-
-
-def _first_projection(module: Any) -> str:
-    return "gate_up_proj" if module.has_gate else "up_proj"

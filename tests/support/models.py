@@ -74,7 +74,7 @@ FAMILIES = {
 
 @torch.no_grad()
 def tiny_model(family, **changes):
-    """It has two layers of experts."""
+    """Returns a model with two layers of experts."""
     if family not in CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {family}")
     config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
@@ -94,13 +94,17 @@ def experts_of(model):
     return [module for module in model.modules() if uses_hook(module)]
 
 
+def logits(model):
+    return model(torch.arange(3, 10, device=DEVICE)[None], use_cache=False)[0]
+
+
 def first_block(model):
     layer = model.model.layers[0]
     return layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
 
 
 def count_calls(monkeypatch, backend):
-    """A list that gains each `Call` that reaches the backend."""
+    """Returns a list that gains each `Call` that reaches the backend."""
     calls, stock = [], backend.run
     monkeypatch.setattr(backend, "run", lambda prepared, call: calls.append(call) or stock(prepared, call))
     return calls

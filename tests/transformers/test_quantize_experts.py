@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DeviceMesh, DTensor
-from transformers import AutoModelForCausalLM
 
 from moe_dispatch import ExpertWeights, InvalidInputError, UnsupportedError
 from moe_dispatch.quant.schemes import SCHEMES
@@ -15,7 +14,7 @@ from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import make_topk, normal
 from moe_dispatch.transformers import quantize_experts
 from tests.support.backends import DEVICE
-from tests.support.models import count_calls, experts_of, tiny_model
+from tests.support.models import count_calls, experts_of, logits, tiny_model
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +22,6 @@ def on_the_reference(monkeypatch):
     monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")
     with torch.no_grad():
         yield
-
-
-def logits(model):
-    return model(torch.arange(3, 10, device=DEVICE)[None], use_cache=False)[0]
 
 
 def formats(model):
@@ -149,15 +144,3 @@ def test_the_state_round_trips_and_is_not_taken_for_a_float_one(tmp_path):
         copy.deepcopy(model).load_state_dict(other.state_dict(), strict=False)
     quantize_experts(other, "nvfp4").load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert torch.equal(logits(other), logits(model))
-
-
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_no_checkpoint_comes_back_with_random_experts(family, tmp_path):
-    model = tiny_model(family)
-    quantize_experts(model.model, "fp8")
-    with pytest.raises(UnsupportedError, match="state_dict"):
-        model.model.save_pretrained(tmp_path)
-    assert not any(tmp_path.iterdir())
-    with pytest.raises(RuntimeError):  # the outer model was out of our sight, so the error is transformers'
-        model.save_pretrained(tmp_path)
-        AutoModelForCausalLM.from_pretrained(tmp_path)

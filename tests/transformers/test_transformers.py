@@ -23,12 +23,6 @@ from tests.support.models import FAMILIES, count_calls, experts_of, first_block,
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-@pytest.fixture
-def no_grad():
-    with torch.no_grad():
-        yield
-
-
 def assert_close(got, wanted):
     """fp32 sums in another order, through at most two layers."""
     assert (got - wanted).abs().max() <= 2.0**-16 * wanted.abs().max()

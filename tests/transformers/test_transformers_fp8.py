@@ -1,9 +1,12 @@
 """transformers' FP8Experts, which has a registry of its own. Its kernels need a GPU, so a float model is the oracle."""
 
+import gc
 import inspect
+import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, FP8Experts, replace_with_fp8_linear
 
@@ -13,21 +16,18 @@ from moe_dispatch.quant.tensor import quantize
 from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import make_topk, normal, same_bits, uneven
 from moe_dispatch.transformers import quantize_experts
+from moe_dispatch.transformers.reading import read_weights
 from tests.support.backends import DEVICE
 from tests.support.models import count_calls, experts_of, tiny_model
 
 E, H = 8, 256
 BLOCKS, WHOLE, MXFP4 = Format("e4m3", (128, 128)), Format("e4m3", (None, None)), Format("e2m1", (1, 32), "e8m0")
 
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def fp8_model(format=BLOCKS, width=128, *, by_half=True, scale_dtype=None, scheme="dynamic"):
-    """A model whose first experts transformers has replaced, that module, and the weights that it was filled with."""
+    """Returns a model whose experts transformers has replaced, that module, and the weights that fill it."""
     model = tiny_model("mixtral", hidden_size=H, intermediate_size=width, num_hidden_layers=1)
     config = FineGrainedFP8Config(activation_scheme=scheme, weight_block_size=None if format == WHOLE else (128, 128))
     if format == MXFP4:
@@ -101,20 +101,69 @@ def test_fp4_experts_mean_what_transformers_expands_them_to():
     assert (got - wanted).abs().max() <= 2.0**-16 * wanted.abs().max()
 
 
-def test_static_scales_are_the_largest_of_the_experts_and_follow_updates(monkeypatch):
-    monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")
-    (_, module, weights), (hidden, ids, scores) = fp8_model(WHOLE, scheme="static"), batch()
-    module.gate_up_proj_activation_scale = torch.nn.Parameter(torch.linspace(0.001, 0.004, E, device=DEVICE))
-    module.down_proj_activation_scale = torch.nn.Parameter(torch.linspace(0.03, 0.01, E, device=DEVICE))
-    for scale2 in (0.03, 0.5):
-        module.down_proj_activation_scale[0] = scale2
-        weights.input_scales = (module.gate_up_proj_activation_scale[-1], torch.tensor(scale2, device=DEVICE))
-        assert same_bits(module(hidden, ids, scores), moe_dispatch.run(hidden, weights, (scores, ids)))
+def test_an_expert_does_not_depend_on_the_static_scale_of_another():
+    (_, module, _), (hidden, ids, scores) = fp8_model(WHOLE, scheme="static"), batch()
+    wanted = module(hidden, ids.clamp(min=1), scores)
+    module.gate_up_proj_activation_scale[0] = module.down_proj_activation_scale[0] = 1e3
+    assert same_bits(module(hidden, ids.clamp(min=1), scores), wanted)
+    assert read_weights(module).input_scales[1].data_ptr() == module.down_proj_activation_scale.data_ptr()
 
 
-@pytest.mark.parametrize("format", [BLOCKS, MXFP4], ids=str)
-def test_compiles_whole(format):
-    (_, module, _), arguments = fp8_model(format, scale_dtype=torch.float8_e8m0fnu), batch()
+STORED = [
+    {"format": WHOLE, "scheme": "static"},
+    {"scale_dtype": torch.float8_e8m0fnu},
+    {"width": 192, "by_half": False},
+    {"format": MXFP4},
+    {"format": MXFP4, "scale_dtype": torch.float32},
+]
+
+
+@pytest.mark.parametrize("options", STORED, ids=str)
+def test_writes_that_torch_does_not_count_are_followed(options):
+    (_, module, _), (_, other, _), arguments = fp8_model(**options), fp8_model(**options), batch()
+    module(*arguments)
+    for ours, theirs in zip(module.parameters(), other.parameters(), strict=True):
+        ours.data.copy_(theirs)
+    assert same_bits(module(*arguments), other(*arguments))
+
+
+@pytest.mark.parametrize("options", STORED, ids=str)
+def test_reading_brings_no_value_to_the_host(options):
+    class TensorsOnly(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            assert not isinstance(result, int | float), function
+            return result
+
+    _, module, weights = fp8_model(**options)
+    read_weights(module)  # probes the activation, on the CPU
+    with TensorsOnly():
+        assert read_weights(module).format == weights.format
+
+
+@pytest.mark.parametrize("let_go", ["convert", "move", "offload"])
+@pytest.mark.parametrize("options", STORED[:2], ids=str)
+def test_a_model_that_has_run_leaks_nothing(options, let_go):
+    def storages():
+        return {tensor.untyped_storage() for tensor in gc.get_objects() if type(tensor) is torch.Tensor}
+
+    module, arguments = fp8_model(**options)[1], batch()
+    originals, before = [weakref.ref(tensor.untyped_storage()) for tensor in module.parameters()], storages()
+    module(*arguments)
+    assert not storages() - before
+    del before
+    if let_go == "convert":
+        quantize_experts(module, "w4a16")
+    elif let_go == "move":
+        module.to("meta")
+    else:
+        pytest.importorskip("accelerate").hooks.attach_align_device_hook(module, offload=True, weights_map={})
+    assert not any(storage() for storage in originals)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [(BLOCKS, torch.float8_e8m0fnu), (MXFP4, None), (MXFP4, torch.float32)])
+def test_compiles_whole(format, dtype):
+    (_, module, _), arguments = fp8_model(format, scale_dtype=dtype), batch()
     assert same_bits(torch.compile(module, fullgraph=True, backend="aot_eager")(*arguments), module(*arguments))
 
 
@@ -123,12 +172,17 @@ def test_what_could_be_misread_is_refused():
     _, cut, _ = fp8_model(width=192)
     cut.intermediate_dim *= 4
     _, cast, _ = fp8_model()
-    _, inexact, _ = fp8_model(MXFP4, scale_dtype=torch.float32)
-    inexact.down_proj_scale_inv[3, 5, 1] = 0.3
-    reasons = {unclear: "share a block", cut: "cuts the scale blocks", cast.bfloat16(): "a cast", inexact: "of two"}
+    reasons = {unclear: "share a block", cut: "cuts the scale blocks", cast.bfloat16(): "a cast"}
     for module, reason in reasons.items():
         with pytest.raises(UnsupportedError, match=reason):
             module(*batch())
+
+
+def test_fp4_scales_that_are_no_powers_of_two_are_refused():
+    module = fp8_model(MXFP4, scale_dtype=torch.float32)[1].cpu()  # on a GPU it is a device-side assertion
+    module.down_proj_scale_inv[3, 5, 1] = 0.3
+    with pytest.raises(UnsupportedError, match="of two"):
+        module(*(tensor.cpu() for tensor in batch()))
 
 
 def test_converting_keeps_what_is_packed_already_and_warns_of_rounding_twice(caplog, monkeypatch):
