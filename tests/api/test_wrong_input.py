@@ -122,7 +122,7 @@ def test_route(change, message):
 @each(
     ({"tokens": -1}, "tokens must be an integer of at least 0"),
     ({"k": 5}, "k = 1 to 4"),
-    ({"device": "H1000"}, "device must be .* got 'H1000'"),
+    ({"device": "H1000"}, "unknown device 'H1000'.* one of these cards"),
     ({"device": "cuda:63"}, "device cuda:63 is not here"),
     ({"dtype": torch.int8}, "dtype must be bfloat16"),
 )
