@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_dispatch import ExpertWeights, Format, hookimpl
+from moe_dispatch import Format, hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities, Experts, Problem, RoutingRule, Target, Tuning
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP
 
@@ -73,7 +73,7 @@ class TritonBackend(Backend):
     def notes(self, problem: Problem) -> list[str]:
         return plan.describe(problem)
 
-    def tune(self, weights: ExpertWeights, tuning: Tuning) -> list[Path]:
+    def tune(self, weights: Experts, tuning: Tuning) -> list[Path]:
         from .tuner import tune
 
         return tune(weights, tuning)

@@ -12,8 +12,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moe_dispatch import ExpertWeights
-from moe_dispatch.backend import Problem
+from moe_dispatch.backend import Experts, Problem
 from moe_dispatch.ops.launch import sample_call
 
 from .layer import TritonLayer
@@ -23,10 +22,9 @@ MAX_PROCESSES = 16  # Each holds its own torch.
 
 
 @contextlib.contextmanager
-def compilers(weights: ExpertWeights) -> Iterator[Callable[[Problem, Plan], "Future[str | None]"]]:
+def compilers(weights: Experts) -> Iterator[Callable[[Problem, Plan], "Future[str | None]"]]:
     """Gives a function that has a call's kernels compiled. Its future holds what went wrong, if anything."""
     outline, count = weights.to("meta"), min(MAX_PROCESSES, len(os.sched_getaffinity(0)))
-    outline.router = None
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
     try:
         yield lambda problem, plan: pool.submit(_compile, outline, problem, plan)
@@ -61,7 +59,7 @@ class AbsentGPU:
         return 0
 
 
-def _compile(outline: ExpertWeights, problem: Problem, plan: Plan) -> str | None:
+def _compile(outline: Experts, problem: Problem, plan: Plan) -> str | None:
     triton.runtime.driver.set_active(AbsentGPU(problem.target.capability))
     try:
         for launch in TritonLayer(outline).launches(sample_call(problem), plan):

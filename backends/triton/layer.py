@@ -41,8 +41,7 @@ class TritonLayer:
 
     def build(self, problem: Problem) -> None:
         # The kernels depend on the dtype of the layer's own map.
-        own = {} if self.expert_map is None else {"expert_map": self.expert_map}
-        compile_all(lambda call: self.launches(replace(call, **own)), problem, plan.turning_points)
+        compile_all(lambda call: self.launches(replace(call, expert_map=self.expert_map)), problem, plan.turning_points)
 
     def launches(self, call: Call, forced: Plan | None = None) -> Iterator[Launch]:
         for _, _, launches in self._chunks(call, forced):

@@ -7,8 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from moe_dispatch import BuildError, ExpertWeights
-from moe_dispatch.backend import Call, Problem, Tuning
+from moe_dispatch import BuildError
+from moe_dispatch.backend import Call, Experts, Problem, Tuning
 
 from . import candidates, plan, tables
 from .compilers import compilers
@@ -19,7 +19,7 @@ from .tiles import STEPS, Step
 LISTED = tuple(1 << power for power in range(14))  # the batch sizes of a new table
 
 
-def tune(weights: ExpertWeights, tuning: Tuning) -> list[Path]:
+def tune(weights: Experts, tuning: Tuning) -> list[Path]:
     layer, written = TritonLayer(weights), set()
     # A table's strips are not used for transposed weights.
     calls = [call for call in tuning.calls if not (plan.is_tiny(call.problem) and any(layer.transposed))]
