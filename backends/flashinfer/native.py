@@ -67,6 +67,6 @@ def _package_fault() -> str | None:
         return f"needs a flashinfer that imports ({type(error).__name__}: {error}): {GET_PACKAGE}"
     # Nothing in flashinfer checks the weights' layout, so a release with another would be silently wrong.
     patch = re.match(r"0\.7\.(\d+)", flashinfer.__version__)
-    if not patch or int(patch[1]) < 8:
-        return f"needs flashinfer 0.7.8 or a later 0.7, not {flashinfer.__version__}: {GET_PACKAGE}"
+    if not patch or int(patch[1]) < 6:
+        return f"needs flashinfer 0.7.6 or a later 0.7, not {flashinfer.__version__}: {GET_PACKAGE}"
     return None

@@ -1,8 +1,10 @@
 """Finding and building flashinfer's native modules, with its real build descriptions and no compiler."""
 
 import sys
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from moe_dispatch import BuildError
 from moe_dispatch.backend import Target
@@ -69,11 +71,20 @@ def test_a_failed_download_is_a_build_error(monkeypatch):
     assert not BACKEND.is_compiled(SM100)
 
 
-@pytest.mark.parametrize("version", ["0.7.7", "0.8.9"])
+@pytest.mark.parametrize("version", ["0.7.5", "0.8.9"])
 def test_another_release_is_declined_even_if_built(monkeypatch, version):
     monkeypatch.setattr(flashinfer.jit.env, "get_aot_artifacts", lambda name: (name,))
     monkeypatch.setattr(flashinfer, "__version__", version)
     assert not BACKEND.is_compiled(SM100) and f"not {version}: pip install" in BACKEND.missing_tools(SM100)
+
+
+@pytest.mark.parametrize("version", ["0.7.6.post1", "0.7.7", "0.7.8"], ids=["vLLM 0.36", "SGLang 1.0", "newest"])
+def test_the_releases_that_the_engines_pin_are_taken(monkeypatch, pytestconfig, version):
+    monkeypatch.setattr(flashinfer.jit.env, "get_aot_artifacts", lambda name: (name,))
+    monkeypatch.setattr(flashinfer, "__version__", version)
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text("utf-8"))["project"]
+    (extra,) = project["optional-dependencies"]["flashinfer"]
+    assert BACKEND.is_compiled(SM100) and version in Requirement(extra).specifier
 
 
 def test_a_package_that_does_not_import_is_named(monkeypatch):
