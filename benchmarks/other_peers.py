@@ -1,4 +1,4 @@
-"""MoE paths from outside SGLang, as builders like those of peers.py. README.md says how to install them.
+"""MoE paths from outside SGLang, as builders like those of peers.py.
 
 Each imports its library when it is built, so a missing one fails alone. Colonels borrows SGLang's sort and
 quantizer. Those that tune do so in their first call at each batch size, over a short list of their own configurations.

@@ -1,7 +1,7 @@
 """SGLang's MoE paths, called as SGLang calls them, without its server.
 
 Each builder takes a workload and bf16 weights and returns call(hidden, weights, ids).
-README.md lists the versions that they are written for.
+docs/reference/performance.md lists the versions that they are written for.
 """
 
 import functools

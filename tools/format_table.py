@@ -1,36 +1,66 @@
-"""Prints docs/formats.md's table of the backends that run each format on each architecture, from their declarations."""
+"""Rewrites the list of what each backend takes, in docs/reference/support.md, from the backends' declarations."""
 
-import torch
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
-import moe_dispatch
-from moe_dispatch.quant.schemes import SCHEMES
+from moe_dispatch.backend import Backend, Capabilities
+from moe_dispatch.backend.problem import FEATURES
+from moe_dispatch.base.activations import FUNCTIONS
+from moe_dispatch.base.errors import dtype_name
 from moe_dispatch.runtime import registry
 
-ARCHITECTURES = ("sm80", "sm89", "sm90", "sm100", "sm103", "sm107", "sm120")  # the others are like sm80 or sm120
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "support.md"
+LIST = re.compile(r"(?<=<!-- declarations -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
-def backends(weights: moe_dispatch.ExpertWeights, quant: str | None, architecture: str) -> str:
-    able = [
-        f"`{name}`" + "†" * (architecture in backend.capabilities.untested)
-        for name, backend in registry.installed().backends.items()
-        if name != "torch"
-        and moe_dispatch.explain(weights, tokens=128, k=2, quant=quant, device=architecture, backend=name).backend
-    ]
-    return ", ".join(able)
+def joined(items: Iterable[str], last: str = "and") -> str:
+    *others, final = items
+    return f"{', '.join(others)} {last} {final}" if others else final
 
 
-def table() -> str:
-    w13 = torch.empty(8, 1024, 1024, dtype=torch.bfloat16, device="meta")
-    plain = moe_dispatch.ExpertWeights(w13, w13.new_empty(8, 1024, 512))
-    scaled = moe_dispatch.ExpertWeights(plain.w13, plain.w2, input_scales=(w13.new_empty(()),) * 2)
-    rows = [["`quant`", *ARCHITECTURES], ["---"] * (1 + len(ARCHITECTURES))]
-    for quant in (None, *SCHEMES):
-        without, given = ([backends(weights, quant, name) for name in ARCHITECTURES] for weights in (plain, scaled))
-        rows.append([f"`{quant}`", *without])
-        if given != without:
-            rows.append([f"`{quant}` with `input_scales`", *given])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def limits(declared: Capabilities) -> dict[str, list[str]]:
+    """Returns a declaration's limits, as the items that go after each verb."""
+    sizes = {
+        f"`hidden` in {joined(map(dtype_name, declared.dtypes), 'or')}": True,
+        f"H and I in multiples of {declared.size_multiple}": declared.size_multiple > 1,
+        f"at most {declared.most_experts} experts": declared.most_experts,
+        f"at most {declared.most_slots} slots a token": declared.most_slots,
+    }
+    accepted = (*declared.activations, *declared.features)
+    return {
+        "takes": [size for size, applies in sizes.items() if applies],
+        "needs": [f"`{need}`" for need in declared.needs],
+        "declines": [f"`{name}`" for name in (*FUNCTIONS, *FEATURES) if name not in accepted],
+    }
+
+
+def sentences(backend: Backend) -> Iterator[str]:
+    declared, general = backend.capabilities, limits(backend.capabilities)
+    formats = (
+        ["in any format"] if declared.formats is None else [str(format or "floats") for format in declared.formats]
+    )
+    devices = joined(declared.architectures or ["any device"])
+    yield f"**`{backend.name}`** has priority {backend.priority} and runs on {devices}."
+    yield f"Its weights are {joined(formats, 'or')}."
+    yield from (f"It {verb} {joined(items)}." for verb, items in general.items() if items)
+
+    cases: dict[str, list[str]] = {}
+    for key, narrower in declared.narrower.items():
+        both = limits(replace(narrower, dtypes=[dtype for dtype in declared.dtypes if dtype in narrower.dtypes]))
+        further = {verb: [item for item in items if item not in general[verb]] for verb, items in both.items()}
+        text = "; it ".join(f"{verb} {joined(items)}" for verb, items in further.items() if items)
+        cases.setdefault(text, []).append(str(key))
+    yield from (f"There are more limits for {joined(keys)}: it {text}." for text, keys in cases.items() if text)
+
+
+def updated_page() -> str:
+    items = (" ".join(sentences(backend)) for backend in registry.installed().backends.values())
+    listed = "".join(textwrap.fill(item, 120, initial_indent="- ", subsequent_indent="  ") + "\n" for item in items)
+    return LIST.sub(lambda _: f"\n{listed}\n", PAGE.read_text("utf-8"))
 
 
 if __name__ == "__main__":
-    print(table())
+    PAGE.write_text(updated_page(), "utf-8")

@@ -1,4 +1,4 @@
-"""One layer over several processes, in each of the ways that docs/distributed.md describes.
+"""One layer over several processes, in each of the ways that docs/guide/distributed.md describes.
 
     torchrun --nproc-per-node 2 docs/examples/expert_parallel.py
 

@@ -17,5 +17,5 @@ def test_a_need_is_a_reason_only_for_weights_that_the_backend_takes(quant, advis
 
 
 def test_the_manual_has_every_feature_and_need(pytestconfig):
-    page = (pytestconfig.rootpath / "docs" / "backends.md").read_text("utf-8")
+    page = (pytestconfig.rootpath / "docs" / "reference" / "backend-api.md").read_text("utf-8")
     assert [name for name in (*FEATURES, *CONDITIONS) if f"`{name}`" not in page] == []

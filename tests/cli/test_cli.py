@@ -409,7 +409,7 @@ def test_info_and_build_give_json(as_json):
 
 
 def test_the_page_has_commands_that_work_and_every_json_field(pytestconfig, as_json, install, fixed_clock):
-    page = (pytestconfig.rootpath / "docs" / "command.md").read_text("utf-8")
+    page = (pytestconfig.rootpath / "docs" / "reference" / "command.md").read_text("utf-8")
     reports = []
     for name, arguments in re.findall(r"^moe-dispatch (explain|parity|bench) ([^.#\n][^#\n]*)", page, re.MULTILINE):
         elsewhere = ["--tokens", 1, "--device", "H100"] * (name != "explain")  # their layers need a GPU to run

@@ -7,20 +7,15 @@ A comment right above a block says what it takes for granted, or what it needs i
 """
 
 import os
-import re
-import runpy
-from pathlib import Path
 from unittest import mock
 
 import huggingface_hub.constants
 import pytest
 import torch
 
+import moe_dispatch
 from tests.support import given
-from tests.support.pages import broken_links, examples
-
-ROOT = Path(__file__).parents[2]
-PAGES = [str(page.relative_to(ROOT)) for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))]
+from tests.support.pages import PAGES, ROOT, broken_links, examples, local_links
 
 
 @pytest.fixture
@@ -44,15 +39,22 @@ def run_page(request, monkeypatch, tmp_path):
     torch.set_default_device(None)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if any(examples(ROOT / page))])
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "README.md" and any(examples(ROOT / page))])
 def test_the_examples_run(page, run_page):
     run_page(ROOT / page)
 
 
-def test_the_readme_gives_a_result_and_an_explanation(run_page, capsys):
+def test_the_readme_prints_the_result_of_its_layer(run_page, capsys):
     names = run_page(ROOT / "README.md")
-    assert names["out"].shape == names["hidden"].shape and names["out"].isfinite().all() and names["out"].any()
-    assert re.search("backend: (triton|cutlass_fp8)", capsys.readouterr().out)
+    out, floats = names["out"], (names["w13"].float(), names["w2"].float())
+    truth = moe_dispatch.run(names["hidden"].float(), floats, names["topk"], backend="torch")
+    assert (out - truth).norm() < 0.1 * truth.norm()  # fp8 itself costs about 0.06.
+    assert capsys.readouterr().out == f"torch.Size([64, 512]) {out[0, :4]}\n"
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {target for _, target, _ in local_links(ROOT / "README.md")}
+    assert [page for page in PAGES if ROOT / page not in linked] == ["README.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -70,8 +72,3 @@ def test_a_wrong_example_and_wrong_links_are_found(run_page, tmp_path):
     with pytest.raises(ZeroDivisionError) as error:
         run_page(page)
     assert page.read_text().splitlines()[error.traceback[-1].lineno] == "  1 / zero"
-
-
-def test_the_table_of_formats_is_what_the_backends_declare():
-    table = runpy.run_path(str(ROOT / "tools" / "format_table.py"))["table"]()
-    assert f"\n\n{table}\n\n" in (ROOT / "docs" / "formats.md").read_text("utf-8")

@@ -1,12 +1,15 @@
-"""The examples, links and anchors of a Markdown page."""
+"""Finds the examples, code, links and anchors of a Markdown page."""
 
 import re
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from markdown_it import MarkdownIt
 
+ROOT = Path(__file__).parents[2].resolve()
+PAGES = [str(page.relative_to(ROOT)) for page in sorted((*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")))]
 NOTE = re.compile(r"<!-- (given|needs): (.+?) -->")
 
 
@@ -22,7 +25,7 @@ def tokens(page):
 
 
 def examples(page):
-    """Each Python block, with the notes in the comments right above it."""
+    """Yields each Python block, with the notes in the comments right above it."""
     notes = {"given": [], "needs": []}
     for token in tokens(page):
         if token.type == "html_block":
@@ -36,8 +39,28 @@ def examples(page):
         notes = {"given": [], "needs": []}
 
 
+def blocks(page, language):
+    return [token.content for token in tokens(page) if token.type == "fence" and token.info == language]
+
+
+def inline_parts(page):
+    return [part for token in tokens(page) for part in token.children or ()]
+
+
+def code_spans(page):
+    return [part.content for part in inline_parts(page) if part.type == "code_inline"]
+
+
+def local_links(page):
+    """Yields each link within the repository: its text, the file that it leads to, and its anchor."""
+    for part in inline_parts(page):
+        link = part.attrs.get("href") or part.attrs.get("src")
+        if link and not (url := urlsplit(link)).scheme:
+            yield link, (page.parent / unquote(url.path) if url.path else page).resolve(), url.fragment
+
+
 def anchors(page):
-    """As GitHub makes them from the headings."""
+    """Returns the anchors that GitHub makes from the headings."""
     found = set()
     for opening, title in pairwise(tokens(page)):
         if opening.type == "heading_open":
@@ -48,9 +71,6 @@ def anchors(page):
 
 
 def broken_links(page):
-    for part in (part for token in tokens(page) for part in token.children or ()):
-        link = part.attrs.get("href") or part.attrs.get("src")
-        if link and not (url := urlsplit(link)).scheme:
-            target = page.parent / unquote(url.path) if url.path else page
-            if not target.exists() or (url.fragment and target.suffix == ".md" and url.fragment not in anchors(target)):
-                yield link
+    for link, target, anchor in local_links(page):
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+            yield link

@@ -78,7 +78,7 @@ def tally(done):
 def test_the_example_is_short_and_is_what_the_manual_shows():
     source = (EXAMPLE / "moe_dispatch_sorted.py").read_text()
     assert (source + (EXAMPLE / "pyproject.toml").read_text()).count("\n") < 100
-    assert f"```python\n{source}```" in (ROOT / "docs" / "backends.md").read_text("utf-8")
+    assert f"```python\n{source}```" in (ROOT / "docs" / "guide" / "backends.md").read_text("utf-8")
 
 
 def test_the_example_is_listed(python):
