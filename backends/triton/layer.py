@@ -14,8 +14,9 @@ from moe_dispatch.ops.launch import INTERPRETED, Launch, compile_all, constants,
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP, cdiv
 
 from . import hardware, plan, tiles
-from .kernels import gemv, grouped, matmul
+from .kernels import gemv, grouped
 from .kernels.operands import Operand
+from .kernels.schedule import Tile
 from .plan import GemmPlan, GemvPlan, Plan
 from .projection import ProjectionViews, descriptor
 from .tiles import GemmConfig, Step
@@ -114,7 +115,7 @@ class TritonLayer:
 
 
 @functools.lru_cache(maxsize=4096)
-def _grid_and_tile(problem: Problem, config: GemmConfig, step: Step) -> tuple[tuple[int], matmul.Tile]:
+def _grid_and_tile(problem: Problem, config: GemmConfig, step: Step) -> tuple[tuple[int], Tile]:
     """Returns a grid large enough for any routing, whose counts stay on the device, and the kernel's constants."""
     count = problem.tokens * problem.slots_per_token
     row_blocks = (count + min(count, problem.experts + problem.shared) * (config.m - 1)) // config.m
@@ -123,7 +124,7 @@ def _grid_and_tile(problem: Problem, config: GemmConfig, step: Step) -> tuple[tu
     sizes = (config.m, width, config.k, tiles.scale_run(problem, config.k), config.group_m, config.span, config.stages)
     in_turn = step == "up" and tiles.is_row_scaled(problem.format) and tiles.multiplies_quantized(problem)
     assembly = (False, False) if INTERPRETED else (tiles.must_drain(config, problem), in_turn)
-    return (row_blocks * columns,), matmul.Tile(*constants(*sizes, config.swap, *assembly))
+    return (row_blocks * columns,), Tile(*constants(*sizes, config.swap, *assembly))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from moe_dispatch.ops.kernels.rows import within
 from moe_dispatch.ops.kernels.slots import Slots, expert_of, input_weight, output_weight
 
 from .decode import decode
-from .operands import Operand, by_runs, load_bias, load_global_scale, load_grid, load_weights
+from .operands import Corner, Operand, by_runs, load_bias, load_global_scale, load_grid, load_weights
 
 
 class GemvTile(NamedTuple):
@@ -35,6 +35,7 @@ def gemv_gate_up(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Writes each slot's activated row to `out` [slots, I]."""
+    tl.static_assert(tile.K % tile.RUN == 0, "a step must hold whole runs")
     pdl_wait(USE_PDL)
     n, slot = tl.program_id(0) * tile.N, tl.program_id(1)
     expert = expert_of(slots, slot, slot >= 0)
@@ -45,9 +46,9 @@ def gemv_gate_up(
     gates = ups
     for k in tl.range(0, up.K, tile.K, num_stages=tile.STAGES):
         x = _load_vector(token, k, up.K, tile, True)
-        ups += _products(x, up, expert, n, k, tile, True)
+        ups += _products(x, up, Corner(expert, n, k), tile, True)
         if form.GATED:
-            gates += _products(x, gate, expert, n, k, tile, True)
+            gates += _products(x, gate, Corner(expert, n, k), tile, True)
 
     if not form.GATED:
         result = activate(_finish(ups, up, expert, n, slots, slot, tile), form)
@@ -68,6 +69,7 @@ def gemv_down(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Sums the weighted projections of `terms` consecutive slots into each row of `out`."""
+    tl.static_assert(tile.K % tile.RUN == 0, "a step must hold whole runs")
     pdl_wait(USE_PDL)
     n, out_row = tl.program_id(0) * tile.N, tl.program_id(1)
     STEPS: tl.constexpr = (down.K + tile.K - 1) // tile.K
@@ -77,7 +79,7 @@ def gemv_down(
         slot, k = out_row * terms + step // STEPS, step % STEPS * tile.K
         expert, weight = _expert_and_weight(slots, slot)
         x = _load_vector(activated + slot * down.K, k, down.K, tile, expert >= 0)
-        sums += _products(x, down, expert, n, k, tile, expert >= 0) * weight
+        sums += _products(x, down, Corner(expert, n, k), tile, expert >= 0) * weight
 
     total = tl.sum(sums, axis=1)
     if down.bias is not None:
@@ -100,22 +102,20 @@ def _load_vector(start: tl.tensor, k: tl.tensor, SIZE: tl.constexpr, tile: GemvT
 
 
 @triton.jit
-def _products(
-    x: tl.tensor, w: Operand, expert: tl.tensor, n: tl.tensor, k: tl.tensor, tile: GemvTile, live: tl.tensor
-) -> tl.tensor:
+def _products(x: tl.tensor, w: Operand, at: Corner, tile: GemvTile, live: tl.tensor) -> tl.tensor:
     """Returns partial sums of [N, K / RUN]."""
     tl.static_assert(w.SCALE_K >= w.K or w.SCALE_K % tile.RUN == 0, "the columns of a run must share a scale")
     # One-byte weights could come 16 to a thread; in runs as long as x's, the two need no exchange between threads.
     RUNS: tl.constexpr = tile.K // tile.RUN
     columns = tl.max_contiguous(tl.arange(0, tile.K // w.PER_ITEM), max(1, tile.RUN // w.PER_ITEM))
-    weights = decode(load_weights(w, expert, n, k, tile.N, columns, live), w.ELEMENT, tl.float32)
+    weights = decode(load_weights(w, at, tile.N, columns, live), w.ELEMENT, tl.float32)
     if w.zero_points is not None:
-        zero_points = load_grid(w.zero_points, w, expert, n, k, tile.N, RUNS, tile.RUN, live)
+        zero_points = load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, live)
         weights -= by_runs(weights, zero_points.to(tl.float32))
     sums = tl.sum((weights * x).reshape(tile.N, RUNS, tile.RUN), axis=2)
     if w.scales is not None:
-        scales = decode(load_grid(w.scales, w, expert, n, k, tile.N, RUNS, tile.RUN, live), w.SCALE, tl.float32)
-        sums *= scales * load_global_scale(w, expert, live)
+        scales = decode(load_grid(w.scales, w, at, tile.N, RUNS, tile.RUN, live), w.SCALE, tl.float32)
+        sums *= scales * load_global_scale(w, at.expert, live)
     return sums
 
 

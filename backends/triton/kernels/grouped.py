@@ -6,13 +6,13 @@ import triton.language as tl
 from moe_dispatch.ops.kernels.activation import Activation, activate, activate_gated
 from moe_dispatch.ops.kernels.pdl import pdl_wait
 from moe_dispatch.ops.kernels.quantize import quantize_groups
-from moe_dispatch.ops.kernels.rows import Rows, within
+from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
 from moe_dispatch.ops.kernels.slots import Slots, input_weight
 from moe_dispatch.ops.kernels.sort import SortedRouting
 
-from .matmul import Tile, multiply
+from .matmul import multiply
 from .operands import Operand, load_bias
-from .schedule import find_expert, find_tile
+from .schedule import Tile, find_expert, find_tile
 
 
 @triton.jit
@@ -30,20 +30,19 @@ def grouped_gate_up(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Gathers each row's token, projects it and activates it; `out` is [rows, I], quantized if it has scales."""
+    tl.static_assert(tile.SPAN == 1, "a program does one tile")
+    tl.static_assert(out.scales is None or tile.N == GROUP, "to be quantized, a tile must be one scale group wide")
     pdl_wait(USE_PDL)
     COLUMNS: tl.constexpr = (up.N + tile.N - 1) // tile.N
     expert, program = find_expert(routing, tile.M, COLUMNS)
     if expert >= routing.EXPERTS:
         return
-    first_row, end, column = find_tile(routing, expert, program, tile.M, COLUMNS, tile.GROUP_M)
-    rows = first_row + tl.arange(0, tile.M)
-    live = rows < end
-    slot = tl.load(routing.slot_of_row + rows, mask=live, other=0)
-    token, n = slot // slots.per_token, column * tile.N
+    block, column = find_tile(routing, expert, program, tile, COLUMNS)
+    token, n = block.slots // slots.per_token, column * tile.N
 
-    ups, gates = multiply(hidden, None, first_row, token, live, up, up_tma, gate, gate_tma, expert, n, tile, form.GATED)
+    ups, gates = multiply(hidden, None, block, token, up, up_tma, gate, gate_tma, n, tile, form.GATED)
     if slots.WEIGHT_ON_INPUT:
-        weight = input_weight(slots, slot, live)[:, None]
+        weight = input_weight(slots, block.slots, block.live)[:, None]
         ups, gates = ups * weight, gates * weight
     ups = _add_bias(ups, up, expert, n, tile)
     if not form.GATED:
@@ -54,8 +53,8 @@ def grouped_gate_up(
     if out.scales is not None:
         # Columns past the edge hold activate(0) = 0.
         result, scales = quantize_groups(result, out.data.dtype.element_ty)
-        tl.store(out.scales + rows * COLUMNS + column, scales, mask=live)
-    _store(out.data, result, rows, live, n, up.N, tile)
+        tl.store(out.scales + block.rows * COLUMNS + column, scales, mask=block.live)
+    _store(out.data, result, block.rows, block.live, n, up.N, tile)
 
 
 @triton.jit
@@ -70,16 +69,14 @@ def grouped_down(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Projects each row back, and writes it unweighted to its slot in `out` [slots, H]."""
+    tl.static_assert(out.dtype.element_ty.primitive_bitwidth >= 16, "the rows are stored without scales")
     pdl_wait(USE_PDL)
     WIDTH: tl.constexpr = tile.SPAN * tile.N
     COLUMNS: tl.constexpr = (down.N + WIDTH - 1) // WIDTH
     expert, program = find_expert(routing, tile.M, COLUMNS)
     if expert >= routing.EXPERTS:
         return
-    first_row, end, column = find_tile(routing, expert, program, tile.M, COLUMNS, tile.GROUP_M)
-    rows = first_row + tl.arange(0, tile.M)
-    live = rows < end
-    slot = tl.load(routing.slot_of_row + rows, mask=live, other=0)
+    block, column = find_tile(routing, expert, program, tile, COLUMNS)
 
     # Narrow experts have few steps along K. Flattened, the next tile loads while this one is stored.
     if tile.SPAN == 1:
@@ -89,10 +86,8 @@ def grouped_down(
     for n in tl.range(
         column * WIDTH, stop, tile.N, flatten=tile.SPAN > 1, num_stages=tile.STAGES if tile.SPAN > 1 else 1
     ):
-        result, _ = multiply(
-            activated, activated_tma, first_row, rows, live, down, down_tma, None, None, expert, n, tile, False
-        )
-        _store(out, _add_bias(result, down, expert, n, tile), slot, live, n, down.N, tile)
+        result, _ = multiply(activated, activated_tma, block, block.rows, down, down_tma, None, None, n, tile, False)
+        _store(out, _add_bias(result, down, expert, n, tile), block.slots, block.live, n, down.N, tile)
 
 
 @triton.jit

@@ -35,53 +35,45 @@ class Operand(NamedTuple):
     ROW_SCALED: tl.constexpr  # the format has one scale along all of K
 
 
+class Corner(NamedTuple):
+    """Says where a tile of weights begins: at row n and column k of an expert's matrix."""
+
+    expert: tl.tensor
+    n: tl.tensor
+    k: tl.tensor
+
+
 @triton.jit
-def load_weights(
-    w: Operand,
-    expert: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    columns: tl.tensor,
-    live: tl.tensor,
-) -> tl.tensor:
-    """Returns the tile of BLOCK_N rows and the items `columns` (0, 1, ...) from (n, k), with zeros past the edges."""
-    item = k // w.PER_ITEM
-    corner = w.data.start + _wide(expert) * w.data.EXPERT + _wide(n) * w.data.ROW + _wide(item) * w.data.COLUMN
+def load_weights(w: Operand, at: Corner, BLOCK_N: tl.constexpr, columns: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Returns the tile of BLOCK_N rows and the items `columns` (0, 1, ...), with zeros past the edges."""
+    item = at.k // w.PER_ITEM
+    start = w.data.start + _wide(at.expert) * w.data.EXPERT + _wide(at.n) * w.data.ROW + _wide(item) * w.data.COLUMN
     offsets = _wide(tl.arange(0, BLOCK_N))[:, None] * w.data.ROW + _wide(columns)[None, :] * w.data.COLUMN
-    mask = within(n, BLOCK_N, w.N)[:, None] & within(item, columns.shape[0], w.K // w.PER_ITEM)[None, :] & live
-    return tl.load(corner + offsets, mask=mask, other=0.0)
+    mask = within(at.n, BLOCK_N, w.N)[:, None] & within(item, columns.shape[0], w.K // w.PER_ITEM)[None, :] & live
+    return tl.load(start + offsets, mask=mask, other=0.0)
 
 
 @triton.jit
 def load_grid(
-    grid: Strided,
-    w: Operand,
-    expert: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    RUNS: tl.constexpr,
-    RUN: tl.constexpr,
-    live: tl.tensor,
+    grid: Strided, w: Operand, at: Corner, BLOCK_N: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, live: tl.tensor
 ) -> tl.tensor:
-    """Returns scales or zero points, as stored, for BLOCK_N rows and RUNS runs of RUN columns from (n, k).
+    """Returns scales or zero points, as stored, for BLOCK_N rows and RUNS runs of RUN columns.
 
     The result is [BLOCK_N, RUNS], less each axis that one block covers.
     """
     if RUNS == 1:
-        columns = k // w.SCALE_K
+        columns = at.k // w.SCALE_K
     elif RUN == w.SCALE_K:  # The compiler then sees that they lie side by side.
-        columns = tl.multiple_of(k // RUN, RUNS) + tl.arange(0, RUNS)[None, :]
+        columns = tl.multiple_of(at.k // RUN, RUNS) + tl.arange(0, RUNS)[None, :]
     else:
-        columns = (k + tl.arange(0, RUNS)[None, :] * RUN) // w.SCALE_K
+        columns = (at.k + tl.arange(0, RUNS)[None, :] * RUN) // w.SCALE_K
     if w.K % (RUNS * RUN) != 0:
         live = live & (columns < tl.cdiv(w.K, w.SCALE_K))
     if w.SCALE_N % BLOCK_N == 0 or w.SCALE_N >= w.N:
-        rows = n
+        rows = at.n
     else:
-        rows = tl.minimum(n + tl.arange(0, BLOCK_N), w.N - 1)[:, None]
-    start = grid.start + _wide(expert) * grid.EXPERT
+        rows = tl.minimum(at.n + tl.arange(0, BLOCK_N), w.N - 1)[:, None]
+    start = grid.start + _wide(at.expert) * grid.EXPERT
     return tl.load(start + rows // w.SCALE_N * grid.ROW + columns * grid.COLUMN, mask=live, other=0.0)
 
 

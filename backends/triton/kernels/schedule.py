@@ -1,9 +1,34 @@
 """Cuts each expert's run of sorted rows into tiles."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from moe_dispatch.ops.kernels.sort import SortedRouting
+
+
+class Tile(NamedTuple):
+    M: tl.constexpr
+    N: tl.constexpr  # of each weight that it multiplies
+    K: tl.constexpr
+    RUN: tl.constexpr  # columns of a step that are sure to share a scale
+    GROUP_M: tl.constexpr
+    SPAN: tl.constexpr  # tiles along N that one program does
+    STAGES: tl.constexpr
+    SWAP: tl.constexpr  # weights as the left operand: wgmma needs 64 rows there, but only 8 on the right
+    DRAIN: tl.constexpr  # each step waits for its products
+    IN_TURN: tl.constexpr  # a's product is added before b's begins, so that they need not both be in registers
+
+
+class RowBlock(NamedTuple):
+    """Holds the M sorted rows that a program multiplies."""
+
+    expert: tl.tensor
+    first: tl.tensor
+    rows: tl.tensor
+    live: tl.tensor  # false past the expert's last row
+    slots: tl.tensor
 
 
 @triton.jit
@@ -23,19 +48,17 @@ def find_expert(routing: SortedRouting, BLOCK_M: tl.constexpr, COLUMNS: tl.const
 
 @triton.jit
 def find_tile(
-    routing: SortedRouting,
-    expert: tl.tensor,
-    program: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    GROUP_M: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the tile's first row, the end of the expert's rows, and the tile's column.
+    routing: SortedRouting, expert: tl.tensor, program: tl.tensor, tile: Tile, COLUMNS: tl.constexpr
+) -> tuple[RowBlock, tl.tensor]:
+    """Returns the rows and the column of an expert's tile.
 
     GROUP_M row blocks in turn take each column, so that they share its weights in L2.
     """
     start, end = tl.load(routing.expert_offsets + expert), tl.load(routing.expert_offsets + expert + 1)
-    first = program // (GROUP_M * COLUMNS) * GROUP_M
-    height = tl.minimum(tl.cdiv(end - start, BLOCK_M) - first, GROUP_M)
-    place = program % (GROUP_M * COLUMNS)
-    return start + (first + place % height) * BLOCK_M, end, place // height
+    first_block = program // (tile.GROUP_M * COLUMNS) * tile.GROUP_M
+    height = tl.minimum(tl.cdiv(end - start, tile.M) - first_block, tile.GROUP_M)
+    place = program % (tile.GROUP_M * COLUMNS)
+    first, column = start + (first_block + place % height) * tile.M, place // height
+    rows = first + tl.arange(0, tile.M)
+    live = rows < end
+    return RowBlock(expert, first, rows, live, tl.load(routing.slot_of_row + rows, mask=live, other=0)), column

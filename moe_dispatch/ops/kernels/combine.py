@@ -21,6 +21,7 @@ def combine(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Sums `terms` consecutive weighted slots into each row of `out`, in fp32 and a fixed order."""
+    tl.static_assert(rows.dtype.element_ty.primitive_bitwidth >= 16, "the rows come without scales")
     pdl_wait(USE_PDL)
     out_row, h = tl.program_id(0) // tl.cdiv(H, BLOCK_H), tl.program_id(0) % tl.cdiv(H, BLOCK_H) * BLOCK_H
     columns, inside = h + tl.arange(0, BLOCK_H), within(h, BLOCK_H, H)

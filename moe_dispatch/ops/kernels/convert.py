@@ -44,6 +44,7 @@ def list_experts(
     slots: Slots, count: int, used: tl.tensor, HELD: tl.constexpr, PADDED: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
     """Writes the experts in use to `used` [PADDED], and -1 after them. It runs as one program."""
+    tl.static_assert(HELD <= PADDED, "`used` must have room for every expert")
     pdl_wait(USE_PDL)
     experts = tl.arange(0, PADDED)
     tl.store(used + experts, (experts >= slots.routed_experts) & (experts < HELD))

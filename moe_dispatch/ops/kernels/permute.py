@@ -19,6 +19,7 @@ def permute_rows(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Copies to each sorted row the source row of its slot. Rows past the last expert's are not written."""
+    tl.static_assert(source.dtype == out.dtype, "rows are copied, not converted")
     pdl_wait(USE_PDL)
     row = tl.program_id(0)
     if row < tl.load(routing.expert_offsets + routing.EXPERTS):
@@ -40,6 +41,7 @@ def transpose_scales(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Turns each expert's [rows, GROUPS] scales into [GROUPS, rows], in the same stretch of memory."""
+    tl.static_assert(scales.dtype == out.dtype, "scales are moved, not converted")
     pdl_wait(USE_PDL)
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     live = rows < tl.load(routing.expert_offsets + routing.EXPERTS)

@@ -86,6 +86,7 @@ def _quantize_row(source: tl.tensor, target: Rows, row: tl.tensor, scaling: Scal
 
 @triton.jit(do_not_specialize=["rows"])
 def quantize_rows(source: tl.tensor, target: Rows, rows: int, scaling: Scaling, USE_PDL: tl.constexpr) -> None:
+    tl.static_assert(not scaling.WHOLE_ROW or target.data.dtype.element_ty.is_fp8(), "int8 is scaled only in groups")
     pdl_wait(USE_PDL)
     quantize_part(source, target, rows, tl.program_id(0), scaling, None, False)
 

@@ -40,6 +40,7 @@ def sort_and_quantize(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Sorts with a program for each expert. Any further programs quantize `hidden`, which hides the sort's latency."""
+    tl.static_assert(slots.ids.dtype.element_ty.is_int_signed(), "a negative id must be able to skip its slot")
     pdl_wait(USE_PDL)
     program = tl.program_id(0)
     if program < routing.EXPERTS:
@@ -84,6 +85,7 @@ def problem_sizes(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Writes each expert's (M, N, K)."""
+    tl.static_assert(out.dtype.element_ty == tl.int32, "grouped GEMMs take their sizes as int32")
     pdl_wait(USE_PDL)
     experts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     exists = experts < routing.EXPERTS
