@@ -4,7 +4,7 @@ import torch
 
 from moe_dispatch import hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities, Experts
-from moe_dispatch.ops.reference import Rounding, run_layer
+from moe_dispatch.ops.reference import FEATURES, Rounding, run_layer
 
 SCRATCH_BYTES = 1 << 30
 
@@ -17,23 +17,7 @@ class TorchBackend(Backend):
         dtypes=(torch.bfloat16, torch.float16, torch.float32),
         formats=None,
         activations=("silu", "gelu", "gelu_tanh", "relu2"),
-        features=(  # all but graph_capture: it reads the ids on the host
-            "bias",
-            "shared_experts",
-            "interleaved",
-            "split_gate_up",
-            "strided_weights",
-            "ungated",
-            "modified_activation",
-            "callable_activation",
-            "scaling_factor",
-            "expert_map",
-            "weight_on_input",
-            "uncombined",
-            "static_scales",
-            "expert_input_scales",
-            "zero_points",
-        ),
+        features=FEATURES,
         prepares_views=True,
     )
 

@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moe_dispatch import Format
 from moe_dispatch.backend import Projection
 from moe_dispatch.ops.launch import constants, pointers
+from moe_dispatch.ops.sizes import has_aligned_rows
 
 from .kernels.operands import Operand, Strided
 from .tiles import is_row_scaled
@@ -69,9 +70,7 @@ def _specialize(shape: torch.Size, items: int, format: Format | None, pointers: 
 
 def descriptor(tensor: Tensor, block: list[int]) -> TensorDescriptor | None:
     """Returns a descriptor for loads by TMA, or None if the tensor is not laid out as that needs."""
-    *outer, inner = tensor.stride()
-    aligned = tensor.data_ptr() % 16 == 0 and all(stride and stride * tensor.itemsize % 16 == 0 for stride in outer)
-    return TensorDescriptor.from_tensor(tensor, block) if aligned and inner == 1 else None
+    return TensorDescriptor.from_tensor(tensor, block) if has_aligned_rows(tensor, 16) else None
 
 
 def _typed(tensor: Tensor, has_fp8: bool) -> Tensor:

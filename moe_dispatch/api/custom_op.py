@@ -1,13 +1,11 @@
 """`run` as torch.compile sees it: one op, with selection and the prepared state inside it."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..base.gradients import refuse_backward_of
-from ..layer.experts import Experts
 from ..layer.spec import LayerSpec
 from ..quant.tensor import Layout
 from ..runtime import registry
@@ -16,13 +14,8 @@ from ..runtime.dispatch import execute
 from .weights import ExpertWeights
 
 
-def run_as_op(hidden: Tensor, weights: Experts, topk_weights: Tensor, topk_ids: Tensor, options: Options) -> Tensor:
-    spec, tensors = weights.flatten()
-    return cast(Tensor, _run(hidden, topk_weights, topk_ids, spec, list(tensors), *options))
-
-
 @torch.library.custom_op("moe_dispatch::run", mutates_args=())
-def _run(
+def run_op(
     hidden: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
@@ -39,13 +32,13 @@ def _run(
     layouts = layer.layout and Layout.of_layer(*layer.layout, registry.installed().backends[layer.layout[0]].restore)
     weights = ExpertWeights.unflatten(layer, dict(zip(layer.tensors, tensors, strict=True)), layouts=layouts)
     options = Options(quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
-    return execute(hidden, weights, topk_weights, topk_ids, options)
+    return execute(hidden, weights, (topk_weights, topk_ids), options)
 
 
-@_run.register_fake
+@run_op.register_fake
 def _(hidden: Tensor, topk_weights: Tensor, topk_ids: Tensor, spec: str, tensors: object, *options: object) -> Tensor:
     combine = Options._make(options).combine
     return hidden.new_empty(output_shape(hidden, topk_ids, LayerSpec.parse(spec).shared, combine))
 
 
-refuse_backward_of(_run)
+refuse_backward_of(run_op)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.activations import Activation
-from ..base.errors import InvalidInputError, check_device, check_dtype, summary
+from ..base.errors import InvalidInputError, check_dtype, summary
 from ..layer.checks import check_experts
 from ..layer.experts import MATRICES
 from ..quant.tensor import Matrices
@@ -178,19 +178,14 @@ def _check_router(weights: ExpertWeights) -> None:
         return
     if not isinstance(weights.router, Router):
         raise InvalidInputError(f"router must be a moe_dispatch.Router, got {summary(weights.router)}")
-    weights.router.check()
-    check_device("router", weights.router.weight.device, "weights", weights.device)
     held, hidden, _ = weights.w2.shape
-    wanted = [held - weights.shared if weights.expert_map is None else len(weights.expert_map), hidden]
-    if list(weights.router.weight.shape) != wanted:
-        raise InvalidInputError(f"router: weight must be [E, H] = {wanted}, got {list(weights.router.weight.shape)}")
+    experts = held - weights.shared if weights.expert_map is None else len(weights.expert_map)
+    weights.router.check(experts, hidden, weights.device)
 
 
 def _outline(weights: ExpertWeights) -> str:
     """Describes what a state must have in common with the layer that loads it."""
-    held, hidden, intermediate = weights.w2.shape
-    sizes = f"E={held - weights.shared}, shared={weights.shared}, H={hidden}, I={intermediate}"
-    return f"{sizes} {'with' if weights.router else 'without'} a router"
+    return f"{weights.sizes()} {'with' if weights.router else 'without'} a router"
 
 
 def _can_overwrite(current: ExpertWeights, saved: ExpertWeights) -> bool:

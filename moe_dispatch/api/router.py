@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base.errors import InvalidInputError, check_device, check_dtype, check_tensor, summary
-from ..layer.spec import plain
+from ..base.errors import InvalidInputError, check_device, check_floats, check_tensor, summary
 from .routing import TopK, route
 
 TENSORS = ("weight", "logit_bias", "bias")
@@ -29,6 +28,9 @@ class RouterSettings:
     routed_scaling_factor: float = 1.0
 
 
+SETTINGS = tuple(field.name for field in fields(RouterSettings))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Router(RouterSettings):
     """Maps hidden states to logits linearly, then calls `route` with the other fields."""
@@ -38,33 +40,20 @@ class Router(RouterSettings):
     bias: Tensor | None = None  # [E]
 
     def __call__(self, hidden: Tensor) -> TopK:
-        check_tensor("hidden", hidden)
-        check_dtype("hidden", hidden.dtype)
-        check_device("hidden", hidden.device, "the router", self.weight.device)
+        check_floats("hidden", hidden, beside=("the router", self.weight.device))
         if hidden.shape[-1:] != self.weight.shape[1:]:
             raise InvalidInputError(f"hidden must be [..., {self.weight.shape[1]}] to be routed, got {summary(hidden)}")
         dtype = torch.promote_types(hidden.dtype, self.weight.dtype)
         logit_bias = None if self.logit_bias is None else self.logit_bias.to(dtype)
         with _without_autocast(hidden.device.type):  # narrower logits would choose other experts
             logits = functional.linear(hidden.to(dtype), self.weight.to(dtype), logit_bias)
-        return route(
-            logits,
-            self.k,
-            scoring=self.scoring,
-            renormalize=self.renormalize,
-            bias=self.bias,
-            softcap=self.softcap,
-            groups=self.groups,
-            top_groups=self.top_groups,
-            routed_scaling_factor=self.routed_scaling_factor,
-        )
+        return route(logits, bias=self.bias, **self.settings())
 
-    def check(self) -> None:
-        """Raises what a call would, and for tensors that it would broadcast."""
-        check_tensor("the router's weight", self.weight)
-        check_dtype("the router's weight", self.weight.dtype)
-        if self.weight.dim() != 2:
-            raise InvalidInputError(f"the router's weight must be [E, H], got {summary(self.weight)}")
+    def check(self, experts: int, hidden: int, device: torch.device) -> None:
+        """Raises unless it can route for such a layer: what a call would, and for tensors that it would broadcast."""
+        check_floats("the router's weight", self.weight, beside=("weights", device))
+        if self.weight.shape != (experts, hidden):
+            raise InvalidInputError(f"router: weight must be [E, H] = {[experts, hidden]}, got {summary(self.weight)}")
         if self.logit_bias is not None:
             check_tensor("logit_bias", self.logit_bias)
             check_device("logit_bias", self.logit_bias.device, "the router's weight", self.weight.device)
@@ -76,7 +65,7 @@ class Router(RouterSettings):
         return self.map_tensors(lambda _, tensor: tensor.to(device=device))
 
     def settings(self) -> dict[str, Any]:
-        return {field.name: plain(getattr(self, field.name)) for field in fields(RouterSettings)}
+        return {name: getattr(self, name) for name in SETTINGS}
 
     def named_tensors(self) -> dict[str, Tensor]:
         return {f"router_{name}": getattr(self, name) for name in TENSORS if getattr(self, name) is not None}

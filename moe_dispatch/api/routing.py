@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..backend.problem import RoutingRule
 from ..base.devices import target_of
-from ..base.errors import InvalidInputError, check_count, check_device, check_dtype, check_number, check_tensor, summary
+from ..base.errors import InvalidInputError, check_count, check_floats, check_number, summary
 from ..base.gradients import forward_only, needs_grad, refuse_backward_of
 from ..runtime.selection import find_router
 
@@ -48,13 +48,18 @@ def route(
     groups, top_groups: the choice is among the best `top_groups` of `groups` equal runs of experts.
         A group scores the sum of its two best with a bias, and its best without.
     """
-    _check(logits, k, scoring, bias, softcap, groups, top_groups, routed_scaling_factor)
+    _check_tensors(logits, bias)
+    _check_choice(logits.shape[-1], k, groups, top_groups)
+    if not isinstance(scoring, str) or scoring not in SCORINGS:
+        raise InvalidInputError(f"scoring must be one of {', '.join(SCORINGS)}, got {summary(scoring)}")
+    if softcap is not None:
+        check_number("softcap", softcap, positive=True)
+    check_number("routed_scaling_factor", routed_scaling_factor)
+
     values = (logits, bias, k, scoring, bool(renormalize), softcap, groups, top_groups, routed_scaling_factor)
     if torch.compiler.is_compiling():
-        weights, ids = _route_op(*values)
-    else:
-        weights, ids = forward_only(lambda: _route(*values), needs_grad(logits))
-    return TopK(weights, ids)
+        return TopK(*_route_op(*values))
+    return TopK(*forward_only(lambda: _route(*values), needs_grad(logits)))
 
 
 def route_with_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
@@ -124,32 +129,18 @@ def _(logits: Tensor, bias: Tensor | None, k: int, *others: object) -> tuple[Ten
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-def _check(
-    logits: Tensor,
-    k: int,
-    scoring: str,
-    bias: Tensor | None,
-    softcap: float | None,
-    groups: int | None,
-    top_groups: int | None,
-    routed_scaling_factor: float,
-) -> None:
-    check_tensor("logits", logits)
-    check_dtype("logits", logits.dtype)
+def _check_tensors(logits: Tensor, bias: Tensor | None) -> None:
+    check_floats("logits", logits)
     if logits.dim() == 0:
         raise InvalidInputError("logits must be [..., E], got a scalar")
-    experts = candidates = logits.shape[-1]
-    if not isinstance(scoring, str) or scoring not in SCORINGS:
-        raise InvalidInputError(f"scoring must be one of {', '.join(SCORINGS)}, got {summary(scoring)}")
     if bias is not None:
-        check_tensor("bias", bias)
-        check_dtype("bias", bias.dtype)
-        check_device("bias", bias.device, "logits", logits.device)
-        if bias.shape != (experts,):
-            raise InvalidInputError(f"bias must be [E] = [{experts}], got {list(bias.shape)}")
-    if softcap is not None:
-        check_number("softcap", softcap, positive=True)
-    check_number("routed_scaling_factor", routed_scaling_factor)
+        check_floats("bias", bias, beside=("logits", logits.device))
+        if bias.shape != logits.shape[-1:]:
+            raise InvalidInputError(f"bias must be [E] = [{logits.shape[-1]}], got {list(bias.shape)}")
+
+
+def _check_choice(experts: int, k: int, groups: int | None, top_groups: int | None) -> None:
+    candidates = experts
     if (groups is None) != (top_groups is None):
         raise InvalidInputError(f"groups and top_groups go together, got {groups} and {top_groups}")
     if groups is not None and top_groups is not None:

@@ -12,11 +12,11 @@ from ..base.errors import InvalidInputError, check_count, check_dtype, summary
 from ..base.gradients import forward_only, needs_grad
 from ..quant.tensor import Matrices
 from ..runtime import arguments
-from ..runtime.arguments import Options
+from ..runtime.arguments import Options, Routing
 from ..runtime.dispatch import execute
 from ..runtime.prepared import get_prepared
 from ..runtime.selection import Decision, Preference, decide, notes_on, parse_request
-from .custom_op import run_as_op
+from .custom_op import run_op
 from .weights import ExpertWeights
 
 
@@ -44,19 +44,19 @@ def run(
     combine: False returns the weighted rows unsummed, as [..., K + shared, H].
     out: where to write; it may be `hidden`.
     """
-    weights = as_weights(weights)
-    topk_weights, topk_ids = arguments.as_topk(topk)
-    arguments.check_batch(hidden, weights, topk_weights, topk_ids)
+    weights, topk = as_weights(weights), arguments.as_topk(topk)
+    arguments.check_batch(hidden, weights, *topk)
     options = arguments.as_options(weights, quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
     if out is not None:
-        arguments.check_out(out, arguments.output_shape(hidden, topk_ids, weights.shared, combine), hidden)
+        arguments.check_out(out, arguments.output_shape(hidden, topk[1], weights.shared, combine), hidden)
 
     if not torch.compiler.is_compiling():
-        return _run_eagerly(hidden, weights, topk_weights, topk_ids, options, out)
+        return _run_eagerly(hidden, weights, topk, options, out)
     if isinstance(weights.activation, Activation):
-        result = run_as_op(hidden, weights, topk_weights, topk_ids, options)
+        spec, tensors = weights.flatten()
+        result: Tensor = run_op(hidden, *topk, spec, list(tensors), *options)
     else:  # a callable is no plain value, so the graph breaks here
-        result = torch.compiler.disable(_run_eagerly)(hidden, weights, topk_weights, topk_ids, options, None)
+        result = torch.compiler.disable(_run_eagerly)(hidden, weights, topk, options, None)
     return result if out is None else out.copy_(result)
 
 
@@ -98,18 +98,10 @@ def as_weights(weights: Any) -> ExpertWeights:
     return ExpertWeights(*weights)
 
 
-def _run_eagerly(
-    hidden: Tensor, weights: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor, options: Options, out: Tensor | None
-) -> Tensor:
-    if not (tracked := _tracked(weights, hidden, topk_weights, out)):
-        return execute(hidden, weights, topk_weights, topk_ids, options, out)
-    result = forward_only(lambda: execute(hidden, weights, topk_weights, topk_ids, options), tracked)
-    return result if out is None else out.copy_(result)
-
-
-def _tracked(weights: ExpertWeights, *others: Tensor | None) -> list[Tensor]:
-    """Returns the tensors whose gradients a call owes, a learned activation's among them."""
-    if not torch.is_grad_enabled():
-        return []
-    learned = weights.activation.parameters() if isinstance(weights.activation, torch.nn.Module) else ()
-    return needs_grad(*others, *weights.flatten().tensors, *learned)
+def _run_eagerly(hidden: Tensor, weights: ExpertWeights, topk: Routing, options: Options, out: Tensor | None) -> Tensor:
+    if torch.is_grad_enabled():
+        learned = weights.activation.parameters() if isinstance(weights.activation, torch.nn.Module) else ()
+        if tracked := needs_grad(hidden, topk[0], out, *weights.flatten().tensors, *learned):
+            result = forward_only(lambda: execute(hidden, weights, topk, options), tracked)
+            return result if out is None else out.copy_(result)
+    return execute(hidden, weights, topk, options, out)

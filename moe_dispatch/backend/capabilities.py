@@ -3,28 +3,19 @@
 import importlib.util
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
 import torch
+from msgspec import Meta
 
 from ..base.devices import Target
-from ..base.errors import InvalidInputError, check_count, dtype_name, summary
+from ..base.errors import InvalidInputError, dtype_name, summary
+from ..base.validation import validate
 from ..quant.formats import Format
 from .problem import CONDITIONS, FEATURES, Problem
 
-# The fields of Capabilities that are lists: the type of their items, and an example.
-_LISTS: dict[str, tuple[Any, str]] = {
-    "architectures": (str, '"sm90"'),
-    "dtypes": (torch.dtype, "torch.bfloat16"),
-    "formats": (Format | None, 'Format("e4m3", (128, 128))'),
-    "activations": (str, '"silu"'),
-    "features": (str, '"bias"'),
-    "requires": (str, '"triton"'),
-    "untested": (str, '"sm100"'),
-    "scorings": (str, '"softmax"'),
-    "needs": (str, '"aligned_rows"'),
-    "on_trial": (str, '"sm100"'),
-}
+Count = Annotated[int, Meta(ge=1)]
+Module = Annotated[str, Meta(pattern=r"^\w+$")]  # a top-level one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,48 +27,33 @@ class Capabilities:
     formats: Collection[Format | None] | None = (None,)  # None in the list is float weights; None itself, all
     activations: Collection[str] = ("silu",)
     features: Collection[str] = ()  # keys of FEATURES
-    size_multiple: int = 1  # of H and I
-    requires: Collection[str] = ()  # top-level modules
+    size_multiple: Count = 1  # of H and I
+    requires: Collection[Module] = ()
     untested: Collection[str] = ()  # architectures that it has never run on
     scorings: Collection[str] = ()  # those that its `route` takes
-    most_routed_experts: int = 0  # the largest E that its `route` takes
+    most_routed_experts: Annotated[int, Meta(ge=0)] = 0  # the largest E that its `route` takes
     needs: Collection[str] = ()  # keys of CONDITIONS
     on_trial: Collection[str] = ()  # architectures where it is chosen automatically only after matching the reference
-    most_experts: int | None = None  # held here, the shared ones included
-    most_slots: int | None = None  # K plus the shared experts
+    most_experts: Count | None = None  # held here, the shared ones included
+    most_slots: Count | None = None  # K plus the shared experts
     own_layout: bool = False  # it rearranges quantized, gated weights: see `Backend.rearranged`
     # `prepare` reads no values, so its result may serve later calls, and `run` reads only the experts in use.
     prepares_views: bool = False
-    scale_alignment: int = 1  # bytes; it is fastest if each row of scales starts at a multiple
+    scale_alignment: Count = 1  # bytes; it is fastest if each row of scales starts at a multiple
     # Further limits, by architecture or by the weights' Format.
     narrower: Mapping[Any, "Capabilities"] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         """Refuses a wrong declaration as its plugin loads, and not in everyone's calls."""
-        for name, (kind, example) in _LISTS.items():
-            listed = getattr(self, name)
-            is_list = isinstance(listed, Collection) and not isinstance(listed, str)
-            if not is_list and not (listed is None and name in ("architectures", "formats")):
-                raise InvalidInputError(f"{name} must be a list, got {summary(listed)}")
-            if wrong := [item for item in listed or () if not isinstance(item, kind)]:
-                raise InvalidInputError(f"{name} must list values such as {example}, got {summary(wrong[0])}")
+        for name, kind in get_type_hints(Capabilities, include_extras=True).items():
+            value = getattr(self, name)
+            is_list = isinstance(value, Collection) and not isinstance(value, str) and name != "narrower"
+            if name == "formats" and is_list and (wrong := [f for f in value if not isinstance(f, Format | None)]):
+                raise InvalidInputError(f"formats must list Formats, or None for floats, got {summary(wrong[0])}")
+            validate(list(value) if is_list else value, kind, name)
         for name, known in (("features", FEATURES), ("needs", CONDITIONS)):
             if unknown := set(getattr(self, name)) - set(known):
                 raise InvalidInputError(f"{name} must be among {', '.join(known)}, got {unknown.pop()!r}")
-        if not isinstance(self.narrower, Mapping) or not all(
-            isinstance(c, Capabilities) for c in self.narrower.values()
-        ):
-            raise InvalidInputError(
-                f"narrower must map architectures or formats to Capabilities, got {summary(self.narrower)}"
-            )
-        if not all(name.isidentifier() for name in self.requires):
-            raise InvalidInputError(f"requires must name top-level modules, got {self.requires}")
-        check_count("size_multiple", self.size_multiple, 1)
-        check_count("scale_alignment", self.scale_alignment, 1)
-        check_count("most_routed_experts", self.most_routed_experts, 0)
-        for name in ("most_experts", "most_slots"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), 1)
 
 
 def objections(declared: Capabilities, problem: Problem) -> Iterator[str]:

@@ -94,10 +94,10 @@ class Call:
     hidden: Tensor  # [T, H]
     topk_weights: Tensor  # [T, K], any float dtype
     topk_ids: Tensor  # [T, K], int32 or int64; a slot whose id is out of range is skipped
-    expert_map: Tensor | None  # [global E], int32 or int64
-    routed_scaling_factor: float
-    weight_on_input: bool
-    combine: bool
+    expert_map: Tensor | None = None  # [global E], int32 or int64
+    routed_scaling_factor: float = 1.0
+    weight_on_input: bool = False
+    combine: bool = True
     out: Tensor  # [T, H], or [T, K + shared, H] without `combine`
 
     def chunks(self, most_tokens: int) -> Iterator["Call"]:

@@ -61,9 +61,19 @@ def check_tensor(name: str, value: Any) -> None:
         raise InvalidInputError(f"{name} must be a dense tensor, got {value.layout}")
 
 
-def check_expert_map(expert_map: Any) -> None:
+def check_floats(name: str, value: Any, beside: tuple[str, torch.device] | None = None) -> None:
+    """Raises unless it is a float tensor. `beside` is the name and the device of what it must go with."""
+    check_tensor(name, value)
+    check_dtype(name, value.dtype)
+    if beside:
+        check_device(name, value.device, *beside)
+
+
+def check_expert_map(expert_map: Any, beside: tuple[str, torch.device] | None = None) -> None:
     if not isinstance(expert_map, torch.Tensor) or expert_map.dim() != 1 or expert_map.dtype not in ID_DTYPES:
         raise InvalidInputError(f"expert_map must be an int32 or int64 tensor of [global E], got {summary(expert_map)}")
+    if beside:
+        check_device("expert_map", expert_map.device, *beside)
 
 
 def check_device(name: str, device: torch.device, other: str, wanted: torch.device) -> None:

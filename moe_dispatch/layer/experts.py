@@ -5,7 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from ..quant.tensor import PARTS, Layout, Matrices, QuantizedTensor, format_of, 
 from .checks import check_experts
 from .spec import SETTINGS, LayerSpec
 
+Weights = TypeVar("Weights", bound="Experts")
 MATRICES = ("w13", "gate", "up", "w2")  # the names of their tensors begin with these
 
 
@@ -89,9 +90,7 @@ class Experts:
         return twin
 
     def __repr__(self) -> str:
-        held, hidden, intermediate = self.w2.shape
-        sizes = f"E={held - self.shared}, shared={self.shared}, H={hidden}, I={intermediate}"
-        return f"{type(self).__name__}({sizes}, {self.format or self.dtype}, {self.device})"
+        return f"{type(self).__name__}({self.sizes()}, {self.format or self.dtype}, {self.device})"
 
     # What it holds
 
@@ -112,6 +111,10 @@ class Experts:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in set(self.tensors()))
+
+    def sizes(self) -> str:
+        held, hidden, intermediate = self.w2.shape
+        return f"E={held - self.shared}, shared={self.shared}, H={hidden}, I={intermediate}"
 
     def matrices(self) -> list[Matrices]:
         return [*self.w13, self.w2] if isinstance(self.w13, tuple) else [self.w13, self.w2]

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,7 @@ from ..base.errors import InvalidInputError, UnsupportedError, check_count, summ
 from ..quant.elements import ELEMENTS
 from ..quant.tensor import Matrices
 from .checks import check_experts
-from .experts import Experts
-
-Weights = TypeVar("Weights", bound=Experts)
+from .experts import Experts, Weights
 
 EXPERTS, ROWS, COLUMNS = range(3)
 KERNEL_MULTIPLE = 32  # of I: it keeps rows aligned for the kernels, and lets a float shard be packed later

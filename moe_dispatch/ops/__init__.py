@@ -4,8 +4,7 @@ A slot is one use of an expert by a token: each token has its K routed slots, th
 No step waits for the GPU, so every result has room for all the slots; past the last expert's rows it is undefined.
 """
 
-import importlib
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +23,8 @@ from ..base.errors import (
     dtype_name,
     summary,
 )
-from ..base.gradients import forward_only, needs_grad
+from ..base.gradients import Result, forward_only, needs_grad
+from . import with_torch
 from .alignment import Alignment
 
 __all__ = ["Alignment", "align", "expand", "finalize", "permute", "problem_sizes", "quantize", "transpose_scales"]
@@ -46,10 +46,8 @@ def align(topk_ids: Tensor, experts: int, *, shared: int = 0, expert_map: Tensor
         raise InvalidInputError(f"experts and shared must add up to at most {_MAX_EXPERTS}, got {experts + shared}")
     _check_indices("topk_ids", len(topk_ids) * (topk_ids.shape[1] + shared), "slots")
     if expert_map is not None:
-        check_expert_map(expert_map)
-        check_device("expert_map", expert_map.device, "topk_ids", topk_ids.device)
-        expert_map = expert_map.contiguous()
-    offsets, slot_of_row, row_of_slot = _steps(topk_ids).align(topk_ids.contiguous(), experts, shared, expert_map)
+        check_expert_map(expert_map, beside=("topk_ids", topk_ids.device))
+    offsets, slot_of_row, row_of_slot = _run(with_torch.align, topk_ids, experts, shared, expert_map)
     return Alignment(offsets=offsets, slot_of_row=slot_of_row, row_of_slot=row_of_slot, shared=shared)
 
 
@@ -59,8 +57,7 @@ def problem_sizes(alignment: Alignment, outputs: int, inputs: int, *, swap: bool
     for name, size in (("outputs", outputs), ("inputs", inputs)):
         check_count(name, size, 1)
         _check_indices(name, size, "columns")
-    sizes: Tensor = _steps(alignment.offsets).problem_sizes(alignment, outputs, inputs, bool(swap))
-    return sizes
+    return _run(with_torch.problem_sizes, alignment.offsets, outputs, inputs, bool(swap))
 
 
 def expand(token_rows: Tensor, alignment: Alignment) -> Tensor:
@@ -68,16 +65,14 @@ def expand(token_rows: Tensor, alignment: Alignment) -> Tensor:
     _check_alignment(alignment)
     tokens, per_token = alignment.row_of_slot.shape
     _check_rows("token_rows", token_rows, _ROW_DTYPES, tokens, "token", alignment)
-    rows: Tensor = _run("permute", token_rows, alignment, per_token)
-    return rows
+    return _run(with_torch.permute, token_rows, alignment, per_token)
 
 
 def permute(slot_rows: Tensor, alignment: Alignment) -> Tensor:
     """Moves [slots, width] from the slots' order into the experts'."""
     _check_alignment(alignment)
     _check_rows("slot_rows", slot_rows, _ROW_DTYPES, len(alignment.slot_of_row), "slot", alignment)
-    rows: Tensor = _run("permute", slot_rows, alignment, 1)
-    return rows
+    return _run(with_torch.permute, slot_rows, alignment, 1)
 
 
 def quantize(rows: Tensor, *, group: int | None = 128) -> tuple[Tensor, Tensor]:
@@ -86,8 +81,7 @@ def quantize(rows: Tensor, *, group: int | None = 128) -> tuple[Tensor, Tensor]:
     if group not in (128, None):
         raise InvalidInputError(f"group must be 128 or None, got {summary(group)}")
     _check_indices("rows", len(rows) * -(-rows.shape[1] // 128), "groups")
-    data, scales = _run("quantize", rows, group is None, min_capability=89)
-    return data, scales
+    return _run(with_torch.quantize, rows, group is None, min_capability=89)
 
 
 def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
@@ -98,8 +92,7 @@ def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
     _check_alignment(alignment)
     _check_rows("scales", scales, (torch.float32,), len(alignment.slot_of_row), "slot", alignment)
     _check_indices("scales", scales.numel(), "values")
-    transposed: Tensor = _run("transpose_scales", scales, alignment)
-    return transposed
+    return _run(with_torch.transpose_scales, scales, alignment)
 
 
 def finalize(
@@ -126,20 +119,21 @@ def finalize(
     _check_rows("topk_weights", topk_weights, (*FLOAT_DTYPES, torch.float64), tokens, "token", alignment)
     if topk_weights.shape[1] != k:
         raise InvalidInputError(f"topk_weights must be {[tokens, k]}, as the ids were, got {summary(topk_weights)}")
-    out: Tensor = _run("finalize", rows, topk_weights, alignment, float(routed_scaling_factor), bool(combine))
-    return out
+    return _run(with_torch.finalize, rows, topk_weights, alignment, float(routed_scaling_factor), bool(combine))
 
 
-def _run(step: str, *arguments: Any, min_capability: int = 80) -> Any:
-    """Runs a step on contiguous tensors. Backward raises, since the kernels have none."""
-    function = getattr(_steps(arguments[0], min_capability), step)
+def _run(step: Callable[..., Result], *arguments: Any, min_capability: int = 80) -> Result:
+    """Runs a step, or else the kernel of its name, on contiguous tensors. Backward raises, since kernels have none."""
+    if _has_kernels(arguments[0], min_capability):
+        from . import with_kernels  # It imports Triton.
+
+        step = getattr(with_kernels, step.__name__)
     given = [value.detach().contiguous() if isinstance(value, Tensor) else value for value in arguments]
-    return forward_only(lambda: function(*given), needs_grad(*filter(torch.is_tensor, arguments)))
+    return forward_only(lambda: step(*given), needs_grad(*filter(torch.is_tensor, arguments)))
 
 
-def _steps(tensor: Tensor, min_capability: int = 80) -> ModuleType:
-    on_gpu = tensor.numel() and (target_of(tensor.device).capability or 0) >= min_capability
-    return importlib.import_module(f"moe_dispatch.ops.{'with_kernels' if on_gpu else 'with_torch'}")
+def _has_kernels(tensor: Tensor, min_capability: int) -> bool:
+    return tensor.numel() > 0 and (target_of(tensor.device).capability or 0) >= min_capability
 
 
 def _check_alignment(alignment: Alignment) -> None:

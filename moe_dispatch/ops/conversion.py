@@ -1,18 +1,15 @@
 """Converts float weights for one call."""
 
 from itertools import product
-from typing import TypeVar
 
 import torch
 
 from ..backend.problem import Call
 from ..base.devices import target_of
-from ..layer.experts import Experts
+from ..layer.experts import Weights
 from ..quant.formats import Format
 from ..quant.tensor import empty_quantized, quantize, quantize_into
 from .with_torch import local_experts
-
-Weights = TypeVar("Weights", bound=Experts)
 
 
 @torch.no_grad()

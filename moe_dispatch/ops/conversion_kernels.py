@@ -1,12 +1,12 @@
 """Converts float weights on an NVIDIA GPU, in one pass over the experts that a batch uses."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..backend import Target, target_of
+from ..backend import target_of
 from ..quant.elements import ELEMENTS
 from ..quant.formats import Format
 from ..quant.tensor import QuantizedTensor
@@ -26,27 +26,12 @@ def convert(
     expert_map: Tensor | None,
 ) -> None:
     """Fills the contiguous `targets` as `quantize` would, for the experts of `topk_ids` and the last `shared` only."""
-    target, ids = target_of(topk_ids.device), (topk_ids.shape[1], None if expert_map is None else len(expert_map))
-    layouts = tuple([(source.shape, source.stride(), out.format) for source, out in zip(sources, targets, strict=True)])
-    tensors = pointers(topk_ids, expert_map, *sources, *[part for out in targets for part in out.parts().values()])
-    signature = (target, layouts, shared, ids, tensors)
-    start_all(launches(sources, targets, topk_ids, shared, expert_map, target), target, signature)
-
-
-def launches(
-    sources: Sequence[Tensor],
-    targets: Sequence[QuantizedTensor],
-    topk_ids: Tensor,
-    shared: int,
-    expert_map: Tensor | None,
-    target: Target,
-) -> Iterator[Launch]:
-    held, format, count = len(sources[0]), targets[0].format, topk_ids.numel()
+    target, held, format, count = target_of(topk_ids.device), len(sources[0]), targets[0].format, topk_ids.numel()
     slots = make_slots(topk_ids, topk_ids, held - shared, 0, expert_map)
     used = topk_ids.new_empty(next_power_of_2(held), dtype=torch.int32)
     measures = format.has_global_scale or format.block == (None, None)
     all_maxima = used.new_zeros(len(sources), cdiv(held, 4) * 4) if measures else [None] * len(sources)
-    yield Launch(kernels.list_experts, (1,), (slots, count, used, held, len(used)))
+    launches = [Launch(kernels.list_experts, (1,), (slots, count, used, held, len(used)))]
 
     jobs, rounds_to_e4m3 = [], format.element == "e4m3" and (target.capability or 0) >= 90
     for source, out, maxima in zip(sources, targets, all_maxima, strict=True):
@@ -57,7 +42,11 @@ def launches(
     programs = sum([job.spec.PROGRAMS.value for job in jobs])
     grid = (programs * (min(held - shared, count) + shared),)
     for measure in (True, False) if measures else (False,):
-        yield Launch(kernels.convert, grid, (tuple(jobs), used, len(jobs), programs, measure), TILE_WARPS)
+        launches.append(Launch(kernels.convert, grid, (tuple(jobs), used, len(jobs), programs, measure), TILE_WARPS))
+
+    layouts = tuple([(source.shape, source.stride(), out.format) for source, out in zip(sources, targets, strict=True)])
+    tensors = pointers(topk_ids, expert_map, *sources, *[part for out in targets for part in out.parts().values()])
+    start_all(launches, target, (target, layouts, shared, slots.k, slots.known_ids, tensors))
 
 
 @functools.lru_cache(maxsize=256)

@@ -126,7 +126,6 @@ def sample_call(problem: Problem) -> Call:
         topk_weights=hidden.new_empty((problem.tokens, problem.k), dtype=torch.float32),
         topk_ids=hidden.new_empty((problem.tokens, problem.k), dtype=torch.int32),
         expert_map=hidden.new_empty(problem.all_experts, dtype=torch.int32) if problem.all_experts else None,
-        routed_scaling_factor=1.0,
         weight_on_input="weight_on_input" in problem.features,
         combine="uncombined" not in problem.features,
         out=hidden,

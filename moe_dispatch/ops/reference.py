@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from ..backend import Call, Projection
+from ..backend.problem import FEATURES as ALL_FEATURES
 from ..layer.experts import Experts
 from ..quant.formats import Format
 from .with_torch import local_experts
+
+FEATURES = ALL_FEATURES.keys() - {"graph_capture"}  # It reads the ids on the host.
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Rounding:
 def run_layer(weights: Experts, call: Call, rounding: Rounding) -> Tensor:
     """Returns the result in fp32, in the shape of `call.out`."""
     gate, up, down = weights.projections()
-    experts, input_weights, output_weights = _slots(call)
+    experts = local_experts(call.topk_ids, call.problem.experts, call.problem.shared, call.expert_map)
+    input_weights, output_weights = _factors(call)
     format = rounding.format
     is_static = format is not None and (format.block == (None, None) or format.has_global_scale)
     scale13, scales2 = (up.input_scale, down.input_scale) if is_static else (None, None)
@@ -44,18 +48,12 @@ def run_layer(weights: Experts, call: Call, rounding: Rounding) -> Tensor:
     return rows.sum(1) if call.combine else rows
 
 
-def _slots(call: Call) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each of the [T, K + shared] slots' local expert, or -1, and the factors on its input and output."""
-    problem, routing = call.problem, call.topk_weights.float()
-    on_input, on_output = (
-        (routing, torch.ones_like(routing)) if call.weight_on_input else (torch.ones_like(routing), routing)
-    )
-    unweighted = routing.new_ones(len(routing), problem.shared)
-    return (
-        local_experts(call.topk_ids, problem.experts, problem.shared, call.expert_map),
-        torch.cat([on_input, unweighted], 1),
-        torch.cat([on_output * call.routed_scaling_factor, unweighted], 1),
-    )
+def _factors(call: Call) -> tuple[Tensor, Tensor]:
+    """Returns the factors on the input and on the output of the [T, K + shared] slots."""
+    routing = call.topk_weights.float()
+    ones, shared = torch.ones_like(routing), routing.new_ones(len(routing), call.problem.shared)
+    on_input, on_output = (routing, ones) if call.weight_on_input else (ones, routing)
+    return torch.cat([on_input, shared], 1), torch.cat([on_output * call.routed_scaling_factor, shared], 1)
 
 
 def _project(projection: Projection, expert: int, x: Tensor) -> Tensor:

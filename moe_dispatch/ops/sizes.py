@@ -1,5 +1,7 @@
 """Sizes and limits. The planning code uses them too, so this must not import Triton."""
 
+from torch import Tensor
+
 from ..backend import Problem
 
 ACTIVATION_GROUP = 128  # columns of a quantized row that share a scale
@@ -14,6 +16,13 @@ def cdiv(size: int, block: int) -> int:
 
 def next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def has_aligned_rows(tensor: Tensor, alignment: int) -> bool:
+    """Tells whether its rows are contiguous, are not broadcast, and start at multiples of this many bytes."""
+    *outer, inner = tensor.stride()
+    starts = (tensor.data_ptr(), *(stride * tensor.itemsize for stride in outer))
+    return inner == 1 and all(outer) and not any(start % alignment for start in starts)
 
 
 def tokens_that_fit(problem: Problem, slot_bytes: int, token_bytes: int) -> int:

@@ -64,10 +64,6 @@ def sort_and_quantize(slots: Slots, routing: SortedRouting, hidden: Tensor, out:
     return Launch(sort.sort_and_quantize, (routing.EXPERTS.value + programs,), arguments, warps)
 
 
-def problem_sizes(routing: SortedRouting, out: Tensor, outputs: int, inputs: int, swap: bool) -> Launch:
-    return Launch(sort.problem_sizes, (cdiv(len(out), 128),), (routing, out, outputs, inputs, swap, 128))
-
-
 def quantize_rows(source: Tensor, out: Rows, *, whole_row: bool = False) -> Launch:
     scaling, programs = _scaling(out, whole_row, GROUPS_PER_PROGRAM)
     return Launch(quantize.quantize_rows, (programs,), (source, out, len(source), scaling))
@@ -84,12 +80,6 @@ def permute_rows(source: Tensor, out: Tensor, routing: SortedRouting, slots_per_
     width = source.shape[1]
     arguments = (source, out, routing, slots_per_source, width, min(next_power_of_2(width), 2048))
     return Launch(permute.permute_rows, (len(out),), arguments)
-
-
-def transpose_scales(scales: Tensor, out: Tensor, routing: SortedRouting) -> Launch:
-    groups, rows = scales.shape[1], 32
-    arguments = (scales, out, routing, groups, rows, min(next_power_of_2(groups), 64))
-    return Launch(permute.transpose_scales, (cdiv(len(routing.slot_of_row), rows),), arguments)
 
 
 def finalize(rows: Tensor, out: Tensor, slots: Slots, row_of_slot: Tensor | None, summed: bool) -> Launch:

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from ..backend import target_of
-from . import steps
+from . import kernels, steps
 from .alignment import Alignment
 from .kernels.rows import Rows
 from .kernels.sort import SortedRouting
 from .launch import Launch, constants
-from .sizes import next_power_of_2
+from .sizes import cdiv, next_power_of_2
 
 
 def align(ids: Tensor, experts: int, shared: int, expert_map: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -21,14 +21,15 @@ def align(ids: Tensor, experts: int, shared: int, expert_map: Tensor | None) -> 
     return routing.expert_offsets, routing.slot_of_row, routing.row_of_slot.view(len(ids), -1)
 
 
-def problem_sizes(alignment: Alignment, outputs: int, inputs: int, swap: bool) -> Tensor:
-    sizes = alignment.offsets.new_empty((len(alignment.offsets) - 1, 3))
-    return _start(steps.problem_sizes(_routing(alignment), sizes, outputs, inputs, swap), sizes)
+def problem_sizes(offsets: Tensor, outputs: int, inputs: int, swap: bool) -> Tensor:
+    sizes, block = offsets.new_empty((len(offsets) - 1, 3)), 128
+    arguments = (offsets, sizes, outputs, inputs, len(sizes), swap, block)
+    return _start(Launch(kernels.sort.problem_sizes, (cdiv(len(sizes), block),), arguments), sizes)
 
 
 def permute(source: Tensor, alignment: Alignment, slots_per_source: int) -> Tensor:
     rows = source.new_empty((len(alignment.slot_of_row), source.shape[1]))
-    return _start(steps.permute_rows(source.detach(), rows, _routing(alignment), slots_per_source), rows)
+    return _start(steps.permute_rows(source, rows, _routing(alignment), slots_per_source), rows)
 
 
 def quantize(rows: Tensor, whole_row: bool) -> tuple[Tensor, Tensor]:
@@ -37,8 +38,9 @@ def quantize(rows: Tensor, whole_row: bool) -> tuple[Tensor, Tensor]:
 
 
 def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
-    out = scales.new_empty(scales.numel())
-    return _start(steps.transpose_scales(scales, out, _routing(alignment)), out)
+    (count, groups), out, rows = scales.shape, scales.new_empty(scales.numel()), 32
+    arguments = (scales, out, _routing(alignment), groups, rows, min(next_power_of_2(groups), 64))
+    return _start(Launch(kernels.permute.transpose_scales, (cdiv(count, rows),), arguments), out)
 
 
 def finalize(rows: Tensor, weights: Tensor, alignment: Alignment, scaling_factor: float, combine: bool) -> Tensor:

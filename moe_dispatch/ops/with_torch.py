@@ -26,8 +26,8 @@ def align(ids: Tensor, experts: int, shared: int, expert_map: Tensor | None) -> 
     return offsets.int(), slot_of_row.where(of_row < held, -1).int(), row_of_slot.where(of_slot >= 0, -1).int()
 
 
-def problem_sizes(alignment: Alignment, outputs: int, inputs: int, swap: bool) -> Tensor:
-    rows = alignment.offsets.diff()
+def problem_sizes(offsets: Tensor, outputs: int, inputs: int, swap: bool) -> Tensor:
+    rows = offsets.diff()
     n, k = torch.full_like(rows, outputs), torch.full_like(rows, inputs)
     return torch.stack([n, rows, k] if swap else [rows, n, k], 1)
 

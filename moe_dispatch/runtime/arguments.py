@@ -12,10 +12,9 @@ from ..base.errors import (
     InvalidInputError,
     UnsupportedError,
     check_device,
-    check_dtype,
     check_expert_map,
+    check_floats,
     check_number,
-    check_tensor,
     dtype_name,
     summary,
 )
@@ -23,6 +22,8 @@ from ..layer.experts import Experts
 from ..ops.conversion import convert
 from ..quant.formats import SMALLEST_SCALE
 from ..quant.tensor import QuantizedTensor
+
+Routing = tuple[Tensor, Tensor]  # the weights and the ids of `topk`
 
 
 class Options(NamedTuple):
@@ -63,7 +64,7 @@ def as_names(backend: Any) -> str | None:
     return ",".join(backend)
 
 
-def as_topk(topk: Any) -> tuple[Tensor, Tensor]:
+def as_topk(topk: Any) -> Routing:
     weights, ids = topk if isinstance(topk, (tuple, list)) and len(topk) == 2 else (None, None)
     if not isinstance(weights, Tensor) or not isinstance(ids, Tensor):
         raise InvalidInputError(f"topk must be a pair of tensors (weights, ids), got {summary(topk)}")
@@ -82,8 +83,7 @@ def as_topk(topk: Any) -> tuple[Tensor, Tensor]:
 
 
 def check_batch(hidden: Tensor, weights: Experts, topk_weights: Tensor, topk_ids: Tensor) -> None:
-    check_tensor("hidden", hidden)
-    check_dtype("hidden", hidden.dtype)
+    check_floats("hidden", hidden)
     shape, device, w2 = hidden.shape, hidden.device, weights.w2
     if len(shape) == 0 or shape[-1] != w2.shape[1]:
         raise InvalidInputError(f"hidden must be [..., H] with H={w2.shape[1]} as in weights, got {list(shape)}")
@@ -102,10 +102,9 @@ def output_shape(hidden: Tensor, topk_ids: Tensor, shared: int, combine: bool) -
 
 
 def check_out(out: Any, shape: tuple[int, ...], hidden: Tensor) -> None:
-    check_tensor("out", out)
+    check_floats("out", out, beside=("hidden", hidden.device))
     if out.shape != shape or out.dtype != hidden.dtype:
         raise InvalidInputError(f"out must be {dtype_name(hidden.dtype)} of shape {list(shape)}, got {summary(out)}")
-    check_device("out", out.device, "hidden", hidden.device)
     if out.requires_grad and torch.is_grad_enabled() and out.is_leaf:
         raise InvalidInputError("out is a leaf that requires grad; call under torch.no_grad(), or pass another tensor")
     if not torch.compiler.is_compiling() and out.is_inference() and not torch.is_inference_mode_enabled():

@@ -30,7 +30,7 @@ def fit_input_scales(weights: Experts, sample: Any, format: Format) -> tuple[Ten
 
     spy = copy.copy(weights)
     spy.activation, spy.input_scales = watched, None
-    execute(hidden, spy, *topk, arguments.as_options(spy, backend="torch"))
+    execute(hidden, spy, topk, arguments.as_options(spy, backend="torch"))
     if not peaks:
         raise InvalidInputError("calibration must send at least one token to an expert that is held here")
     largest = torch.stack([hidden.abs().amax().float(), torch.stack(peaks).amax()])

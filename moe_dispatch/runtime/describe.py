@@ -12,6 +12,7 @@ from ..base.activations import Activation
 from ..base.devices import Target
 from ..base.errors import InvalidInputError, dtype_name
 from ..layer.experts import Experts
+from ..ops.sizes import has_aligned_rows
 from ..quant.elements import ELEMENTS
 from ..quant.formats import Format
 from ..quant.schemes import Scheme
@@ -44,12 +45,13 @@ def describe_layer(weights: Experts, quant: str | None, target: Target) -> Probl
         "expert_input_scales": static and weights.input_scales and weights.input_scales[1].numel() > 1,
         "zero_points": weights.has_zero_points(),
     }
+    scale_dtypes = {matrices.scales.dtype for matrices in weights.matrices() if not isinstance(matrices, Tensor)}
     conditions = {
         "aligned_rows": _has_aligned_rows(weights, converting),
         "unmixed_blocks": not weights.mixes_halves(weights.format),
         "quantized_activations": activation_format is not None,
         "input_scales": static,
-        "bf16_scales": _scale_dtypes(weights, converting) == {torch.bfloat16},
+        "bf16_scales": ({converting.scale_dtype} if converting else scale_dtypes) == {torch.bfloat16},
         "clamps_only_inputs": activation and not (activation.gate_cap or activation.up_cap or activation.clamp_after),
     }
     layer = Problem(
@@ -112,19 +114,8 @@ def _those_that_hold(facts: Mapping[str, object]) -> frozenset[str]:
     return frozenset(name for name, holds in facts.items() if holds)
 
 
-def _scale_dtypes(weights: Experts, converting: Format | None) -> set[torch.dtype]:
-    if converting:
-        return {converting.scale_dtype}
-    return {matrices.scales.dtype for matrices in weights.matrices() if not isinstance(matrices, Tensor)}
-
-
 def _has_aligned_rows(weights: Experts, converting: Format | None) -> bool:
     if converting:
         element = ELEMENTS[converting.element]
         return all(size // element.per_item * element.storage.itemsize % 16 == 0 for size in weights.w2.shape[1:])
-    for matrices in weights.matrices():
-        data = matrices if isinstance(matrices, Tensor) else matrices.data
-        expert, row, column = data.stride()
-        if column != 1 or not expert or not row or (data.data_ptr() | (expert | row) * data.itemsize) % 16:
-            return False
-    return True
+    return all(has_aligned_rows(m if isinstance(m, Tensor) else m.data, 16) for m in weights.matrices())

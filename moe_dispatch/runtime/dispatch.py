@@ -12,7 +12,7 @@ from ..base.devices import is_capturing, target_of
 from ..base.errors import BuildError, UnsupportedError, check_device
 from ..layer.experts import Experts
 from . import arguments, selection, trial
-from .arguments import Options
+from .arguments import Options, Routing
 from .prepared import PreparedLayer, get_prepared
 from .selection import Request
 
@@ -23,18 +23,12 @@ class Ready(NamedTuple):
     weights: Experts  # what the view points into: the caller's, or their conversion
 
 
-def execute(
-    hidden: Tensor,
-    weights: Experts,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    options: Options,
-    out: Tensor | None = None,
-) -> Tensor:
+def execute(hidden: Tensor, weights: Experts, topk: Routing, options: Options, out: Tensor | None = None) -> Tensor:
     if hidden.is_cuda and hidden.get_device() != torch.cuda.current_device():
         with torch.cuda.device_of(hidden):
-            return execute(hidden, weights, topk_weights, topk_ids, options, out)
+            return execute(hidden, weights, topk, options, out)
 
+    topk_weights, topk_ids = topk
     device, width, k, expert_map = hidden.device, hidden.shape[-1], topk_ids.shape[-1], options.expert_map
     if expert_map is not None:
         check_device("expert_map", expert_map.device, "hidden", device)
@@ -43,7 +37,7 @@ def execute(
     request = selection.parse_request(options.backend)
 
     rows = hidden.contiguous()
-    if out is not None and _can_write_directly(out, hidden, (topk_weights, topk_ids, *weights.flatten().tensors)):
+    if out is not None and _can_write_directly(out, hidden, (*topk, *weights.flatten().tensors)):
         result = out
     elif options.combine:
         result = torch.empty_like(rows, memory_format=torch.contiguous_format)  # faster than new_empty

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,14 +12,13 @@ from torch import Tensor
 from ..backend.interface import Backend
 from ..base.devices import is_capturing, target_of
 from ..base.errors import InvalidInputError, UnsupportedError
-from ..layer.experts import Experts, Projection
+from ..layer.experts import Experts, Projection, Weights
+from ..ops.sizes import cdiv, has_aligned_rows
 from ..quant.tensor import Layout, QuantizedTensor
 from . import arguments, selection, snapshots, winners
 from .dispatch import get_built, get_ready
 from .prepared import get_prepared
 from .selection import Preference
-
-Weights = TypeVar("Weights", bound=Experts)
 
 
 @torch.no_grad()
@@ -74,7 +73,8 @@ def _laid_out(weights: Weights, backends: Collection[Backend]) -> Weights | None
 
     alignment = max(backend.capabilities.scale_alignment for backend in backends)
     packed = [matrices for matrices in weights.matrices() if isinstance(matrices, QuantizedTensor)]
-    if owner or not (unaligned := [matrices for matrices in packed if not _is_aligned(matrices.scales, alignment)]):
+    unaligned = [matrices for matrices in packed if alignment > 1 and not has_aligned_rows(matrices.scales, alignment)]
+    if owner or not unaligned:
         return None
     if not all(matrices.owned for matrices in packed):
         return _snapshot(weights, weights).take_ownership()
@@ -104,13 +104,7 @@ def _in_layout_of(owner: Backend | None, weights: Weights) -> Weights:
     return weights.with_matrices([replace(m, data=data, scales=scales, layout=to) for m, (data, scales), to in parts])
 
 
-def _is_aligned(scales: Tensor, alignment: int) -> bool:
-    expert, row, column = (stride * scales.itemsize for stride in scales.stride())
-    has_rows = column == scales.itemsize and expert > 0 and row > 0
-    return alignment == 1 or (has_rows and not any(size % alignment for size in (scales.data_ptr(), expert, row)))
-
-
 def _padded(scales: Tensor, alignment: int) -> Tensor:
     *outer, columns = scales.shape
-    width = -(-columns * scales.itemsize // alignment) * alignment
+    width = cdiv(columns * scales.itemsize, alignment) * alignment
     return scales.new_zeros(*outer, width, dtype=torch.uint8).view(scales.dtype)[..., :columns].copy_(scales)

@@ -97,7 +97,7 @@ def rule_out(backend: Backend, target: Target, reason: str, details: str = "") -
 
 def clear_cache() -> None:
     """Forgets every decision, and the tables and builds that they rest on."""
-    for cached in (_decide, _objections, _not_built, winners.tables_for):
+    for cached in (_decide, _objections, _not_built, winners.entries_for):
         cached.cache_clear()
 
 

@@ -67,9 +67,5 @@ def _trial_call(problem: Problem, rows: int, weights: Experts) -> Call:
         hidden=torch.nn.functional.pad(hidden.to(device, problem.dtype), (0, 0, 0, tokens - rows)),
         topk_weights=scores.to(device),
         topk_ids=ids.to(device),
-        expert_map=None,
-        routed_scaling_factor=1.0,
-        weight_on_input=False,
-        combine=True,
         out=torch.full((tokens, problem.hidden), torch.nan, dtype=problem.dtype, device=device),
     )

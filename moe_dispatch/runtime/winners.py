@@ -2,10 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -57,78 +56,72 @@ class StoredTable(Struct, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True)
-class Winner:
+class Entry:
+    """A measured layer, or a rule for the layers that are not listed."""
+
+    path: Path
+    format: Format | None
+    shape: tuple[int, ...] | None  # the experts held, H and I
+    turns: dict[float, str]  # a backend wins from these rows per expert on
+
+    def rows(self, problem: Problem) -> float:
+        """Returns the average for each expert. A listed layer counts the shared ones too."""
+        if self.shape is None or not problem.shared:
+            return problem.rows_per_expert
+        slots = round(problem.rows_per_expert * problem.experts) + problem.tokens * problem.shared
+        return slots / (problem.experts + problem.shared)
+
+
+class Winner(NamedTuple):
     backend: str
     reason: str
     path: Path
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A measured layer, or a rule for the layers that are not listed."""
-
-    format: Format | None
-    shape: tuple[int, ...] | None  # the experts held, H and I
-    turns: dict[float, str]  # a backend wins from these rows per expert on
-
-
-@dataclass(frozen=True)
-class Table:
-    path: Path
+class Table(NamedTuple):
     architecture: str
-    entries: list[Entry]
+    entries: list[Entry]  # the layers, then the rules
 
 
 def find(problem: Problem, user_folder: str) -> Winner | None:
-    for path, entry in _entries_for(problem, user_folder):
-        reached = [rows for rows in entry.turns if rows <= _rows(problem, entry)]
-        reason = "measured fastest for this layer" if entry.shape else "the fastest at these rows per expert"
-        return Winner(entry.turns[max(reached, default=min(entry.turns))], reason, path)
-    return None
+    if (entry := _entry_for(problem, user_folder)) is None:
+        return None
+    reached = [rows for rows in entry.turns if rows <= entry.rows(problem)]
+    reason = "measured fastest for this layer" if entry.shape else "the fastest at these rows per expert"
+    return Winner(entry.turns[max(reached, default=min(entry.turns))], reason, entry.path)
 
 
 def turning_points(problem: Problem) -> list[int]:
     """Returns token counts that between them meet every winner of this layer."""
-    for _, entry in _entries_for(problem, tables.config_dir()):
-        return [1, *(math.floor(rows * problem.tokens / _rows(problem, entry)) + 1 for rows in entry.turns)]
-    return [1]
+    entry = _entry_for(problem, tables.config_dir())
+    return [1, *(math.floor(rows * problem.tokens / entry.rows(problem)) + 1 for rows in entry.turns)] if entry else [1]
 
 
 def file_name(target: Target) -> str:
     return f"{(target.card or '').replace(' ', '_')}.json"
 
 
-def _rows(problem: Problem, entry: Entry) -> float:
-    """Returns the average for each expert. A listed layer counts the shared ones too."""
-    if entry.shape is None or not problem.shared:
-        return problem.rows_per_expert
-    slots = round(problem.rows_per_expert * problem.experts) + problem.tokens * problem.shared
-    return slots / (problem.experts + problem.shared)
-
-
-def _entries_for(problem: Problem, user_folder: str) -> Iterator[tuple[Path, Entry]]:
-    """Yields the best first: this card's layer and rule, in each folder; then a rule of its architecture."""
-    shape = (problem.experts + problem.shared, problem.hidden, problem.intermediate)
-    own, alike = tables_for(problem.target, user_folder)
-    searches = [(table, wanted) for table in own for wanted in (shape, None)] + [(table, None) for table in alike]
-    for table, wanted in searches:
-        yield from ((table.path, e) for e in table.entries if (e.format, e.shape) == (problem.format, wanted))
+def _entry_for(problem: Problem, user_folder: str) -> Entry | None:
+    shapes = ((problem.experts + problem.shared, problem.hidden, problem.intermediate), None)
+    entries = entries_for(problem.target, user_folder)
+    return next((entry for entry in entries if entry.shape in shapes and entry.format == problem.format), None)
 
 
 @functools.cache
-def tables_for(target: Target, user_folder: str) -> tuple[list[Table], list[Table]]:
-    """Reads this card's tables, the one with its full name first, and those of other cards of its architecture."""
-    own, others = [], []
+def entries_for(target: Target, user_folder: str) -> list[Entry]:
+    """Lists the best first: this card's tables, beginning with that of its full name; then its architecture's rules."""
+    own, rules = [], []
     for root in tables.config_folders(user_folder) if target.card else ():
         for path in sorted(root.glob("winners/[!.]*.json"), key=lambda path: (path.name != file_name(target), path)):
             if names_card(path.stem, target.card or ""):
-                own.append(read(path))
+                own += read(path).entries
                 continue
             try:
-                others.append(read(path))
+                architecture, entries = read(path)
+                rules += [entry for entry in entries if architecture == target.architecture and not entry.shape]
             except InvalidInputError as error:
                 warn_once(f"left out another card's winner table: {error}")
-    return own, [table for table in others if table.architecture == target.architecture]
+    return own + rules
 
 
 def read(path: Path) -> Table:
@@ -138,7 +131,7 @@ def read(path: Path) -> Table:
         if len(set(map(float, turns))) < len(turns):
             raise InvalidInputError(f"{path}: an entry has the same number twice, among {', '.join(turns)}")
         by_rows = {float(count) * k / experts: name for count, name in turns.items()}
-        return Entry(weights.format() if weights else None, shape, by_rows)
+        return Entry(path, weights.format() if weights else None, shape, by_rows)
 
     entries = [
         entry(e.weights, (e.experts, e.hidden, e.intermediate), e.from_tokens, e.k, e.experts) for e in stored.layers
@@ -146,4 +139,4 @@ def read(path: Path) -> Table:
     entries += (entry(rule.weights, None, rule.from_rows_per_expert) for rule in stored.rules)
     if len({(entry.format, entry.shape) for entry in entries}) < len(entries):
         raise InvalidInputError(f"{path}: two entries have the same weights, experts, hidden and intermediate")
-    return Table(path, stored.architecture, entries)
+    return Table(stored.architecture, entries)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe_dispatch import InvalidInputError, ops
-from moe_dispatch.ops import with_kernels, with_torch
+from moe_dispatch.ops import with_torch
 from moe_dispatch.testing.cases import make_case, normal, same_bits, uneven
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import assert_within
@@ -21,9 +21,9 @@ ROUTINGS = {
 }
 
 
-@pytest.fixture(params=[with_kernels, with_torch], ids=["kernels", "torch"])
+@pytest.fixture(params=[True, False], ids=["kernels", "torch"])
 def either(request, monkeypatch):
-    monkeypatch.setattr(ops, "_steps", lambda *_, **__: request.param)
+    monkeypatch.setattr(ops, "_has_kernels", lambda *_: request.param)
 
 
 @pytest.fixture(params=ROUTINGS.values(), ids=ROUTINGS)

@@ -57,7 +57,7 @@ class Native(Fallback):
 @pytest.fixture
 def native(install, monkeypatch):
     monkeypatch.setattr(tables, "config_folders", lambda user_folder: [Path(user_folder)] if user_folder else [])
-    monkeypatch.setattr(winners, "tables_for", functools.cache(winners.tables_for.__wrapped__))
+    monkeypatch.setattr(winners, "entries_for", functools.cache(winners.entries_for.__wrapped__))
 
     def make(**state):
         warn_once.cache_clear()

@@ -71,14 +71,14 @@ BROKEN = {
     "priority": (PLUGIN.replace("99", '"high"'), "Sevens.priority must be an integer"),
     "no capabilities": (PLUGIN.replace("capabilities =", "declared ="), "Sevens.capabilities must be"),
     "unhashable": (PLUGIN.replace("    def run", "    __hash__ = None\n    def run"), "must be hashable"),
-    "text": (PLUGIN.replace("architectures=None", 'architectures="sm90"'), "architectures must be a list"),
-    "architecture": (PLUGIN.replace("None", "[90]"), 'architectures must list values such as "sm90", got 90'),
-    "dtype": (PLUGIN.replace("torch.bfloat16", '"bf16"'), "dtypes must list values such as torch.bfloat16"),
-    "format": (PLUGIN.replace("None,", 'None, formats=["fp8"],'), "formats must list values such as Format"),
-    "none": (PLUGIN.replace("None,", "None, features=None,"), "features must be a list"),
+    "text": (PLUGIN.replace("architectures=None", 'architectures="sm90"'), "architectures: Expected `array | null`"),
+    "architecture": (PLUGIN.replace("None", "[90]"), "architectures: Expected `str`, got `int`"),
+    "dtype": (PLUGIN.replace("torch.bfloat16", '"bf16"'), "dtypes: Expected `torch.dtype`, got `str`"),
+    "format": (PLUGIN.replace("None,", 'None, formats=["fp8"],'), "formats must list Formats"),
+    "none": (PLUGIN.replace("None,", "None, features=None,"), "features: Expected `array`"),
     "feature": (PLUGIN.replace("None,", 'None, features=["biases"],'), "got 'biases'"),
-    "module": (PLUGIN.replace("None,", 'None, requires=["a.b"],'), "requires must name top-level modules"),
-    "multiple": (PLUGIN.replace("None,", "None, size_multiple=0,"), "size_multiple must be an integer of at least 1"),
+    "module": (PLUGIN.replace("None,", 'None, requires=["a.b"],'), "requires: Expected `str` matching"),
+    "multiple": (PLUGIN.replace("None,", "None, size_multiple=0,"), "size_multiple: Expected `int` >= 1"),
 }
 
 

@@ -146,7 +146,7 @@ def test_the_shipped_table_names_backends_that_take_its_layers():
         quant = "w4a8" if entry.format and entry.format.element == "int4" else None  # which any backend may serve
         for rows, name in entry.turns.items():
             found = explain(weights, tokens=max(math.ceil(rows * experts - 1e-6), 1), k=1, quant=quant, device=H100)
-            assert (found.backend, str(table.path) in found.reason) == (name, True), found
+            assert (found.backend, str(entry.path) in found.reason) == (name, True), found
 
 
 @pytest.mark.gpu

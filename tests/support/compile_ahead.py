@@ -10,15 +10,14 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import torch
 import triton
 
-from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain
+from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain, ops
 from moe_dispatch.backend import RoutingRule, Target
-from moe_dispatch.ops import conversion_kernels, steps
-from moe_dispatch.ops.kernels.rows import Rows
+from moe_dispatch.ops import conversion_kernels, with_kernels
 from moe_dispatch.ops.launch import Launch, sample_call
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.quant.tensor import quantize
@@ -100,9 +99,9 @@ def conversions(target):
     """The formats take turns, since they compile alike for every card but in how they round to e4m3."""
     source, ids = empty(3, 200, 288), empty(4, 2, dtype=torch.int32)
     for quant in {80: ("fp8", "nvfp4"), 90: ("fp8", "mxfp4"), 89: ("int8",)}.get(target.capability, ("w4a16",)):
-        yield from conversion_kernels.launches(
-            [source], [quantize(source, SCHEMES[quant].weights)], ids, 1, None, target
-        )
+        with patch.multiple(conversion_kernels, start_all=(start_all := Mock()), target_of=lambda device: target):
+            conversion_kernels.convert([source], [quantize(source, SCHEMES[quant].weights)], ids, 1, None)
+        yield from start_all.call_args.args[0]
 
 
 def around_cutlass(weights):
@@ -112,14 +111,15 @@ def around_cutlass(weights):
 
 def of_ops(with_e4m3):
     ids, rows = empty(4, 2, dtype=torch.int64), empty(8, 200, dtype=torch.float32)
-    slots = steps.make_slots(ids, ids, 3, 0)
-    routing = steps.new_routing(slots, inverse=True)
-    yield steps.sort_and_quantize(slots, routing, ids, Rows(ids, None))
-    yield steps.problem_sizes(routing, empty(3, 3, dtype=torch.int32), 1, 256, True)
-    yield steps.permute_rows(rows.to(torch.float8_e4m3fn), rows.to(torch.float8_e4m3fn), routing, 1)
-    yield steps.transpose_scales(rows, rows, routing)
-    if with_e4m3:
-        yield steps.quantize_rows(rows, steps.new_quantized(rows, 8, 200, whole_row=True), whole_row=True)
+    alignment = ops.align(ids, 3)
+    with patch.object(with_kernels, "_start") as start:
+        with_kernels.align(ids, 3, 0, None)
+        with_kernels.problem_sizes(alignment.offsets, 1, 256, True)
+        with_kernels.permute(rows.to(torch.float8_e4m3fn), alignment, 1)
+        with_kernels.transpose_scales(rows, alignment)
+        if with_e4m3:
+            with_kernels.quantize(rows, whole_row=True)
+    return [call.args[0] for call in start.call_args_list]
 
 
 def branches_while_reading_registers(ptx):

@@ -76,10 +76,11 @@ def _collect(slots: Slots, routing: SortedRouting, expert: tl.tensor, count: tl.
 
 @triton.jit
 def problem_sizes(
-    routing: SortedRouting,
+    offsets: tl.tensor,
     out: tl.tensor,
     outputs: int,
     inputs: int,
+    EXPERTS: tl.constexpr,
     SWAP: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -88,8 +89,8 @@ def problem_sizes(
     tl.static_assert(out.dtype.element_ty == tl.int32, "grouped GEMMs take their sizes as int32")
     pdl_wait(USE_PDL)
     experts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    exists = experts < routing.EXPERTS
-    starts = routing.expert_offsets + experts
+    exists = experts < EXPERTS
+    starts = offsets + experts
     rows = tl.load(starts + 1, mask=exists) - tl.load(starts, mask=exists)
     tl.store(out + 3 * experts + (1 if SWAP else 0), rows, mask=exists)
     tl.store(out + 3 * experts + (0 if SWAP else 1), outputs, mask=exists)
