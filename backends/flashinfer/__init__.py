@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_dispatch import Format, QuantizedTensor, hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities, Experts, Problem, Target, Tuning
 
-from . import native
+from . import layout, native
 
 ARCHITECTURES = ("sm100", "sm103", "sm107")  # flashinfer's own checks admit later ones, which have no kernels
 NVFP4, MXFP4 = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0")
@@ -68,9 +68,7 @@ class FlashinferFp4(Backend):
         return prepared.first, prepared.second
 
     def restore(self, matrices: QuantizedTensor) -> tuple[Tensor, Tensor]:
-        from .layout import restore
-
-        return restore(matrices)
+        return layout.restore(matrices)
 
     def run(self, prepared: Any, call: Call) -> None:
         prepared.run(call)
@@ -84,9 +82,7 @@ class FlashinferFp4(Backend):
         return tune(self.prepare(weights).run, tuning)
 
     def notes(self, problem: Problem) -> list[str]:
-        return [
-            "tactic: flashinfer's default, unless `moe-dispatch tune` or flashinfer.autotune() has tuned this layer"
-        ]
+        return ["tactic: flashinfer's default, unless `moe-dispatch tune` or flashinfer.autotune() has found one"]
 
 
 @hookimpl

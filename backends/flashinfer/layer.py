@@ -1,7 +1,7 @@
 """One layer's calls into flashinfer."""
 
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import flashinfer
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from moe_dispatch import Activation, QuantizedTensor, UnsupportedError
 from moe_dispatch.backend import Call, Experts, Problem, config_dir
+from moe_dispatch.ops.launch import sample_call
 
 from . import layout, operands, tactics
 from .native import MAX_EXPERTS
-from .slots import distinct_slots
 
 MAX_TOKENS = 1 << 15  # flashinfer has no bound of its own, and is reported to crash near 300,000
 MAX_VALUES = 1 << 30  # in a GEMM's result, so that padding it can't overflow a 32-bit index
@@ -29,15 +29,15 @@ class FlashinferLayer:
     def __init__(self, weights: Experts) -> None:
         gate, up, down = weights.projections()
         assert gate is not None and weights.format is not None
-        _, hidden, intermediate = weights.w2.shape
-        self.width, self.intermediate = layout.padded_hidden(hidden, weights.format), layout.padded(intermediate)
+        (_, hidden, intermediate), multiple = weights.w2.shape, layout.HIDDEN_MULTIPLE[weights.format.scale]
+        self.width, self.intermediate = layout.padded(hidden, multiple), layout.padded(intermediate)
         halves = [{"gate": gate, "up": up}[name] for name in layout.HALVES]
-        self.first = operands.matrices([cast(QuantizedTensor, half.weight) for half in halves], self.width)
-        self.second = operands.matrices([cast(QuantizedTensor, down.weight)], self.intermediate)
+        self.first = layout.arrange([cast(QuantizedTensor, half.weight) for half in halves], self.width)
+        self.second = layout.arrange([cast(QuantizedTensor, down.weight)], self.intermediate)
         self.projections, self.activation = (gate, up, down), cast(Activation, weights.activation)
         self.halves, self.is_nvfp4 = halves, weights.format.has_global_scale
         self.arguments = {
-            **dict.fromkeys(UNUSED),
+            **dict.fromkeys(UNUSED + SCALARS),
             "gemm1_weights": self.first[0],
             "gemm1_weights_scale": self.first[1].view(torch.float8_e4m3fn),  # e8m0 bytes too go under this type
             "gemm2_weights": self.second[0],
@@ -64,19 +64,10 @@ class FlashinferLayer:
 
     def warm_up(self, problem: Problem) -> None:
         """Makes a first call, in which flashinfer loads its modules."""
-        hidden = self.first[0].new_zeros(1, problem.hidden, dtype=torch.bfloat16)
-        call = Call(
-            problem=replace(problem, tokens=1, k=1),
-            hidden=hidden,
-            topk_weights=hidden.new_ones(1, 1),
-            topk_ids=hidden.new_zeros(1, 1, dtype=torch.int32),
-            expert_map=None,
-            routed_scaling_factor=1.0,
-            weight_on_input=False,
-            combine=True,
-            out=hidden,
-        )
-        self.run(call)
+        call = sample_call(replace(problem, tokens=1, k=1, all_experts=None))
+        tensors = {name: value for name, value in vars(call).items() if isinstance(value, Tensor)}
+        zeros: Any = {name: torch.zeros_like(meta, device=self.first[0].device) for name, meta in tensors.items()}
+        self.run(replace(call, **zeros))
 
     def _launch(self, call: Call) -> None:
         problem = call.problem
@@ -86,23 +77,22 @@ class FlashinferLayer:
         # Counting the experts held elsewhere keeps K within E, and has the tuner time a true share of the rows.
         everywhere = min(MAX_EXPERTS, max(problem.experts, problem.all_experts or 0) + problem.shared)
         trtllm_fp4_block_scale_routed_moe(
-            topk_ids=distinct_slots(call),
+            topk_ids=operands.distinct_slots(call),
             hidden_states=data,
             # The tuner's cache is keyed by shape: a flat scale would miss it, and silently run a default tactic.
             hidden_states_scale=scales.view(torch.float8_e4m3fn).view(problem.tokens, -1),
             num_experts=everywhere,
             top_k=problem.slots_per_token,
             output=out.detach(),
-            gemm1_bias=operands.bias(*self.halves),
-            gemm2_bias=operands.bias(self.projections[2]),
-            **dict.fromkeys(SCALARS) | scalars,
+            gemm1_bias=layout.arrange_bias(*(half.bias for half in self.halves)),
+            gemm2_bias=layout.arrange_bias(self.projections[2].bias),
             **operands.activation_constants(self.activation, self.first[0]),
-            **self.arguments,
+            **self.arguments | scalars,
         )
         if out is not call.out:
             call.out.copy_(out)
 
-    def _quantize(self, hidden: Tensor, encode_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _quantize(self, hidden: Tensor, encode_scale: Tensor | None) -> Any:
         if hidden.shape[1] != self.width:
             hidden = torch.nn.functional.pad(hidden, (0, self.width - hidden.shape[1]))
         elif hidden.data_ptr() % ALIGNMENT:
@@ -111,5 +101,4 @@ class FlashinferLayer:
         if encode_scale is None:
             data, scales = flashinfer.mxfp8_quantize(hidden, is_sf_swizzled_layout=False)
             return data.view(torch.float8_e4m3fn), scales
-        data, scales = flashinfer.fp4_quantize(hidden, encode_scale, is_sf_swizzled_layout=False, nvfp4_4over6=None)
-        return data, scales
+        return flashinfer.fp4_quantize(hidden, encode_scale, is_sf_swizzled_layout=False, nvfp4_4over6=None)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moe_dispatch import Format, QuantizedTensor
+from moe_dispatch import QuantizedTensor
 
 TILE = 128  # I, and the down projection's rows, are padded to a multiple of it
 HIDDEN_MULTIPLE = {"e4m3": 256, "e8m0": 512}  # the same for H as an input, by the kind of scale
@@ -17,12 +17,10 @@ def padded(size: int, multiple: int = TILE) -> int:
     return -(-size // multiple) * multiple
 
 
-def padded_hidden(hidden: int, format: Format) -> int:
-    return padded(hidden, HIDDEN_MULTIPLE[format.scale])
-
-
 def arrange(parts: Sequence[QuantizedTensor], columns: int) -> tuple[Tensor, Tensor]:
     """Returns the data and scales of one GEMM whose rows come from `parts` in turn, padded to `columns` values."""
+    if parts[0].layout is not None:
+        return parts[0].data, parts[0].scales
     format, (experts, rows, _) = parts[0].format, parts[0].shape
     height, groups = len(parts) * padded(rows), columns // format.block_of(rows, columns)[1]
     data, scales = (parts[0].data.new_empty(experts, height, width) for width in (columns // 2, groups))
@@ -34,9 +32,10 @@ def arrange(parts: Sequence[QuantizedTensor], columns: int) -> tuple[Tensor, Ten
     return data, scales.view(parts[0].scales.dtype)
 
 
-def arrange_bias(parts: Sequence[Tensor]) -> Tensor:
+def arrange_bias(*biases: Tensor | None) -> Tensor | None:
     """Turns [E, rows] each into fp32 in the order of the weights' rows."""
-    return _shuffle([part.float().T for part in parts], len(parts[0]), 0).T.contiguous()
+    parts = [bias.float().T for bias in biases if bias is not None]
+    return _shuffle(parts, parts[0].shape[1], 0).T.contiguous() if parts else None
 
 
 def restore(matrices: QuantizedTensor) -> tuple[Tensor, Tensor]:

@@ -18,17 +18,12 @@ def is_built(architecture: str) -> bool:
     if architecture not in _built and not _package_fault():
         from flashinfer.jit import env
 
-        if all(
-            env.get_aot_artifacts(name) or (env.FLASHINFER_JIT_DIR / name / env.jit_library_name(name)).exists()
-            for name in module_names(architecture)
-        ):
+        layer = "fused_moe_trtllm_sm107" if architecture == "sm107" else "fused_moe_trtllm_sm100"
+        names = (layer, f"fp4_quantization_{architecture.removeprefix('sm')}", "mxfp8_quantization_sm100")
+        libraries = {name: env.FLASHINFER_JIT_DIR / name / env.jit_library_name(name) for name in names}
+        if all(env.get_aot_artifacts(name) or library.exists() for name, library in libraries.items()):
             _built.add(architecture)
     return architecture in _built
-
-
-def module_names(architecture: str) -> tuple[str, str, str]:
-    layer = "fused_moe_trtllm_sm107" if architecture == "sm107" else "fused_moe_trtllm_sm100"
-    return layer, f"fp4_quantization_{architecture.removeprefix('sm')}", "mxfp8_quantization_sm100"
 
 
 def missing_tools() -> str | None:

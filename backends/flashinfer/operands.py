@@ -1,24 +1,30 @@
-"""What the kernels need of a layer's weights."""
+"""Turns a call's routing and a layer's constants into the kernels' arguments."""
 
-from collections.abc import Sequence
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from moe_dispatch import Activation, QuantizedTensor
-from moe_dispatch.backend import Projection
-
-from . import layout
-
-
-def matrices(parts: Sequence[QuantizedTensor], columns: int) -> tuple[Tensor, Tensor]:
-    return layout.arrange(parts, columns) if parts[0].layout is None else (parts[0].data, parts[0].scales)
+from moe_dispatch.backend import Call, Projection
+from moe_dispatch.ops.with_torch import local_experts
 
 
-def bias(*projections: Projection) -> Tensor | None:
-    parts = [projection.bias for projection in projections if projection.bias is not None]
-    return layout.arrange_bias(parts) if parts else None
+def distinct_slots(call: Call) -> tuple[Tensor, Tensor]:
+    """Returns int32 local ids and fp32 weights, [T, K + shared]. A row names an expert at most once; -1 skips.
+
+    flashinfer loses a repeated id's weight in small batches, lets huge ids wrap, and ignores its own scaling factor.
+    """
+    problem = call.problem
+    ids = local_experts(call.topk_ids, problem.experts, problem.shared, call.expert_map).int()
+    weights = call.topk_weights.float()
+    if call.routed_scaling_factor != 1:
+        weights = weights * call.routed_scaling_factor
+    if problem.shared:
+        weights = torch.nn.functional.pad(weights, (0, problem.shared), value=1.0)
+    same = ids[:, :, None] == ids[:, None]
+    skipped = same.tril(-1).any(2) | (ids < 0)
+    return ids.masked_fill(skipped, -1), weights[:, None].where(same, 0.0).sum(2).masked_fill(skipped, 0.0)
 
 
 def nvfp4_scalars(gate: Projection, up: Projection, down: Projection) -> tuple[Tensor, dict[str, Tensor]]:

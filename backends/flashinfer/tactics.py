@@ -32,6 +32,5 @@ def load(target: Target, user_folder: str) -> None:
 
 def _path(folder: Path, target: Target) -> Path:
     """Returns a file for this version and card, since flashinfer neither reads nor replaces another's."""
-    return (
-        folder / f"flashinfer_{flashinfer.__version__}" / f"{target.card or target.architecture}.json".replace(" ", "_")
-    )
+    name = (target.card or target.architecture).replace(" ", "_")
+    return folder / f"flashinfer_{flashinfer.__version__}" / f"{name}.json"
