@@ -2,13 +2,12 @@
 
 import ctypes
 import inspect
-from collections.abc import Callable
 from dataclasses import asdict
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig
 
 from ..base.activations import Activation
@@ -30,15 +29,17 @@ class Probe(NamedTuple):
         return type(None), ()
 
 
-def activation_of(module: Any, width: int) -> Activation | Callable[[Tensor], Tensor]:
-    """Returns the form that the module's function has now, or else that function. `width` is I."""
+def activation_of(module: Any, width: int) -> Any:
+    """Returns the `Activation` that the module's function computes now, or else that function. `width` is I."""
     probe = vars(module).get("_moe_dispatch_probe")  # on the module, so that layers that are alike share a graph
     if probe is not None and _read(module, probe.paths) == probe.values:
         form = probe.activation
     elif torch.compiler.is_compiling():
         paths, fields = _probe_while_tracing(id(module), plain(width))
-        _read(module, paths)  # makes torch.compile guard on them
-        form = Activation(**dict(fields)) if fields else None
+        _ = [callable(value) for value in _read(module, paths)]  # torch.compile guards only on what is looked at.
+        # torch.compile can't guard on the numbers that it was handed, but needs no guard on their products.
+        settings: dict[str, Any] = {name: x * 1 if isinstance(x, float) else x for name, x in fields}
+        form = Activation(**settings) if fields else None
     else:
         module._moe_dispatch_probe = probe = _probe(module, width)
         form = probe.activation
@@ -46,7 +47,7 @@ def activation_of(module: Any, width: int) -> Activation | Callable[[Tensor], Te
 
 
 def _read(module: Any, paths: tuple[Path, ...]) -> list[Any]:
-    found = {(): module}
+    found: dict[Path, Any] = {(): module}
     for path in paths:  # each comes after its owner's
         found[path] = getattr(found[path[:-1]], path[-1], None)
     return [_comparable(found[path]) for path in paths]
@@ -85,21 +86,22 @@ def _probe(module: Any, width: int) -> Probe:
                 read = [name for name in names if name in quoted or hasattr(owner, name)]
                 read += ["forward"] if path and callable(owner) else []
                 found.update({(*path, name): getattr(owner, name, None) for name in read})
-    if not all(_is_watchable(found[path], found[path[:-1]]) for path in paths):
+    if not all(_is_watchable(path, found) for path in paths):
         return Probe(paths, values, None)
     numbers = {float(value) for value in values + literals if isinstance(value, int | float) and 0 < value < 1000}
     return Probe(paths, values, recognize(found[entry,], numbers, width, module.has_gate, not module.is_concatenated))
 
 
-def _is_watchable(value: Any, owner: Any) -> bool:
-    """Tells whether `_read` sees all that can change in it: not so for a learned tensor or a captured variable."""
+def _is_watchable(path: Path, found: dict[Path, Any]) -> bool:
+    """Tells whether `_read` sees all that can change there: not so for a learned tensor or a captured variable."""
+    value, owner = found[path], found[path[:-1]]
     if isinstance(value, FunctionType | MethodType):
         nonlocals, globals, _, _ = inspect.getclosurevars(value)
-        is_closed = all(isinstance(item, ModuleType) or item is owner for item in (nonlocals | globals).values())
+        is_closed = all(isinstance(item, ModuleType) or item is owner for item in {**nonlocals, **globals}.values())
         is_stock = value.__module__.startswith(("torch.", "transformers."))
         return getattr(value, "__self__", owner) is owner and (is_closed or is_stock)
     if isinstance(value, nn.Module):
-        return not list(value.children())
+        return all((*path, name) in found for name in value._modules)
     if isinstance(value, list | tuple):
         return all(type(item) in CONSTANTS for item in value)
     return isinstance(getattr(value, "func", value), (*CONSTANTS, PreTrainedConfig, BuiltinFunctionType))

@@ -26,7 +26,12 @@ def refuse_saving(*arguments: Any, **options: Any) -> NoReturn:
 
 def _wraps(owner: type) -> Callable[[Any], Any]:
     """Puts a guard in place of the method of its name, which it can call as its own `__wrapped__`."""
-    return lambda guard: setattr(owner, guard.__name__, functools.wraps(getattr(owner, guard.__name__))(guard)) or guard
+
+    def install(guard: Any) -> Any:
+        setattr(owner, guard.__name__, functools.update_wrapper(guard, getattr(owner, guard.__name__)))
+        return guard
+
+    return install
 
 
 @_wraps(PreTrainedModel)
@@ -59,7 +64,7 @@ def preprocess_model(self: Any, model: Any, *arguments: Any, **options: Any) -> 
         _refuse_idle(model, undo=lambda: None)
 
 
-def _refuse_idle(model: nn.Module, undo: Callable[[], None]) -> None:
+def _refuse_idle(model: Any, undo: Callable[[], None]) -> None:
     """Raises if the model has experts, but none that will call us. A dense model has nothing to hand over."""
     names = {path: type(part).__name__ for path, part in model.named_modules()}
     kinds = [name for path, name in names.items() if path.endswith(".experts") or name.endswith(("Experts", "MoE"))]

@@ -1,6 +1,5 @@
 """Reads an experts module of transformers as `ExpertWeights`."""
 
-import copy
 from typing import Any
 
 import torch
@@ -43,10 +42,12 @@ def read_weights(module: Any, dtype: torch.dtype = torch.bfloat16) -> ExpertWeig
     """Returns the module's weights and activation as they are now. FP8 ones stand for values of `dtype`."""
     if CONVERTED in module._modules:
         weights: ExpertWeights = module._modules[CONVERTED].weights
-        if (activation := activation_of(module, weights.w2.shape[2])) != weights.activation:
-            weights = copy.copy(weights)
-            weights.activation = activation
-        return weights
+        if (activation := activation_of(module, weights.w2.shape[2])) == weights.activation:
+            return weights
+        kept = {name: getattr(weights, name) for name in ("bias13", "bias2", "interleaved", "input_scales")}
+        changed = ExpertWeights(weights.w13, weights.w2, activation=activation, **kept)  # torch 2.11 can't trace a copy
+        changed.quant, changed.prepared = weights.quant, weights.prepared
+        return changed
     tensors = tensors_of(module)
     first = next(iter(tensors))
     w13: Matrices | tuple[Matrices, Matrices]

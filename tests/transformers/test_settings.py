@@ -66,7 +66,33 @@ def new_captured_value(experts, patch):
     yield
 
 
-CHANGES = [new_limit, new_alpha, new_function, new_method_and_config, new_class_method_and_item, new_captured_value]
+class Wrapped(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.nn.GELU()
+
+    def forward(self, gate):
+        return self.inner(gate)
+
+
+def new_nested_module(experts, patch):
+    experts.act_fn = Wrapped()
+    yield
+    experts.act_fn.inner.approximate = "tanh"
+    yield
+    experts.act_fn.inner = torch.nn.SiLU()
+    yield
+
+
+CHANGES = [
+    new_limit,
+    new_alpha,
+    new_function,
+    new_nested_module,
+    new_method_and_config,
+    new_class_method_and_item,
+    new_captured_value,
+]
 
 
 @pytest.mark.parametrize("mode", ["eager", "compiled", "converted", "converted and compiled"])

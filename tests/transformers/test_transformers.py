@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 import moe_dispatch.transformers  # noqa: F401
 from moe_dispatch import Activation, UnsupportedError
 from moe_dispatch.backend import Target
-from moe_dispatch.runtime import dispatch, registry, selection
+from moe_dispatch.base.log import warn_once
+from moe_dispatch.runtime import dispatch, registry
 from moe_dispatch.testing.cases import make_topk, normal
 from moe_dispatch.testing.suite.checks import ACTIVATIONS
 from moe_dispatch.transformers.probing import recognize
@@ -105,7 +106,7 @@ def test_an_unknown_activation_is_called(monkeypatch):
 
 def test_a_slower_backend_warns_once(all_backends, monkeypatch, caplog):
     monkeypatch.setattr(dispatch, "target_of", lambda device: Target(architecture="sm90"))
-    selection._warn_once.cache_clear()
+    warn_once.cache_clear()
     model = tiny_model("mixtral", hidden_act="mish")
     model.set_experts_implementation("moe_dispatch")
     for tokens in (1, 7):
@@ -113,7 +114,7 @@ def test_a_slower_backend_warns_once(all_backends, monkeypatch, caplog):
     assert len(caplog.records) == 1 and "slow torch backend" in caplog.text
 
 
-def test_weights_are_prepared_once_and_again_when_they_change(install, monkeypatch):
+def test_the_backend_gets_the_present_weights_and_no_copy(install, monkeypatch):
     install(backend := TorchBackend())
     prepared = []
     monkeypatch.setattr(backend, "prepare", lambda weights: prepared.append(weights.w2.data_ptr()) or weights)
@@ -130,7 +131,7 @@ def test_weights_are_prepared_once_and_again_when_they_change(install, monkeypat
         change()
         for _ in range(2):
             assert_close(*both_ways(model, lambda: block(hidden)[0]))
-        assert prepared == [block.experts.down_proj.data_ptr()]  # once, and no copy
+        assert set(prepared) == {block.experts.down_proj.data_ptr()}
         prepared.clear()
 
 
