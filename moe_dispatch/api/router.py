@@ -9,25 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base.errors import InvalidInputError, check_device, check_floats, check_tensor, summary
+from ..backend.problem import RouterSettings
+from ..base.errors import InvalidInputError, check_tensor, summary
 from .routing import TopK, route
 
 TENSORS = ("weight", "logit_bias", "bias")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class RouterSettings:
-    """Holds the options of `route` that are not tensors."""
-
-    k: int
-    scoring: str = "softmax"
-    renormalize: bool = True
-    softcap: float | None = None
-    groups: int | None = None
-    top_groups: int | None = None
-    routed_scaling_factor: float = 1.0
-
-
 SETTINGS = tuple(field.name for field in fields(RouterSettings))
 
 
@@ -40,7 +26,7 @@ class Router(RouterSettings):
     bias: Tensor | None = None  # [E]
 
     def __call__(self, hidden: Tensor) -> TopK:
-        check_floats("hidden", hidden, beside=("the router", self.weight.device))
+        check_tensor("hidden", hidden, beside=("the router", self.weight.device))
         if hidden.shape[-1:] != self.weight.shape[1:]:
             raise InvalidInputError(f"hidden must be [..., {self.weight.shape[1]}] to be routed, got {summary(hidden)}")
         dtype = torch.promote_types(hidden.dtype, self.weight.dtype)
@@ -51,14 +37,9 @@ class Router(RouterSettings):
 
     def check(self, experts: int, hidden: int, device: torch.device) -> None:
         """Raises unless it can route for such a layer: what a call would, and for tensors that it would broadcast."""
-        check_floats("the router's weight", self.weight, beside=("weights", device))
-        if self.weight.shape != (experts, hidden):
-            raise InvalidInputError(f"router: weight must be [E, H] = {[experts, hidden]}, got {summary(self.weight)}")
+        check_tensor("the router's weight", self.weight, shape={"E": experts, "H": hidden}, beside=("weights", device))
         if self.logit_bias is not None:
-            check_tensor("logit_bias", self.logit_bias)
-            check_device("logit_bias", self.logit_bias.device, "the router's weight", self.weight.device)
-            if self.logit_bias.shape != self.weight.shape[:1]:
-                raise InvalidInputError(f"logit_bias must be [{len(self.weight)}], got {summary(self.logit_bias)}")
+            check_tensor("logit_bias", self.logit_bias, shape={"E": experts}, beside=("weights", device))
         self(self.weight[:0])
 
     def to(self, device: torch.device | str | int) -> "Router":

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ..backend.problem import RoutingRule
 from ..base.devices import target_of
-from ..base.errors import InvalidInputError, check_count, check_floats, check_number, summary
+from ..base.errors import InvalidInputError, check_choice, check_count, check_number, check_tensor
 from ..base.gradients import forward_only, needs_grad, refuse_backward_of
 from ..runtime.selection import find_router
 
@@ -48,10 +48,14 @@ def route(
     groups, top_groups: the choice is among the best `top_groups` of `groups` equal runs of experts.
         A group scores the sum of its two best with a bias, and its best without.
     """
-    _check_tensors(logits, bias)
-    _check_choice(logits.shape[-1], k, groups, top_groups)
-    if not isinstance(scoring, str) or scoring not in SCORINGS:
-        raise InvalidInputError(f"scoring must be one of {', '.join(SCORINGS)}, got {summary(scoring)}")
+    check_tensor("logits", logits)
+    if logits.dim() == 0:
+        raise InvalidInputError("logits must be [..., E], got a scalar")
+    experts = logits.shape[-1]
+    if bias is not None:
+        check_tensor("bias", bias, shape={"E": experts}, beside=("logits", logits.device))
+    _check_groups(experts, k, groups, top_groups)
+    check_choice("scoring", scoring, SCORINGS)
     if softcap is not None:
         check_number("softcap", softcap, positive=True)
     check_number("routed_scaling_factor", routed_scaling_factor)
@@ -129,17 +133,7 @@ def _(logits: Tensor, bias: Tensor | None, k: int, *others: object) -> tuple[Ten
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-def _check_tensors(logits: Tensor, bias: Tensor | None) -> None:
-    check_floats("logits", logits)
-    if logits.dim() == 0:
-        raise InvalidInputError("logits must be [..., E], got a scalar")
-    if bias is not None:
-        check_floats("bias", bias, beside=("logits", logits.device))
-        if bias.shape != logits.shape[-1:]:
-            raise InvalidInputError(f"bias must be [E] = [{logits.shape[-1]}], got {list(bias.shape)}")
-
-
-def _check_choice(experts: int, k: int, groups: int | None, top_groups: int | None) -> None:
+def _check_groups(experts: int, k: int, groups: int | None, top_groups: int | None) -> None:
     candidates = experts
     if (groups is None) != (top_groups is None):
         raise InvalidInputError(f"groups and top_groups go together, got {groups} and {top_groups}")

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import InvalidInputError, UnsupportedError, check_tensor, summary
+from ..backend.problem import RouterSettings
+from ..base.errors import InvalidInputError, UnsupportedError, summary
 from ..base.validation import validate
 from ..layer.checks import check_experts
 from ..layer.spec import LayerSpec, plain
-from .router import Router, RouterSettings
+from .router import Router
 from .weights import ExpertWeights
 
 VERSIONS = (1, 2)  # 2 adds weight_on_input, and is written only where that is set
@@ -83,11 +84,10 @@ def _read_spec(state: Mapping[str, Tensor]) -> SavedSpec:
         raise InvalidInputError(
             f"state must be a MoELayer's state_dict(), which has the key {DESCRIPTION!r}; got {summary(state)} without"
         )
-    check_tensor(DESCRIPTION, state[DESCRIPTION])
     try:
         description = json.loads(bytes(state[DESCRIPTION].tolist()))
         version = description["version"]
-    except (ValueError, TypeError, KeyError, NotImplementedError):
+    except (AttributeError, ValueError, TypeError, KeyError, RuntimeError):
         raise InvalidInputError(
             f"state's {DESCRIPTION} must be the uint8 JSON that state_dict() gave, got {summary(state[DESCRIPTION])}"
         ) from None

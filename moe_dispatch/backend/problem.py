@@ -134,15 +134,21 @@ class Tuning:
     fastest: Callable[[str, Call, Mapping[Any, Callable[[Call], object]]], Any]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RouterSettings:
+    """Holds the options of `route` that are not tensors."""
+
+    k: int
+    scoring: str = "softmax"
+    renormalize: bool = True
+    softcap: float | None = None
+    groups: int | None = None
+    top_groups: int | None = None
+    routed_scaling_factor: float = 1.0
+
+
 @dataclass(frozen=True, kw_only=True)
-class RoutingRule:
+class RoutingRule(RouterSettings):
     """The checked options of `route`, and where it runs."""
 
     target: Target
-    k: int
-    scoring: str
-    renormalize: bool
-    softcap: float | None
-    groups: int | None
-    top_groups: int | None
-    routed_scaling_factor: float

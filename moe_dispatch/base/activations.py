@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .errors import InvalidInputError, check_number, summary
+from .errors import InvalidInputError, check_choice, check_number
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -40,8 +40,7 @@ class Activation:
     up_cap: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or self.name not in FUNCTIONS:
-            raise InvalidInputError(f"activation must be one of {', '.join(FUNCTIONS)}, got {summary(self.name)}")
+        check_choice("activation", self.name, FUNCTIONS)
         if self.gated is None:
             object.__setattr__(self, "gated", self.name != "relu2")
         check_number("alpha", self.alpha)

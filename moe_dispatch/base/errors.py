@@ -1,6 +1,7 @@
 """The errors that this library raises, and the checks that several modules share."""
 
 import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -49,24 +50,38 @@ def check_number(name: str, value: Any, *, positive: bool = False) -> None:
         raise InvalidInputError(f"{name} must be a finite number{' above 0' * positive}, got {summary(value)}")
 
 
-def check_dtype(name: str, dtype: Any) -> None:
-    if dtype not in FLOAT_DTYPES:
-        raise InvalidInputError(f"{name} must be bfloat16, float16 or float32, got {summary(dtype)}")
+def check_choice(name: str, value: Any, known: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in known:
+        raise InvalidInputError(f"{name} must be one of {', '.join(known)}, got {summary(value)}")
 
 
-def check_tensor(name: str, value: Any) -> None:
+def check_dtype(name: str, dtype: Any, allowed: Collection[torch.dtype] = FLOAT_DTYPES) -> None:
+    if dtype not in allowed:
+        wanted = " or ".join(", ".join(map(dtype_name, allowed)).rsplit(", ", 1))
+        raise InvalidInputError(f"{name} must be {wanted}, got {summary(dtype).removeprefix('torch.')}")
+
+
+def check_tensor(
+    name: str,
+    value: Any,
+    dtypes: Collection[torch.dtype] = FLOAT_DTYPES,
+    shape: Mapping[str, int] | None = None,
+    beside: tuple[str, torch.device] | None = None,
+) -> None:
+    """Raises unless it is a dense tensor of one of these dtypes.
+
+    shape: each axis's name and size.
+    beside: the name and the device of what it must go with.
+    """
     if not isinstance(value, torch.Tensor):
         raise InvalidInputError(f"{name} must be a tensor, got {summary(value)}")
     if value.layout != torch.strided:
         raise InvalidInputError(f"{name} must be a dense tensor, got {value.layout}")
-
-
-def check_floats(name: str, value: Any, beside: tuple[str, torch.device] | None = None) -> None:
-    """Raises unless it is a float tensor. `beside` is the name and the device of what it must go with."""
-    check_tensor(name, value)
-    check_dtype(name, value.dtype)
+    check_dtype(name, value.dtype, dtypes)
     if beside:
         check_device(name, value.device, *beside)
+    if shape and value.shape != tuple(shape.values()):
+        raise InvalidInputError(f"{name} must be [{', '.join(shape)}] = {[*shape.values()]}, got {list(value.shape)}")
 
 
 def check_expert_map(expert_map: Any, beside: tuple[str, torch.device] | None = None) -> None:

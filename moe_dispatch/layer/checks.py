@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base.activations import Activation
-from ..base.errors import InvalidInputError, check_count, check_device, check_expert_map, check_floats, summary
+from ..base.errors import InvalidInputError, check_count, check_device, check_expert_map, check_tensor, summary
 from ..quant.tensor import Matrices, QuantizedTensor, format_of, layout_of
 
 
@@ -36,9 +36,7 @@ def check_experts(weights: Any) -> None:
             )
     for name, bias, width in (("bias13", weights.bias13, rows), ("bias2", weights.bias2, hidden)):
         if bias is not None:
-            check_floats(name, bias, beside=("w2", w2.device))
-            if bias.shape != (experts, width):
-                raise InvalidInputError(f"{name} must be {[experts, width]}, got {list(bias.shape)}")
+            check_tensor(name, bias, shape={"E": experts, "outputs": width}, beside=("w2", w2.device))
     if weights.expert_map is not None:
         check_expert_map(weights.expert_map, beside=("w2", w2.device))
     if weights.input_scales is not None:
@@ -62,7 +60,7 @@ def _check_matrices(name: str, matrices: Any, w2: Matrices) -> None:
     if matrices.dtype.itemsize == 1:
         raise InvalidInputError(f"{name} is {matrices.dtype}; pass it with its scales, as a QuantizedTensor")
     if isinstance(matrices, Tensor):
-        check_floats(name, matrices)
+        check_tensor(name, matrices)
     check_device(name, matrices.device, "w2", w2.device)
     kind, wanted = format_of(matrices) or matrices.dtype, format_of(w2) or w2.dtype
     if kind != wanted:
@@ -73,7 +71,7 @@ def _check_input_scales(scales: Any, experts: int, device: torch.device) -> None
     if not isinstance(scales, tuple) or len(scales) != 2:
         raise InvalidInputError(f"input_scales must be a pair of tensors, for w13 and w2, got {summary(scales)}")
     for scale in scales:
-        check_floats("each of input_scales", scale, beside=("w2", device))
+        check_tensor("each of input_scales", scale, beside=("w2", device))
         if scale.numel() != 1 and scale.shape != (experts,):
             raise InvalidInputError(
                 f"each of input_scales must hold one value, or one for each of {experts} experts, got {summary(scale)}"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..base.activations import Activation
-from ..base.errors import InvalidInputError, UnsupportedError, check_count, summary
+from ..base.errors import InvalidInputError, UnsupportedError, check_choice, check_count
 from ..quant.elements import ELEMENTS
 from ..quant.tensor import Matrices
 from .checks import check_experts
@@ -26,8 +26,7 @@ def shard(weights: Weights, rank: int, ranks: int, by: str) -> Weights:
     check_count("rank", rank, 0)
     if rank >= ranks:
         raise InvalidInputError(f"rank must be from 0 to {ranks - 1} for {ranks} ranks, got {rank}")
-    if not isinstance(by, str) or by not in ("experts", "intermediate"):
-        raise InvalidInputError(f'by must be "experts" or "intermediate", got {summary(by)}')
+    check_choice("by", by, ("experts", "intermediate"))
     check_experts(weights)
 
     return (_by_experts if by == "experts" else _by_intermediate)(weights, rank, ranks)
@@ -40,19 +39,17 @@ def _by_experts(weights: Weights, rank: int, ranks: int) -> Weights:
     # Backends need a routed expert, so a rank that has none holds one that no id leads to.
     runs = [mine or range(1), range(routed + shared.start, routed + shared.stop)]
 
-    local = weights.expert_map
+    def cut(name: str, tensor: Tensor) -> Tensor:
+        serves_all = name.startswith(("router", "expert_map")) or (name.startswith("input") and tensor.numel() == 1)
+        return tensor.detach().clone() if serves_all else _gather(tensor, EXPERTS, runs)
+
+    result = weights.restored().map_tensors(cut)
+    local = result.expert_map
     if local is None:
         local = torch.arange(routed, dtype=torch.int32, device=weights.device)
-    rest = copy.copy(weights)
-    rest.expert_map = (local - mine.start).where((local >= mine.start) & (local < mine.stop), -1)
-    rest.shared = len(shared)
-    rest.bias13, rest.bias2 = (
-        None if bias is None else _gather(bias, EXPERTS, runs) for bias in (weights.bias13, weights.bias2)
-    )
-    if weights.input_scales:
-        scale13, scale2 = (s if s.numel() == 1 else _gather(s, EXPERTS, runs) for s in weights.input_scales)
-        rest.input_scales = (scale13, scale2)
-    return rest.with_own_matrices([_cut(matrices, EXPERTS, runs) for matrices in weights.matrices()])
+    result.expert_map = (local - mine.start).where((local >= mine.start) & (local < mine.stop), -1)
+    result.shared, result.prepared = len(shared), False
+    return result.take_ownership()
 
 
 def _by_intermediate(weights: Weights, rank: int, ranks: int) -> Weights:
@@ -119,13 +116,9 @@ def _cut(matrices: Matrices, axis: int, runs: Sequence[range]) -> Matrices:
     if isinstance(matrices, Tensor):
         return _gather(matrices, axis, runs)
     matrices = matrices.restored()
-    block = (1, *matrices.format.block)[axis]
-    values_per_entry = {
-        "data": ELEMENTS[matrices.format.element].per_item if axis == COLUMNS else 1,
-        "scales": block,
-        "zero_points": block,
-        "global_scales": 1 if axis == EXPERTS else None,
-    }
+    block = matrices.format.block[axis - ROWS]
+    per_item = ELEMENTS[matrices.format.element].per_item if axis == COLUMNS else 1
+    values_per_entry = {"data": per_item, "scales": block, "zero_points": block, "global_scales": None}
     parts: dict[str, Any] = {}
     for name, part in matrices.parts().items():
         if (size := values_per_entry[name]) is None:  # one entry serves the whole axis

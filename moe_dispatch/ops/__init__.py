@@ -20,7 +20,6 @@ from ..base.errors import (
     check_expert_map,
     check_number,
     check_tensor,
-    dtype_name,
     summary,
 )
 from ..base.gradients import Result, forward_only, needs_grad
@@ -31,6 +30,7 @@ __all__ = ["Alignment", "align", "expand", "finalize", "permute", "problem_sizes
 
 _MAX_INDICES = 2**31 - 2**16  # 32 bits, less the last block's overhang
 _MAX_EXPERTS = 1 << 16
+_WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 _ROW_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.int8, torch.uint8, torch.int32)
 
 
@@ -62,16 +62,13 @@ def problem_sizes(alignment: Alignment, outputs: int, inputs: int, *, swap: bool
 
 def expand(token_rows: Tensor, alignment: Alignment) -> Tensor:
     """Turns [T, width] into [slots, width] in the experts' order, copying a token's row for each of its slots."""
-    _check_alignment(alignment)
-    tokens, per_token = alignment.row_of_slot.shape
-    _check_rows("token_rows", token_rows, _ROW_DTYPES, tokens, "token", alignment)
-    return _run(with_torch.permute, token_rows, alignment, per_token)
+    _check_rows("token_rows", token_rows, _ROW_DTYPES, "token", alignment)
+    return _run(with_torch.permute, token_rows, alignment, alignment.row_of_slot.shape[1])
 
 
 def permute(slot_rows: Tensor, alignment: Alignment) -> Tensor:
     """Moves [slots, width] from the slots' order into the experts'."""
-    _check_alignment(alignment)
-    _check_rows("slot_rows", slot_rows, _ROW_DTYPES, len(alignment.slot_of_row), "slot", alignment)
+    _check_rows("slot_rows", slot_rows, _ROW_DTYPES, "slot", alignment)
     return _run(with_torch.permute, slot_rows, alignment, 1)
 
 
@@ -89,8 +86,7 @@ def transpose_scales(scales: Tensor, alignment: Alignment) -> Tensor:
 
     That is how Hopper's block-scaled GEMMs read them.
     """
-    _check_alignment(alignment)
-    _check_rows("scales", scales, (torch.float32,), len(alignment.slot_of_row), "slot", alignment)
+    _check_rows("scales", scales, (torch.float32,), "slot", alignment)
     _check_indices("scales", scales.numel(), "values")
     return _run(with_torch.transpose_scales, scales, alignment)
 
@@ -108,17 +104,13 @@ def finalize(
     topk_weights: [T, K], or None if they have multiplied the inputs.
     combine: False returns the weighted rows unsummed, [T, K + shared, H]; skipped slots are zero.
     """
-    _check_alignment(alignment)
-    tokens, per_token = alignment.row_of_slot.shape
-    _check_rows("rows", rows, FLOAT_DTYPES, tokens * per_token, "slot", alignment)
+    _check_rows("rows", rows, FLOAT_DTYPES, "slot", alignment)
     _check_indices("rows", len(rows) * -(-rows.shape[1] // 1024), "runs of 1024 values")
     check_number("routed_scaling_factor", routed_scaling_factor)
-    k = per_token - alignment.shared
+    tokens, k = len(alignment.row_of_slot), alignment.row_of_slot.shape[1] - alignment.shared
     if topk_weights is None:
         topk_weights = rows.new_ones((tokens, k))
-    _check_rows("topk_weights", topk_weights, (*FLOAT_DTYPES, torch.float64), tokens, "token", alignment)
-    if topk_weights.shape[1] != k:
-        raise InvalidInputError(f"topk_weights must be {[tokens, k]}, as the ids were, got {summary(topk_weights)}")
+    check_tensor("topk_weights", topk_weights, _WEIGHT_DTYPES, {"T": tokens, "K": k}, ("rows", rows.device))
     return _run(with_torch.finalize, rows, topk_weights, alignment, float(routed_scaling_factor), bool(combine))
 
 
@@ -142,18 +134,17 @@ def _check_alignment(alignment: Alignment) -> None:
 
 
 def _check_matrix(name: str, matrix: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
-    check_tensor(name, matrix)
-    if matrix.dim() != 2 or not matrix.shape[1] or matrix.dtype not in dtypes:
-        kinds = " or ".join(map(dtype_name, dtypes))
-        raise InvalidInputError(f"{name} must be a matrix of {kinds} with at least one column, got {summary(matrix)}")
+    check_tensor(name, matrix, dtypes)
+    if matrix.dim() != 2 or not matrix.shape[1]:
+        raise InvalidInputError(f"{name} must be a matrix with at least one column, got {summary(matrix)}")
     _check_indices(name, matrix.shape[1], "columns")
 
 
-def _check_rows(
-    name: str, matrix: Tensor, dtypes: tuple[torch.dtype, ...], count: int, unit: str, alignment: Alignment
-) -> None:
+def _check_rows(name: str, matrix: Tensor, dtypes: tuple[torch.dtype, ...], unit: str, alignment: Alignment) -> None:
+    """Raises unless it has a row for each "token", or each "slot", of the alignment."""
+    _check_alignment(alignment)
     _check_matrix(name, matrix, dtypes)
-    if len(matrix) != count:
+    if len(matrix) != (count := len(alignment.row_of_slot if unit == "token" else alignment.slot_of_row)):
         raise InvalidInputError(f"{name} must have {count} rows, one for each {unit}, got {summary(matrix)}")
     check_device(name, matrix.device, "alignment", alignment.offsets.device)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..base.errors import FLOAT_DTYPES, InvalidInputError, summary
+from ..base.errors import FLOAT_DTYPES, InvalidInputError, check_choice
 from .elements import ELEMENTS
 
 SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # its reciprocal is finite, so an all-zero block stays zero
@@ -25,9 +25,8 @@ class Format:
     scale: str = "float"
 
     def __post_init__(self) -> None:
-        for name, value, known in (("element", self.element, ELEMENTS), ("scale", self.scale, SCALE_DTYPES)):
-            if not isinstance(value, str) or value not in known:
-                raise InvalidInputError(f"{name} must be one of {', '.join(known)}, got {summary(value)}")
+        check_choice("element", self.element, ELEMENTS)
+        check_choice("scale", self.scale, SCALE_DTYPES)
         is_pair = isinstance(self.block, tuple | list) and len(self.block) == 2
         if not is_pair or not all(size is None or (isinstance(size, int) and size > 0) for size in self.block):
             raise InvalidInputError(f"block must be (rows, columns), each positive or None, got {self.block!r}")

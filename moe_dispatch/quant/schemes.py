@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..base.errors import InvalidInputError, summary
+from ..base.errors import InvalidInputError, check_choice
 from .formats import Format
 
 PER_TOKEN, PER_TENSOR = Format("e4m3", (1, None)), Format("e4m3", (None, None))
@@ -52,8 +52,7 @@ def find_scheme(
             return None
         matching = [scheme for scheme in SCHEMES.values() if scheme.matches(stored, has_zero_points)]
         return next((scheme for scheme in matching if scheme.static and has_input_scales), matching[0])
-    if not isinstance(quant, str) or quant not in (*SCHEMES, "fp4"):
-        raise InvalidInputError(f"quant must be one of {', '.join(SCHEMES)} or fp4, got {summary(quant)}")
+    check_choice("quant", quant, (*SCHEMES, "fp4"))
     scheme = SCHEMES[quant if quant != "fp4" else "mxfp4" if stored and stored.scale == "e8m0" else "nvfp4"]
     if stored is not None and not scheme.matches(stored, has_zero_points):
         kind = f"{stored}{', with zero points' * has_zero_points}"

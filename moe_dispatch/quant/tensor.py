@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ..base.devices import find_device
-from ..base.errors import InvalidInputError, check_device, check_dtype, check_tensor, dtype_name, summary
+from ..base.errors import InvalidInputError, check_dtype, check_tensor, summary
 from .elements import ELEMENTS
 from .formats import SCALE_DTYPES, Format
 from .schemes import check_runnable
 
 PARTS = ("data", "scales", "zero_points", "global_scales")
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e8m0fnu)
 VALUES_AT_ONCE = 1 << 22
 
 Restore = Callable[["QuantizedTensor"], tuple[Tensor, Tensor]]
@@ -57,40 +58,29 @@ class QuantizedTensor:
     owned: bool = field(default=False, init=False)  # nobody else holds its tensors; `replace` does not carry it over
 
     def __post_init__(self) -> None:
-        check_tensor("data", self.data)
         if not isinstance(self.format, Format):
             example = 'Format("e4m3", (128, 128))'
             raise InvalidInputError(f"format must be a Format, such as {example}, got {summary(self.format)}")
         check_runnable(self.format)
-        storage = ELEMENTS[self.format.element].storage
-        if self.data.dim() != 3 or self.data.dtype != storage or 0 in self.data.shape:
-            wanted = f"{dtype_name(storage)} [experts, rows, columns]"
-            raise InvalidInputError(f"data must be {wanted} for {self.format}, got {summary(self.data)}")
+        element = ELEMENTS[self.format.element]
+        check_tensor("data", self.data, (element.storage,))
+        if self.data.dim() != 3 or 0 in self.data.shape:
+            raise InvalidInputError(f"data must be [experts, rows, columns], got {summary(self.data)}")
         check_dtype("dtype", self.dtype)
         if not isinstance(self.layout, Layout | None):
             raise InvalidInputError(f"layout must be None, as only prepare() sets it; got {summary(self.layout)}")
-        experts, rows, items = self.data.shape
-        grid = (experts, *self.format.grid_of(rows, items * ELEMENTS[self.format.element].per_item))
-        self._check_part("scales", self.scales, grid, SCALE_DTYPES[self.format.scale])
+        (experts, rows, items), beside = self.data.shape, ("data", self.data.device)
+        down, across = self.format.grid_of(rows, items * element.per_item)
+        grid = {"experts": experts, "blocks down": down, "blocks across": across}
+        check_tensor("scales", self.scales, SCALE_DTYPES[self.format.scale], grid, beside)
         if self.zero_points is not None:
             if self.format.element != "int4":
                 raise InvalidInputError(f"zero_points must be None for {self.format}; only int4 takes them")
-            self._check_part("zero_points", self.zero_points, grid, (torch.int8,))
+            check_tensor("zero_points", self.zero_points, (torch.int8,), grid, beside)
         if self.format.has_global_scale:
-            self._check_part("global_scales", self.global_scales, (experts,), (torch.float32,))
+            check_tensor("global_scales", self.global_scales, (torch.float32,), {"experts": experts}, beside)
         elif self.global_scales is not None:
             raise InvalidInputError(f"global_scales must be None for {self.format}; multiply the scales by them")
-
-    def _check_part(self, name: str, part: Any, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> None:
-        check_tensor(name, part)
-        if part.dtype not in dtypes:
-            wanted = " or ".join(map(dtype_name, dtypes))
-            raise InvalidInputError(f"{name} must be {wanted} for {self.format}, got {dtype_name(part.dtype)}")
-        check_device(name, part.device, "data", self.data.device)
-        if part.shape != shape:
-            raise InvalidInputError(
-                f"{name} must be {list(shape)} for {list(self.shape)} values of {self.format}, got {list(part.shape)}"
-            )
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({list(self.shape)}, {self.format}, {self.device})"
@@ -98,7 +88,7 @@ class QuantizedTensor:
     def __getstate__(self) -> dict[str, Any]:
         """Gives one-byte tensors as uint8, since torch can't unpickle float8 ones."""
         plain = self.restored()
-        as_bytes = {name: part.view(torch.uint8) for name, part in plain.parts().items() if _is_float8(part)}
+        as_bytes = {name: part.view(torch.uint8) for name, part in plain.parts().items() if part.dtype in FLOAT8}
         return {part.name: getattr(plain, part.name) for part in fields(self) if part.init} | as_bytes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -211,11 +201,8 @@ def take_rows(matrices: Matrices, rows: slice) -> Matrices:
     height, width = matrices.format.block
     if height is None or (start < step and stop == matrices.shape[1] and height % step == 0):
         # Every block keeps an equal share of its rows, so the grid stays as it is.
-        return replace(
-            matrices,
-            data=matrices.data[:, rows],
-            format=replace(matrices.format, block=(height and height // step, width)),
-        )
+        format = replace(matrices.format, block=(height and height // step, width))
+        return replace(matrices, data=matrices.data[:, rows], format=format)
     lower = math.gcd(start, height) if step == 1 else 1  # the height of blocks that the rows don't cut
 
     def of_rows(grid: Tensor) -> Tensor:
@@ -229,7 +216,3 @@ def take_rows(matrices: Matrices, rows: slice) -> Matrices:
         zero_points=None if matrices.zero_points is None else of_rows(matrices.zero_points),
         format=replace(matrices.format, block=(lower, width)),
     )
-
-
-def _is_float8(tensor: Tensor) -> bool:
-    return tensor.itemsize == 1 and tensor.is_floating_point()

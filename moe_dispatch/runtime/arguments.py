@@ -13,8 +13,8 @@ from ..base.errors import (
     UnsupportedError,
     check_device,
     check_expert_map,
-    check_floats,
     check_number,
+    check_tensor,
     dtype_name,
     summary,
 )
@@ -83,7 +83,7 @@ def as_topk(topk: Any) -> Routing:
 
 
 def check_batch(hidden: Tensor, weights: Experts, topk_weights: Tensor, topk_ids: Tensor) -> None:
-    check_floats("hidden", hidden)
+    check_tensor("hidden", hidden)
     shape, device, w2 = hidden.shape, hidden.device, weights.w2
     if len(shape) == 0 or shape[-1] != w2.shape[1]:
         raise InvalidInputError(f"hidden must be [..., H] with H={w2.shape[1]} as in weights, got {list(shape)}")
@@ -102,7 +102,7 @@ def output_shape(hidden: Tensor, topk_ids: Tensor, shared: int, combine: bool) -
 
 
 def check_out(out: Any, shape: tuple[int, ...], hidden: Tensor) -> None:
-    check_floats("out", out, beside=("hidden", hidden.device))
+    check_tensor("out", out, beside=("hidden", hidden.device))
     if out.shape != shape or out.dtype != hidden.dtype:
         raise InvalidInputError(f"out must be {dtype_name(hidden.dtype)} of shape {list(shape)}, got {summary(out)}")
     if out.requires_grad and torch.is_grad_enabled() and out.is_leaf:

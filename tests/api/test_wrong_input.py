@@ -84,8 +84,8 @@ def test_run(change, message):
     ({"activation": "swish"}, "activation must be one of silu"),
     ({"activation": "relu2"}, r"w13 must be \[E, I, H\] .* an ungated activation"),
     ({"activation": "relu2", "interleaved": True}, "the activation is ungated"),
-    ({"bias13": torch.ones(4, 128)}, r"bias13 must be \[4, 256\]"),
-    ({"bias2": torch.ones(256)}, r"bias2 must be \[4, 256\]"),
+    ({"bias13": torch.ones(4, 128)}, r"bias13 must be \[E, outputs\] = \[4, 256\]"),
+    ({"bias2": torch.ones(256)}, r"bias2 must be \[E, outputs\] = \[4, 256\]"),
     ({"shared": 4}, "shared must leave a routed expert"),
     ({"shared": -1}, "shared must be an integer of at least 0"),
 )
@@ -95,7 +95,7 @@ def test_weights(change, message):
 
 @each(
     ({"data": w13}, "data must be float8_e4m3fn"),
-    ({"scales": torch.ones(4, 2)}, r"scales must be \[4, 2, 2\]"),
+    ({"scales": torch.ones(4, 2)}, r"scales must be \[experts, blocks down, blocks across\] = \[4, 2, 2\]"),
     ({"scales": torch.ones(4, 2, 2, dtype=torch.int32)}, "scales must be bfloat16"),
     ({"format": "fp8"}, "format must be a Format"),
 )

@@ -182,7 +182,7 @@ def test_every_rank_refuses_to_cut_a_block(rank):
         ("0", 2, "experts", "rank must be an integer of at least 0, got '0'"),
         (0, 0, "experts", "ranks must be an integer of at least 1, got 0"),
         (0, 2.0, "experts", "ranks must be an integer of at least 1, got 2.0"),
-        (0, 2, "I", 'by must be "experts" or "intermediate", got \'I\''),
+        (0, 2, "I", "by must be one of experts, intermediate, got 'I'"),
     ],
 )
 def test_wrong_arguments(rank, ranks, by, message):

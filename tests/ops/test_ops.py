@@ -132,7 +132,7 @@ def huge(*shape, dtype=torch.int32):
 
 
 WRONG = {
-    "topk_ids must be a matrix of int32 or int64": lambda a: ops.align(normal(4, 2), 4),
+    "topk_ids must be int32 or int64": lambda a: ops.align(normal(4, 2), 4),
     r"topk_ids must be .* shape \[8\]": lambda a: ops.align(huge(8), 4),
     "topk_ids must be a tensor": lambda a: ops.align([[0, 1]], 4),
     "experts must be an integer of at least 1": lambda a: ops.align(huge(4, 2), 0),
@@ -147,9 +147,9 @@ WRONG = {
     "alignment must be what ops.align returned": lambda a: ops.expand(normal(4, 8), a.offsets),
     "token_rows must have 4 rows": lambda a: ops.expand(normal(8, 8), a),
     "slot_rows must have 8 rows": lambda a: ops.permute(normal(4, 8), a),
-    "scales must be a matrix of float32": lambda a: ops.transpose_scales(normal(8, 2).half(), a),
+    "scales must be float32, got float16": lambda a: ops.transpose_scales(normal(8, 2).half(), a),
     "rows is on meta": lambda a: ops.finalize(normal(8, 8).to("meta"), a, None),
-    r"topk_weights must be \[4, 2\]": lambda a: ops.finalize(normal(8, 8), a, normal(4, 3)),
+    r"topk_weights must be \[T, K\] = \[4, 2\]": lambda a: ops.finalize(normal(8, 8), a, normal(4, 3)),
     "routed_scaling_factor must be": lambda a: ops.finalize(normal(8, 8), a, None, routed_scaling_factor=torch.nan),
 }
 

@@ -144,7 +144,7 @@ def test_a_sample_that_says_nothing_is_refused():
     ("quant", "change", "words"),
     [
         ("nvfp4", lambda m: {"global_scales": None}, "global_scales must be a tensor"),
-        ("nvfp4", lambda m: {"global_scales": m.global_scales[:1]}, r"global_scales must be \[4\]"),
+        ("nvfp4", lambda m: {"global_scales": m.global_scales[:1]}, r"global_scales must be \[experts\] = \[4\]"),
         ("nvfp4", lambda m: {"scales": m.scales.float()}, "scales must be float8_e4m3fn"),
         ("mxfp4", lambda m: {"scales": m.scales.view(torch.uint8)}, "scales must be float8_e8m0fnu"),
         ("mxfp4", lambda m: {"global_scales": normal(4)}, "global_scales must be None"),
