@@ -1,21 +1,17 @@
 """Defines `moe-dispatch bench`."""
 
-import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import click
-import torch
 from rich.table import Table
 
-from ..api.weights import ExpertWeights
 from . import measure
 from .options import backends_option, batch_sizes, device_option, find_workload, use_device, workload_options
 from .output import Report, ReportCommand, format_number, progress, table
 from .runner import BackendRunner
-from .workload import Batch
 
 TOKENS = {"cuda": "1,16,128,1024,8192", "cpu": "1,16,128"}
 EAGER_ROUNDS = 3
@@ -32,66 +28,46 @@ def bench(tokens: str | None, device: str | None, backend: str | None, **layer: 
     Exits with 1 if one crashes, or if one that is named can't run.
     """
     workload, where = find_workload(**layer), use_device(device)
-    runner = BackendRunner(workload, where, backend, with_reference=True)
     sizes = batch_sizes(TOKENS[where.type] if tokens is None else tokens)
+    runner = BackendRunner(workload, where, backend, sizes, compares=False)
     if not runner.running:
-        return runner.report({"limits": None, "results": []}, [], ["failed: nothing was timed"], failed=True)
-    rows = sum(size * measure.routings_for(size) for size in sizes)  # Each has an input and an output.
-    workload.check_fits(where, max(sizes), 2 * workload.hidden * workload.meta.dtype.itemsize * rows // max(sizes))
+        return runner.report({"limits": None, "results": []}, [], "failed: nothing was timed")
 
-    torch.manual_seed(0)
-    with progress(2 + len(runner.running) + len(sizes)) as begin:
+    with progress(1 + len(runner.running) + len(sizes)) as begin:
         begin("measuring the device")
         (tflop, dtype), gb = measure.gemm_rate(workload.explain(1, where).problem, where), measure.copy_rate(where)
-        begin("getting the weights")
-        weights = workload.make(where)
-        # All batches are drawn now, since a capture that fails can leave torch's generator unusable.
-        batches = {size: [workload.batch(size, where) for _ in range(measure.routings_for(size))] for size in sizes}
-        prepared = runner.prepare(weights, begin)
+        runner.prepare(begin)
         results: list[dict[str, Any]] = []
         for size in sizes:
             begin(f"timing T={size}")
-            results += _time_backends(runner, prepared, batches[size], gb, tflop) if runner.running else []
+            results += _time_backends(runner, size, gb, tflop) if runner.running else []
 
     fields = {"limits": {"gb_per_s": gb, "tflop_per_s": tflop, "product_dtype": dtype}, "results": results}
     limits = f"limits: {format_number(gb)} GB/s in a copy, {format_number(tflop)} TFLOP/s in a {dtype} product"
-    return runner.report(fields, [limits, *_show(results, where.type == "cuda")], [], failed=False)
+    return runner.report(fields, [limits, *_show(results, where.type == "cuda")])
 
 
-def _time_backends(
-    runner: BackendRunner, prepared: Mapping[str, ExpertWeights], batches: Sequence[Batch], gb: float, tflop: float
-) -> Iterator[dict[str, Any]]:
+def _time_backends(runner: BackendRunner, tokens: int, gb: float, tflop: float) -> Iterator[dict[str, Any]]:
     """Yields each backend's result at one batch size, beside the floor that `gb` and `tflop` a second set."""
-    workload, device, tokens = runner.workload, runner.device, len(batches[0].hidden)
-    step, automatic, meta = f"at T={tokens}", workload.explain(tokens, device).backend, workload.meta
+    layer, meta, calls = runner.layer, runner.layer.meta, runner.calls(tokens)
+    automatic = layer.explain(tokens, runner.device).backend
     # A call must do its products, and pass once over its input, its output and the weights of the experts in use.
-    flops = 2 * tokens * (workload.k + meta.shared) * sum(part.shape[1:].numel() for part in meta.matrices())
-    used = statistics.mean(batch.topk.ids.unique().numel() for batch in batches) + meta.shared
-    moved = used * meta.nbytes / meta.w2.shape[0] + 2 * batches[0].hidden.nbytes
+    flops = 2 * tokens * (layer.k + meta.shared) * sum(part.shape[1:].numel() for part in meta.matrices())
+    used = statistics.mean(call.topk_ids.unique().numel() for call in calls) + meta.shared
+    moved = used * meta.nbytes / meta.w2.shape[0] + 2 * calls[0].hidden.nbytes
     floor_us, bound = max((moved / gb / 1e3, "memory"), (flops / tflop / 1e6, "compute"))
 
-    calls = {name: [partial(batch.run, prepared[name], name) for batch in batches] for name in runner.running}
-    if not runner.crashed:
-        torch.cuda.empty_cache()  # A capture can't take back what earlier graphs held.
-    peaks, graphs = {}, {}
-    for name in calls:
-        runner.attempt(name, step, calls[name][0])  # This warms it up.
-        peaks[name] = runner.attempt(name, step, measure.peak_bytes, calls[name][0], device)
-        if runner.can_be_captured(name) and (timer := runner.attempt(name, step, measure.graph_timer, calls[name])):
-            graphs[name] = timer
-    replayed = runner.take_turns(step, graphs, measure.ROUNDS)
+    def eagerly(name: str, us: float) -> dict[str, Any]:
+        work, graph = [partial(runner.run, name, call) for call in calls], runner.can_be_captured(name)
+        if graph:  # Here Python is what is timed, and its noise only ever adds.
+            us = min(measure.eager_timer(work, runner.device)() for _ in range(EAGER_ROUNDS))
+        return {"graph": graph, "eager_us": us, "peak_bytes": measure.peak_bytes(work[0], runner.device)}
 
-    eager = {name: measure.eager_timer(calls[name], device) for name in calls}
-    eager_us = runner.take_turns(step, {name: eager[name] for name in eager if name not in graphs}, measure.ROUNDS)
-    for name in graphs:  # Here Python is what is timed, and its noise only ever adds.
-        eager_us[name] = min(runner.attempt(name, step, eager[name]) or math.nan for _ in range(EAGER_ROUNDS))
-
-    for name in runner.running:
-        us = replayed.get(name, eager_us[name])
-        times = {"us": us, "graph": name in graphs, "eager_us": eager_us[name], "peak_bytes": peaks[name]}
-        rates = {"tflop_per_s": flops / us / 1e6, "gb_per_s": moved / us / 1e3}
+    for name, us in runner.time(tokens).items():
+        rates = {"us": us, "tflop_per_s": flops / us / 1e6, "gb_per_s": moved / us / 1e3}
         floor = {"floor_us": floor_us, "bound": bound, "share_of_limit": floor_us / us}
-        yield {"tokens": tokens, "backend": name, "automatic": name == automatic, **times, **rates, **floor}
+        if eager := runner.attempt(name, f"at T={tokens}", eagerly, name, us):
+            yield {"tokens": tokens, "backend": name, "automatic": name == automatic, **rates, **eager, **floor}
 
 
 def _show(results: Sequence[dict[str, Any]], on_gpu: bool) -> list[str | Table]:

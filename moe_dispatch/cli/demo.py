@@ -1,17 +1,18 @@
 """Defines `moe-dispatch demo`."""
 
 from dataclasses import replace
+from functools import partial
 
 import click
 import torch
 
+from ..api.run import run
 from ..base.devices import default_device
 from .explain import decision_fields
 from .measure import eager_timer, take_turns
 from .options import backend_names, count_option, preference_option
 from .output import Report, ReportCommand, progress
 from .presets import PRESETS
-from .workload import Batch
 
 MODEL = "granite-3.1-1b"
 
@@ -28,13 +29,12 @@ def demo(tokens: int, backend: str | None) -> Report:
     with progress(2) as begin:
         begin("running a layer")
         torch.manual_seed(0)
-        floats, batch = PRESETS[MODEL].weights(device), workload.batch(tokens, device)
-        weights = floats.quantize("fp8").prepare(backend)
-        out = batch.run(weights, backend)
-        truth = Batch(batch.hidden.float(), batch.topk).run(floats.dequantize(torch.float32), "torch")
-        error = float((out - truth).norm() / truth.norm())
+        floats, (hidden, topk) = PRESETS[MODEL].workload(MODEL).make(device), workload.batch(tokens, device)
+        call = partial(run, hidden, floats.quantize("fp8").prepare(backend), topk, backend=backend)
+        truth = run(hidden.float(), floats.dequantize(torch.float32), topk, backend="torch")
+        error = float((call() - truth).norm() / truth.norm())
         begin("timing it")
-        us = take_turns({backend: eager_timer([lambda: batch.run(weights, backend)] * 16, device)})[backend]
+        us = take_turns({backend: eager_timer([call] * 16, device)})[backend]
     lines = [
         f"ran {tokens} tokens through a layer in {us / 1e3:.3f} ms on {decision.problem.target}, Python included",
         f"relative error: {error:.4f} against unquantized fp32 (fp8 itself costs about 0.06)",

@@ -26,9 +26,7 @@ SAMPLE_SECONDS = 0.05  # A sample without a graph makes no more calls after this
 PATIENCE_SECONDS = 1.0  # Each contender gets this long, so slow ones get fewer rounds.
 
 COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 28}  # This is far beyond the caches.
-FIRST_SIDE, LAST_SIDE = {"cuda": 8192, "cpu": 256}, 8192
-LONG_GEMM_US = 10_000  # The matrices grow until their product takes this long.
-RATE_REPEATS = 9
+GEMM_SIDE = {"cuda": 8192, "cpu": 1024}
 MEMINFO, CONTAINER_LIMIT = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
 
 
@@ -46,7 +44,7 @@ def take_turns(timers: Mapping[Key, Timer], rounds: int = ROUNDS) -> dict[Key, f
     return {key: statistics.median(sample[key] for sample in samples) for key in timers}
 
 
-def graph_timer(calls: Sequence[Work], rest_seconds: float = REST_SECONDS) -> Timer:
+def graph_timer(calls: Sequence[Work], rest_seconds: float) -> Timer:
     """Replays one CUDA graph of all the calls, which must have been warmed up. Python's share is left out."""
     graph = capture(lambda: [call() for call in calls])
 
@@ -79,8 +77,10 @@ def eager_timer(calls: Sequence[Work], device: torch.device) -> Timer:
 def capture(work: Work) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
+    with contextlib.suppress(RuntimeError):  # After a capture has failed, torch may refuse this.
+        torch.cuda.empty_cache()  # A capture can't take back what earlier graphs held.
     with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()  # torch.cuda.graph would empty the allocator's cache each time.
+        graph.capture_begin()  # After an error, torch.cuda.graph would leave its stream current.
         try:
             work()
         except Exception:
@@ -125,6 +125,19 @@ def free_bytes(device: torch.device) -> int:
     return min(limits)
 
 
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+def works(device: torch.device) -> bool:
+    """Returns False after an illegal access, which makes every CUDA call of the process fail."""
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # torch's CPU allocator has no error class of its own.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
@@ -146,19 +159,19 @@ def gemm_rate(problem: Problem, device: torch.device) -> tuple[float, str]:
         dtypes = {torch.int8}
     else:
         dtypes = {torch.float8_e4m3fn if rounded and capability >= 89 else problem.dtype}
-    return max((_gemm_rate(dtype, FIRST_SIDE[device.type], device), dtype_name(dtype)) for dtype in dtypes)
+    return max((_gemm_rate(dtype, device), dtype_name(dtype)) for dtype in dtypes)
 
 
-def _gemm_rate(dtype: torch.dtype, side: int, device: torch.device) -> float:
+def _gemm_rate(dtype: torch.dtype, device: torch.device) -> float:
+    side = GEMM_SIDE[device.type]
     a, b = torch.randn(2, side, side, device=device).mul_(16 if dtype == torch.int8 else 1).to(dtype)
     gemm: Work = partial(torch._int_mm if dtype == torch.int8 else torch.mm, a, b.T)
     if dtype == torch.float8_e4m3fn:
         one = torch.ones((), device=device)
         gemm = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
-    us = _median_us(gemm, device)
-    return 2 * side**3 / us / 1e6 if side >= LAST_SIDE or us >= LONG_GEMM_US else _gemm_rate(dtype, 2 * side, device)
+    return 2 * side**3 / _median_us(gemm, device) / 1e6
 
 
 def _median_us(work: Work, device: torch.device) -> float:
     work()
-    return statistics.median(elapsed_us(work, device) for _ in range(RATE_REPEATS))
+    return take_turns({work: partial(elapsed_us, work, device)})[work]

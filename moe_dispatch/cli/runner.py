@@ -1,40 +1,77 @@
-"""Runs a layer on several backends, and records those that decline or crash."""
+"""Runs a layer on several backends, compares and times them, and records those that decline or crash."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 from rich.table import Table
+from torch import Tensor
 
-from ..api.weights import ExpertWeights
+from ..api.run import run
 from ..backend.capabilities import objections
+from ..backend.problem import Call
 from ..base.devices import target_of
+from ..quant.formats import Format
 from ..runtime import registry
+from ..testing.cases import Case
+from ..testing.oracle import ROW_COPIES, Comparison, Expected, compare_rows, expected
 from . import measure
+from .measure import REST_SECONDS, Timer
 from .options import backend_names
 from .output import Report
 from .workload import Workload
 
 Result = TypeVar("Result")
+Launch = Callable[[Call], object]
 REFERENCE = "torch"
+BATCH_COPIES = 6  # The batches' inputs and outputs take as much as this many of the largest, in fp32.
 
 
 class BackendRunner:
-    """Keeps the backends that are still running, so that one that crashes stops no other."""
+    """Keeps the backends that are still running, so that one that crashes stops no other.
 
-    def __init__(self, workload: Workload, device: torch.device, backend: str | None, with_reference: bool) -> None:
-        self.workload, self.device, self.named = workload, device, backend_names(backend)
+    Every batch is cut from one long batch. Tokens don't affect each other, so one reference serves all sizes.
+    """
+
+    def __init__(
+        self, layer: Workload, device: torch.device, backend: str | None, sizes: list[int], compares: bool
+    ) -> None:
+        self.layer, self.device, self.named, self.sizes = layer, device, backend_names(backend), sizes
         self.running: list[str] = []
         self.declined: dict[str, str] = {}
         self.crashed: dict[str, str] = {}
+        self._prepared: dict[str, Any] = {}
+        self._expected: dict[Format | None, Expected] = {}
         for name in self.named or registry.installed().backends:
-            decision = workload.explain(1, self.device, name)  # No backend declines by batch size.
-            if decision.backend and (name != REFERENCE or with_reference or self.named):
+            decision = layer.explain(1, device, name)  # No backend declines by batch size.
+            if decision.backend and (name != REFERENCE or not compares or self.named):
                 self.running.append(name)
             else:
                 self.declined[name] = decision.rejected.get(name, "is the reference")
+        if self.running:
+            rows = BATCH_COPIES + compares * ROW_COPIES * (layer.k + layer.meta.shared)
+            layer.check_fits(device, max(sizes), 4 * rows * layer.hidden)
+
+    @cached_property
+    def case(self) -> Case:
+        """Holds the weights and the long batch. A capture that fails can leave torch unable to draw more."""
+        torch.manual_seed(0)
+        weights = self.layer.make(self.device)
+        hidden, topk = self.layer.batch(max(size * measure.routings_for(size) for size in self.sizes), self.device)
+        return Case(hidden, weights, *topk)
+
+    def calls(self, tokens: int) -> list[Call]:
+        """Returns a call for each routing. Its tensors are copies, since a slice may be aligned differently."""
+        case, problem = self.case, self.layer.explain(tokens, self.device, REFERENCE).problem
+        options: Any = {"expert_map": None, "routed_scaling_factor": 1.0, "combine": True}
+        options |= {"weight_on_input": case.weights.weight_on_input, "out": torch.empty_like(case.hidden[:tokens])}
+        parts = (rows[: tokens * measure.routings_for(tokens)].split(tokens) for rows in (case.hidden, *case.topk))
+        return [
+            Call(problem=problem, hidden=hidden.clone(), topk_weights=scores.clone(), topk_ids=ids.clone(), **options)
+            for hidden, scores, ids in zip(*parts, strict=True)
+        ]
 
     def attempt(self, name: str, step: str, work: Callable[..., Result], *arguments: Any) -> Result | None:
         """Returns the result of a backend's work, or None if the backend has crashed, now or before."""
@@ -42,59 +79,60 @@ class BackendRunner:
             return None
         try:
             result = work(*arguments)
-            self._synchronize()  # A kernel's fault must be laid on its own backend.
+            measure.synchronize(self.device)  # A kernel's fault must be laid on its own backend.
         except Exception as error:
             if measure.is_out_of_memory(error):
                 raise
             self.crashed[name] = f"{step}: {type(error).__name__}: {error}"
-            self.running = [other for other in self.running if other != name] if self.device_works() else []
+            self.running = [other for other in self.running if other != name] if measure.works(self.device) else []
             return None
         return result
 
-    def prepare(self, weights: ExpertWeights, begin: Callable[[str], None]) -> dict[str, ExpertWeights]:
-        """Returns the weights as each backend has prepared them, so that no later call converts or compiles."""
-        prepared = {}
+    def prepare(self, begin: Callable[[str], None]) -> None:
+        """Has each backend prepare the weights, so that no later call converts or compiles."""
         for name in self.running:
-            begin(f"preparing {name}")
-            if ready := self.attempt(name, "in prepare()", weights.prepare, name):
-                prepared[name] = ready
-        return prepared
+            begin(f"preparing the weights for {name}")
+            self._prepared[name] = self.attempt(name, "in prepare()", self.case.weights.prepare, name)
 
-    def take_turns(self, step: str, timers: Mapping[str, measure.Timer], rounds: int) -> dict[str, float]:
-        """Returns each backend's median time, which means nothing if the backend has crashed."""
+    def run(self, name: str, call: Call, out: Tensor | None = None) -> Tensor:
+        return run(call.hidden, self._prepared[name], (call.topk_weights, call.topk_ids), backend=name, out=out)
 
-        def sample(name: str) -> float:
-            return self.attempt(name, step, timers[name]) or torch.nan
+    def compare(self, name: str, call: Call, launch: Launch | None = None) -> Comparison:
+        """Measures what `launch`, or else `run`, writes for the first of `calls` against the reference."""
+        decision = self.layer.explain(tokens := call.problem.tokens, self.device, name)
+        if (format := decision.activation_format) not in self._expected:
+            self._expected[format] = expected(self.case.take(slice(max(self.sizes))), decision, self.device)
+        call.out.fill_(torch.nan)
+        launch(call) if launch else self.run(name, call, call.out)
+        return compare_rows(name, call.out, Expected(*(part[:tokens] for part in self._expected[format])))
 
-        return measure.take_turns({name: partial(sample, name) for name in timers}, rounds)
+    def time(self, tokens: int) -> dict[str, float]:
+        """Returns each backend's median time through `run`."""
+        step, calls, timers = f"at T={tokens}", self.calls(tokens), {}
+        for name in self.running:
+            if timer := self.attempt(name, step, self.timer, name, partial(self.run, name), calls):
+                timers[name] = lambda name=name, timer=timer: self.attempt(name, step, timer) or torch.nan
+        return {name: us for name, us in measure.take_turns(timers).items() if name in self.running}
+
+    def timer(self, name: str, launch: Launch, calls: Sequence[Call], rest: float = REST_SECONDS) -> Timer:
+        work = [partial(launch, call) for call in calls]
+        work[0]()  # This warms it up.
+        return measure.graph_timer(work, rest) if self.can_be_captured(name) else measure.eager_timer(work, self.device)
 
     def can_be_captured(self, name: str) -> bool:
-        problem = self.workload.explain(1, self.device, name).problem
+        problem = self.layer.explain(1, self.device, name).problem
         captured = replace(problem, features=problem.features | {"graph_capture"})
         declared = registry.installed().backends[name].capabilities
         return self.device.type == "cuda" and not any(objections(declared, captured))
 
-    def report(
-        self, fields: dict[str, Any], body: Iterable[str | Table], ending: Iterable[str], failed: bool
-    ) -> Report:
+    def report(self, fields: dict[str, Any], body: Iterable[str | Table], *ending: str) -> Report:
         """Adds the layer, the device and the backends that gave no result to a command's own report."""
         target, failures = target_of(self.device), registry.installed().failures
-        heading = {"layer": self.workload.fields(), "device": asdict(target)}
+        heading = {"layer": self.layer.fields(), "device": asdict(target)}
         absent = {"declined": self.declined, "crashed": self.crashed, "failed_plugins": failures}
         notes = [f"not {name}: {reason}" for name, reason in self.declined.items()]
         notes += [f"plugin {name} failed to load: {failure}" for name, failure in failures.items()]
         notes += [f"{name} crashed {reason}" for name, reason in self.crashed.items()]
-        parts = [f"layer: {self.workload}", f"device: {target}", *body, *notes, *ending]
-        return Report(heading | absent | fields, parts, failed or bool(self.crashed or (self.named and self.declined)))
-
-    def device_works(self) -> bool:
-        """Returns False after an illegal access, which makes every CUDA call of the process fail."""
-        try:
-            self._synchronize()
-        except RuntimeError:
-            return False
-        return True
-
-    def _synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        parts = [f"layer: {self.layer}", f"device: {target}", *body, *notes, *ending]
+        is_whole = fields["results"] and not self.crashed and not (self.named and self.declined)
+        return Report(heading | absent | fields, parts, failed=not is_whole or fields.get("passed") is False)

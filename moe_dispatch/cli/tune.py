@@ -4,24 +4,21 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
 import click
-import torch
 from rich.table import Table
 
 from ..backend.interface import Backend
-from ..backend.problem import Call, Problem, Tuning
+from ..backend.problem import Problem
 from ..base import tables
 from ..base.devices import target_of
 from ..base.errors import UnsupportedError
 from ..runtime import registry, winners
 from ..runtime.selection import AUTOMATIC, clear_cache, decide
-from ..testing.oracle import ROW_COPIES
-from .autotuner import MARGIN, Autotuner, Candidate
-from .measure import Key
+from .autotuner import MARGIN, search, verify
 from .options import backends_option, batch_sizes, device_option, find_workload, use_device, workload_options
 from .output import Report, ReportCommand, progress, table
 from .runner import BackendRunner
@@ -46,25 +43,21 @@ def tune(tokens: str | None, device: str | None, backend: str | None, winners_on
         raise UnsupportedError(f"tune needs a GPU, since tables are filed by card; the device is {where}")
     folder = tables.writable_folder()  # It must exist before a table is looked for.
     problem = workload.explain(1, where).problem  # A malformed table is refused now, not after the search.
-    runner = BackendRunner(workload, where, backend, with_reference=False)
+    runner = BackendRunner(workload, where, backend, sizes, compares=True)
     entrants, backends = len(runner.running), registry.installed().backends
-    if not entrants:
-        return runner.report({"searches": [], "results": [], "files": []}, [], ["failed: nothing was timed"], True)
-    workload.check_fits(where, max(sizes), 4 * (ROW_COPIES * problem.slots_per_token + 6) * workload.hidden)
     searched = [name for name in runner.running if not winners_only and type(backends[name]).tune is not Backend.tune]
 
-    torch.manual_seed(0)
-    files, times = list[Path](), Times()
-    with progress(1 + 2 * entrants + len(searched) * (1 + len(sizes)) + len(sizes)) as begin:
-        begin("getting the weights")
-        tuner = Autotuner(runner, workload.make(where), sizes)
+    files, searches, times = list[Path](), list[dict[str, Any]](), Times()
+    with progress(2 * entrants + (len(searched) + 1) * len(sizes)) as begin:
         for name in _as_they_are_built(runner, begin):
             if name in searched:
-                files += runner.attempt(name, "in its search", _search, tuner, name, folder, begin) or []
-        prepared = runner.prepare(tuner.weights, begin)
-        for size in sizes:
+                files += runner.attempt(name, "in its search", search, runner, name, folder, searches, begin) or []
+        runner.prepare(begin)
+        for size in takewhile(lambda _: runner.running, sizes):
             begin(f"timing the backends at T={size}")
-            times[size] = tuner.time_backends(prepared, size)
+            for name in runner.running:
+                runner.attempt(name, f"at T={size}", verify, runner, name, runner.calls(size)[0])
+            times[size] = runner.time(size)
 
     # A backend that failed at any size is trusted at none.
     times = {size: {name: times[size][name] for name in runner.running} for size in times if runner.running}
@@ -72,9 +65,9 @@ def tune(tokens: str | None, device: str | None, backend: str | None, winners_on
     if won and entrants > 1:  # A lone backend's entry would shut out those that were not here.
         files.append(_record(folder, problem, won))
     results = [{"tokens": size, "us": times[size], "winner": won[size]} for size in won]
-    fields = {"searches": tuner.searches, "results": results, "files": list(map(str, files))}
+    fields = {"searches": searches, "results": results, "files": list(map(str, files))}
     ending = [f"wrote {path}" for path in files] or ["wrote nothing" if won else "failed: nothing was timed"]
-    return runner.report(fields, _show(tuner.searches, times, won), ending, failed=not won)
+    return runner.report(fields, _show(searches, times, won), *ending)
 
 
 def _as_they_are_built(runner: BackendRunner, begin: Callable[[str], None]) -> Iterator[str]:
@@ -89,18 +82,6 @@ def _as_they_are_built(runner: BackendRunner, begin: Callable[[str], None]) -> I
                 runner.attempt(name, "in its build", builds[name].result)
                 clear_cache()
             yield name
-
-
-@torch.no_grad()
-def _search(tuner: Autotuner, name: str, folder: Path, begin: Callable[[str], None]) -> list[Path]:
-    def fastest(part: str, call: Call, candidates: Mapping[Key, Candidate]) -> Key:
-        if (name, call.problem.tokens) not in ((search["backend"], search["tokens"]) for search in tuner.searches):
-            begin(f"searching for {name} at T={call.problem.tokens}")
-        return tuner.fastest(name, part, call, candidates)
-
-    begin(f"starting {name}'s search")
-    tuning = Tuning(folder=folder, calls=[tuner.call(size) for size in tuner.sizes], fastest=fastest)
-    return registry.installed().backends[name].tune(tuner.weights, tuning)
 
 
 def winners_of(times: Times) -> dict[int, str]:

@@ -2,34 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..api.routing import TopK
-from ..api.run import explain, run
+from ..api.run import explain
 from ..api.weights import ExpertWeights
 from ..base.activations import Activation
 from ..base.errors import UnsupportedError, dtype_name
-from ..quant.tensor import Matrices, QuantizedTensor, quantize
+from ..quant.tensor import quantize
 from ..runtime.selection import Decision
 from .measure import free_bytes
 from .output import format_bytes
 
 META = torch.device("meta")
 SKEW = 0.3  # The experts' popularity spreads by this much in logits, since in real models some are busier than others.
-VALUES_AT_ONCE = 1 << 24
 SCRATCH_BYTES_PER_VALUE = 24  # Converting or decoding a matrix takes a few fp32 copies of it.
 CALIBRATION_TOKENS = 64
-
-
-class Batch(NamedTuple):
-    hidden: Tensor
-    topk: TopK
-
-    def run(self, weights: ExpertWeights, backend: str | None = None) -> Tensor:
-        return run(self.hidden, weights, self.topk, backend=backend)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,23 +72,17 @@ class Workload:
         """Raises unless the layer fits, with `token_bytes` for each token. Linux kills a process that overdraws."""
         largest = max(matrices.shape[1:].numel() for matrices in self.meta.matrices())
         alone, free = self.meta.nbytes + self.source_bytes + SCRATCH_BYTES_PER_VALUE * largest, free_bytes(device)
-        for what, needed, remedy in (
-            ("the layer", alone, "take one rank's share, as with --ep 8"),
-            (
-                f"the layer with {tokens} tokens",
-                alone + tokens * (token_bytes + 8 * self.experts),
-                "give fewer --tokens",
-            ),
-        ):
-            if needed > free:
-                shortage = f"needs {format_bytes(needed)}, but {device} has {format_bytes(free)} free"
-                raise UnsupportedError(f"{what} {shortage}; {remedy}")
+        if (needed := alone + tokens * (token_bytes + 8 * self.experts)) > free:
+            raise UnsupportedError(
+                f"the layer needs {format_bytes(alone)}, and {format_bytes(needed)} with {tokens} tokens, but {device} "
+                f"has {format_bytes(free)} free; give fewer --tokens, or take one rank's share, as with --ep 8"
+            )
 
-    def batch(self, tokens: int, device: torch.device) -> Batch:
+    def batch(self, tokens: int, device: torch.device) -> tuple[Tensor, TopK]:
         hidden = torch.randn(tokens, self.hidden, dtype=self.meta.dtype, device=device)
         logits = torch.randn(tokens, self.experts, device=device) + SKEW * torch.randn(self.experts, device=device)
         scores, ids = logits.topk(self.k)
-        return Batch(hidden, TopK(scores.softmax(-1), ids.int()))
+        return hidden, TopK(scores.softmax(-1), ids.int())
 
     def calibrated(self) -> "Workload":
         """Returns the layer with static activation scales, taken from a random batch."""
@@ -126,46 +112,31 @@ class Shape:
     dtype: torch.dtype = torch.bfloat16
 
     def workload(self, name: str) -> Workload:
-        return Workload(name=name, k=self.k, meta=self.weights(META), make=self.weights)
-
-    def weights(self, device: torch.device) -> ExpertWeights:
-        held, rows = self.experts + self.shared, self.intermediate * (2 if self.activation.gated else 1)
-        w13 = torch.empty(held, rows, self.hidden, dtype=self.dtype, device=META)
-        meta = self._assemble([w13, w13.new_empty(held, self.hidden, self.intermediate)])
-        return meta if device == META else self._assemble([_random_like(part, device) for part in meta.matrices()])
-
-    def _assemble(self, matrices: list[Matrices]) -> ExpertWeights:
-        *w13, w2 = matrices
-
-        def bias(rows: int) -> Tensor:
-            values = torch.empty(w2.shape[0], rows, dtype=self.dtype, device=w2.device)
-            return values if values.is_meta else values.normal_(std=0.25)  # On meta, it would import torch's compiler.
-
-        weights = ExpertWeights(
-            (w13[0], w13[1]) if len(w13) == 2 else w13[0],
-            w2,
+        empty = partial(torch.empty, self.experts + self.shared, dtype=self.dtype, device=META)
+        rows = self.intermediate * (2 if self.activation.gated else 1)
+        meta = ExpertWeights(
+            empty(rows, self.hidden),
+            empty(self.hidden, self.intermediate),
             activation=self.activation,
-            bias13=bias(sum(part.shape[1] for part in w13)) if self.bias else None,
-            bias2=bias(self.hidden) if self.bias else None,
+            bias13=empty(rows) if self.bias else None,
+            bias2=empty(self.hidden) if self.bias else None,
             interleaved=self.interleaved and bool(self.activation.gated),
             shared=self.shared,
             weight_on_input=self.weight_on_input,
         )
-        return weights.quantize(self.quant) if self.quant else weights
+        meta = meta.quantize(self.quant) if self.quant else meta
+        return Workload(name=name, k=self.k, meta=meta, make=partial(_random_like, meta))
 
 
-def _random_like(meta: Matrices, device: torch.device) -> Matrices:
-    """Returns random matrices. Quantized ones are made a few experts at a time, so their floats never all exist."""
-    experts, rows, columns = meta.shape
-
-    def floats(count: int) -> Tensor:
-        return torch.empty(count, rows, columns, dtype=meta.dtype, device=device).normal_(std=columns**-0.5)
-
-    if not isinstance(meta, QuantizedTensor):
-        return floats(experts)
-    parts: dict[str, Any] = {name: torch.empty_like(part, device=device) for name, part in meta.parts().items()}
-    at_once = max(1, VALUES_AT_ONCE // (rows * columns))
-    for first in range(0, experts, at_once):
-        for name, part in quantize(floats(min(at_once, experts - first)), meta.format).parts().items():
-            parts[name][first : first + at_once] = part
-    return replace(meta, **parts)
+def _random_like(meta: ExpertWeights, device: torch.device) -> ExpertWeights:
+    """Returns random weights. Quantized ones are made expert by expert, so their floats never all exist."""
+    weights = meta.map_tensors(lambda _, tensor: torch.empty_like(tensor, device=device))
+    for values in (*weights.matrices(), weights.bias13, weights.bias2):
+        if isinstance(values, Tensor):
+            values.normal_(std=values.shape[2] ** -0.5 if values.dim() == 3 else 0.25)
+        elif values is not None:
+            floats = torch.empty(1, *values.shape[1:], dtype=values.dtype, device=device)
+            for expert in range(values.shape[0]):
+                for name, part in quantize(floats.normal_(std=values.shape[2] ** -0.5), values.format).parts().items():
+                    getattr(values, name)[expert] = part[0]
+    return weights.take_ownership()

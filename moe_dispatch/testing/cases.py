@@ -49,6 +49,9 @@ class Case:
         options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in self.options.items()}
         return self.but(**moved, options=options)
 
+    def take(self, tokens: Any) -> "Case":
+        return self.but(hidden=self.hidden[tokens], scores=self.scores[tokens], ids=self.ids[tokens])
+
     def routed(self, ids: Any, scores: Any = None) -> "Case":
         """Returns the case with other routing, given as tensors or nested lists."""
         device = self.hidden.device

@@ -46,6 +46,7 @@ class Expected(NamedTuple):
     max_bias: Tensor  # It bounds the error's projection on the row, where rounding noise averages out.
 
 
+@torch.no_grad()
 def compare(
     hidden: Tensor,
     weights: ExpertWeights | tuple[Matrices, Matrices],
@@ -64,24 +65,20 @@ def compare(
     if not hidden.numel():
         raise InvalidInputError(f"hidden must hold at least one token to compare, got {summary(hidden)}")
     hidden, scores, ids = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (hidden, scores, ids))
-    return compare_case(Case(hidden, weights, scores, ids, quant, options), backend, weights)
-
-
-@torch.no_grad()
-def compare_case(case: Case, backend: Preference, prepared: ExpertWeights) -> Comparison:
-    """Runs the backend on `prepared`, and the reference on the case's own weights."""
+    case = Case(hidden, weights, scores, ids, quant, options)
     decision = case.explain(backend)
-    shape = arguments.output_shape(case.hidden, case.ids, prepared.shared, case.options.get("combine", True))
     # Fresh memory may still hold the right answer, from the backend that was compared before.
-    out = case.hidden.new_full(shape, torch.nan)
-    got = case.but(hidden=case.hidden.clone(), weights=prepared).run(decision.backend or backend, out=out)
-    wanted = expected(case, decision, case.hidden.device)
+    out = hidden.new_full(arguments.output_shape(hidden, ids, weights.shared, options.get("combine", True)), torch.nan)
+    case.but(hidden=hidden.clone()).run(decision.backend or backend, out=out)
+    return compare_rows(str(decision.backend), out, expected(case, decision, hidden.device))
 
+
+def compare_rows(backend: str, got: Tensor, wanted: Expected) -> Comparison:
     error, tolerance = (part.flatten() for part in row_errors(got, *wanted))
     worst = (error / tolerance).where(error != 0, 0).argmax()  # A NaN is the largest.
     unit = float(wanted.result.flatten(0, -2)[worst].norm()) or 1.0
     return Comparison(
-        backend=str(decision.backend),
+        backend=backend,
         error=float(error[worst]) / unit,
         tolerance=float(tolerance[worst]) / unit,
         rows=len(error),

@@ -71,8 +71,7 @@ def fixed_clock(monkeypatch):
     monkeypatch.setattr(measure, "elapsed_us", lambda work, device: (work(), 1000.0)[1])
     monkeypatch.setattr(measure, "SAMPLE_SECONDS", 0)
     monkeypatch.setattr(measure, "COPY_BYTES", {"cpu": 4096})
-    monkeypatch.setattr(measure, "FIRST_SIDE", {"cpu": 4})
-    monkeypatch.setattr(measure, "LAST_SIDE", 8)
+    monkeypatch.setattr(measure, "GEMM_SIDE", {"cpu": 8})
 
 
 @pytest.fixture
@@ -232,20 +231,19 @@ def test_a_narrow_copy_of_each_preset_is_what_was_explained_and_runs(model):
     layer = find_workload(
         model, experts=PRESETS[model].k, hidden=64, intermediate=32, shared=bool(PRESETS[model].shared)
     )
-    weights = layer.make(CPU)
+    weights, (hidden, topk) = layer.make(CPU), layer.batch(2, CPU)
     real = moe_dispatch.explain(weights, tokens=2, k=layer.k)
     assert real.problem == layer.explain(2, CPU).problem
     assert ("weight_on_input" in real.problem.features) == model.startswith("llama-4")
-    assert 0.01 < layer.batch(2, CPU).run(weights).float().std() < 10
+    assert 0.01 < moe_dispatch.run(hidden, weights, topk).float().std() < 10
 
 
 @pytest.mark.parametrize("quant", SCHEMES)
-def test_random_weights_are_made_a_few_experts_at_a_time(monkeypatch, quant):
+def test_random_weights_are_made_expert_by_expert(monkeypatch, quant):
     made, quantize = [], workload.quantize
-    monkeypatch.setattr(workload, "VALUES_AT_ONCE", 2 * 128 * 256)
     monkeypatch.setattr(workload, "quantize", lambda values, to: made.append(values.numel()) or quantize(values, to))
-    weights = workload.Shape(5, 2, 128, 128, quant).weights(CPU)
-    assert max(made) <= 2 * 128 * 256 and weights.scheme(None).name == quant
+    weights = workload.Shape(5, 2, 128, 128, quant).workload("").make(CPU)
+    assert max(made) <= 128 * 256 and weights.scheme(None).name == quant
     for matrices in (weights.dequantize().w13, weights.dequantize().w2):
         assert torch.allclose(matrices.float().std((1, 2)), torch.tensor(128**-0.5), rtol=0.1)
         assert len(matrices.unique(dim=0)) == 5

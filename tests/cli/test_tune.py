@@ -15,7 +15,7 @@ import moe_dispatch
 from moe_dispatch import BuildError, cli
 from moe_dispatch.base import tables as configs
 from moe_dispatch.base.devices import target_of
-from moe_dispatch.cli import autotuner, tune
+from moe_dispatch.cli import runner, tune
 from moe_dispatch.cli.options import find_workload
 from moe_dispatch.runtime import selection
 from moe_dispatch_backends.reference import TorchBackend
@@ -62,7 +62,7 @@ def command(folder, install, monkeypatch, capsys):
         )
 
     monkeypatch.setattr(Timed, "time", lambda self, launch, tokens: self.us(tokens), raising=False)
-    monkeypatch.setattr(autotuner.Autotuner, "timer", timer)
+    monkeypatch.setattr(runner.BackendRunner, "timer", timer)
 
     def call(backends, *arguments, as_json=True, **shape):
         install(*backends, TorchBackend())
