@@ -11,7 +11,7 @@ from ..base.activations import Activation
 from ..base.errors import InvalidInputError, UnsupportedError
 from .matrices import Matrix, Stack
 from .quantization import Quantization
-from .tensors import LayerTensors
+from .tensors import SHARED_OWNER, LayerTensors
 
 RELEASES_PER_PROJECTION = 8  # This bounds the mapped pages. Each release costs a parse of the files' headers.
 
@@ -60,7 +60,8 @@ class ExpertReader:
         for expert in experts:
             yield self._routed(expert, role)
         if shared:  # One wide expert is the sum of its slices along I.
-            yield from self.quantization.read(self.tensors.shared(role)).split(shared, axis=int(role == "down"))
+            wide = self.quantization.read(self.tensors.stored(SHARED_OWNER, role))
+            yield from wide.split(shared, axis=int(role == "down"))
 
     def _routed(self, expert: int, role: str) -> Matrix:
         if role in ("gate", "up") and "gate_up" in self.tensors.roles:
@@ -69,7 +70,7 @@ class ExpertReader:
 
     def _count_shared(self, roles: tuple[str, ...], intermediate: int) -> int:
         self.tensors.check_shared_are("down", *roles)
-        down = self.quantization.read(self.tensors.shared("down"))
+        down = self.quantization.read(self.tensors.stored(SHARED_OWNER, "down"))
         count, rest = divmod(down.shape[1], intermediate)
         if rest:
             raise UnsupportedError(f"{down.name} has I={down.shape[1]}, no multiple of the routed I={intermediate}")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..base.activations import Activation
-from . import routers
 from .config import Config
+from .routers import Rule
 from .tensors import COUNT_KEYS
 
 ACTIVATIONS = {
@@ -59,7 +59,7 @@ def _deepseek_v4_activation(config: Config) -> Activation:
 class Family:
     activation: Callable[[Config], Activation] = _named_activation
     modifiers: tuple[str, ...] = ()  # the keys that `activation` reads, of those that would change it
-    router: routers.Reader | None = None  # only where it is tested against transformers
+    router: Rule | None = None  # only where it is tested against transformers
     interleaved: bool = False  # in fused tensors
     weight_on_input: bool = False
     hidden_keys: tuple[str, ...] = ("hidden_size",)  # The first that has a value gives the experts' H.
@@ -80,19 +80,29 @@ class Family:
             config.check_size(self.shared_key, shared * intermediate if self.shared_key.endswith("size") else shared)
 
 
-MIXTRAL = Family(router=routers.mixtral, intermediate_key="intermediate_size")
-DEEPSEEK_V3 = Family(router=routers.deepseek_v3, shared_key="n_shared_experts")
+GATE_BIAS = "gate.e_score_correction_bias"
+MIXTRAL = Family(router=Rule(), intermediate_key="intermediate_size")
+QWEN = Family(router=Rule(norm_topk_prob=False))
+DEEPSEEK_V3 = Family(
+    router=Rule(scoring="sigmoid", bias=(GATE_BIAS,), norm_topk_prob=True, is_scaled=True, has_groups=True),
+    shared_key="n_shared_experts",
+)
 UNLISTED = Family(
     activation=_unlisted_activation,
     hidden_keys=("moe_latent_size", "routed_expert_hidden_size", "hidden_size"),
     intermediate_key=None,
 )
 FAMILIES = {
-    "deepseek_v2": replace(DEEPSEEK_V3, router=routers.deepseek_v2),
+    "deepseek_v2": replace(
+        DEEPSEEK_V3, router=Rule(norm_topk_prob=False, is_scaled=True, has_groups=True, has_topk_method=True)
+    ),
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v32": DEEPSEEK_V3,
     "deepseek_v4": replace(
-        DEEPSEEK_V3, activation=_deepseek_v4_activation, modifiers=("swiglu_limit",), router=routers.deepseek_v4
+        DEEPSEEK_V3,
+        activation=_deepseek_v4_activation,
+        modifiers=("swiglu_limit",),
+        router=Rule(scoring="sqrtsoftplus", bias=("gate.bias", GATE_BIAS), is_scaled=True),
     ),
     "gemma4": Family(activation=partial(_named_activation, key="hidden_activation", default="gelu_pytorch_tanh")),
     "glm4_moe": DEEPSEEK_V3,
@@ -101,7 +111,7 @@ FAMILIES = {
     "gpt_oss": Family(
         activation=_gpt_oss_activation,
         modifiers=("swiglu_alpha", "swiglu_limit"),
-        router=routers.gpt_oss,
+        router=Rule(logit_bias=("router.bias",)),
         interleaved=True,
         intermediate_key="intermediate_size",
     ),
@@ -110,20 +120,20 @@ FAMILIES = {
     "granitemoeshared": MIXTRAL,
     "kimi_k2": DEEPSEEK_V3,
     "llama4": Family(weight_on_input=True, intermediate_key="intermediate_size", shared_key="intermediate_size"),
-    "minimax_m2": replace(MIXTRAL, router=routers.minimax_m2),
+    "minimax_m2": replace(MIXTRAL, router=Rule(scoring="sigmoid", bias=("e_score_correction_bias",))),
     "mixtral": MIXTRAL,
     "nemotron_h": Family(
         activation=lambda config: replace(_named_activation(config, "mlp_hidden_act", "relu2"), gated=False),
-        router=routers.deepseek_v3,
+        router=DEEPSEEK_V3.router,
         hidden_keys=("moe_latent_size", "hidden_size"),
         shared_key="moe_shared_expert_intermediate_size",
     ),
-    "olmoe": replace(MIXTRAL, router=routers.qwen),
-    "qwen2_moe": Family(router=routers.qwen),
-    "qwen3_5_moe": Family(router=routers.mixtral),
-    "qwen3_moe": Family(router=routers.qwen),
-    "qwen3_next": Family(router=partial(routers.qwen, default=True)),
-    "qwen3_vl_moe": Family(router=routers.mixtral),
+    "olmoe": replace(MIXTRAL, router=QWEN.router),
+    "qwen2_moe": QWEN,
+    "qwen3_5_moe": Family(router=Rule()),
+    "qwen3_moe": QWEN,
+    "qwen3_next": Family(router=Rule(norm_topk_prob=True)),
+    "qwen3_vl_moe": Family(router=Rule()),
 }
 
 

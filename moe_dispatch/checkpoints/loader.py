@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ..api.weights import ExpertWeights
-from ..base.activations import Activation
 from ..base.devices import find_device
 from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, check_count, dtype_name, summary
 from .config import Config
@@ -18,7 +17,6 @@ from .families import find_family, language_config
 from .files import Files
 from .quantization import Quantization
 from .routers import read_router
-from .sources import Source, open_source
 from .tensors import LayerTensors
 
 
@@ -42,28 +40,31 @@ def load(
     if not isinstance(shared, int | None):
         raise InvalidInputError(f"shared must be True, False or None, got {summary(shared)}")
     device = find_device(device, 'pass "cpu"')
-    source = open_source(folder_or_hub_name, revision)
-    outer = _outer_config(source)
-    config = language_config(outer)
-    quantization = Quantization(source, outer, config)
-    tensors = LayerTensors(Files(source), config, layer)
+    files = Files(folder_or_hub_name, revision)
+    outer, config = files.config, language_config(files.config)
+    quantization = Quantization(files, outer, config)
+    tensors = LayerTensors(files, config, layer)
     chosen = list(range(tensors.count)) if experts is None else _check_ids(experts, tensors.count)
 
     family = find_family(config, outer, tensors.is_fused)
     activation = family.activation(config)
-    _check_gating(activation, tensors)
+    has_gate = tensors.roles & {"gate", "gate_up"}
+    if activation.gated and not has_gate:
+        raise InvalidInputError(f"{tensors} have no gate projection, but this family's {activation.name} is gated")
+    if has_gate and not activation.gated:
+        raise UnsupportedError(f"{tensors} have a gate projection, but this family's activation is ungated")
     if shared:
         family.check_adds_shared(config)
     interleaved = family.interleaved and "gate_up" in tensors.roles
-    router = read_router(family.router, config, tensors)
+    router = read_router(family.router, config, tensors) if family.router else None
 
     reader = ExpertReader(tensors, quantization, activation, interleaved, _float_dtype(outer, config))
     weights = reader.read(chosen, bool(shared), device)
-    tensors.files.check_listed(tensors.is_part)
+    files.check_listed(tensors.is_part)
     family.check_sizes(config, weights.w2.shape[1], weights.w2.shape[2], weights.shared)
     weights.weight_on_input = family.weight_on_input
     weights.shared_undecided = shared is None and tensors.has_shared(config)
-    weights.router = None if router is None else router.to(device)
+    weights.router = router and router.to(device)
     if experts is not None:
         local_expert = {expert: index for index, expert in enumerate(chosen)}
         expert_map = [local_expert.get(expert, -1) for expert in range(tensors.count)]
@@ -73,21 +74,7 @@ def load(
 
 def read_config(folder_or_hub_name: str | os.PathLike[str], *, revision: str | None = None) -> Config:
     """Returns the language model's config, as `load` reads it. From the hub it downloads only config.json."""
-    return language_config(_outer_config(open_source(folder_or_hub_name, revision)))
-
-
-def _outer_config(source: Source) -> Config:
-    if (path := source.find("config.json")) is None:
-        raise InvalidInputError(f"{source} has no config.json, which tells the activation and the quantization")
-    return Config.read(path)
-
-
-def _check_gating(activation: Activation, tensors: LayerTensors) -> None:
-    has_gate = tensors.roles & {"gate", "gate_up"}
-    if activation.gated and not has_gate:
-        raise InvalidInputError(f"{tensors} have no gate projection, but this family's {activation.name} is gated")
-    if has_gate and not activation.gated:
-        raise UnsupportedError(f"{tensors} have a gate projection, but this family's activation is ungated")
+    return language_config(Files(folder_or_hub_name, revision).config)
 
 
 def _float_dtype(*configs: Config) -> torch.dtype:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..base.errors import FLOAT_DTYPES, summary
+from ..base.errors import FLOAT_DTYPES, UnsupportedError, summary
 from ..quant.elements import ELEMENTS
 from ..quant.formats import Format
 from .tensors import Stored
@@ -65,7 +65,7 @@ def gptq(stored: Stored, format: Format, *, is_v1: bool, is_symmetric: bool) -> 
         columns = 2 * data.shape[1]
         groups = stored.take("g_idx", torch.int32, torch.int64)
         if not torch.equal(groups.long(), torch.arange(columns, device="cpu") // (format.block[1] or columns)):
-            raise stored.unsupported("g_idx", "does not list the groups in order: act-order (desc_act) can't be loaded")
+            raise stored.wrong("g_idx", "is out of order: act-order (desc_act) can't be loaded", UnsupportedError)
     scales, zeros = _grids_by_group(stored, format, data)
     zero_points = _signed_nibbles(zeros).mT
     if is_v1:  # It stores each zero point less one, so that the lowest wraps around to 15.
@@ -79,7 +79,7 @@ def awq(stored: Stored, format: Format) -> Parts:
     """Reads AWQ, which packs along the outputs, so that each of our bytes takes the nibbles of two rows."""
     stored_bytes = _bytes_of(stored.take("qweight", torch.int32, dims=2))
     if len(stored_bytes) % 2:
-        raise stored.unsupported("qweight", f"must have an even number of rows, got {len(stored_bytes)}")
+        raise stored.wrong("qweight", f"must have an even number of rows, got {len(stored_bytes)}", UnsupportedError)
     data = stored_bytes.new_empty(len(stored_bytes) // 2, 2 * stored_bytes.shape[1])
     for target, rows in zip(data.split(ROWS_AT_ONCE), stored_bytes.split(2 * ROWS_AT_ONCE), strict=True):
         even, odd = rows[::2], rows[1::2]

@@ -7,13 +7,13 @@ from typing import Any, cast
 
 import torch
 
-from ..base.errors import FLOAT_DTYPES, InvalidInputError, dtype_name
+from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, dtype_name
 from ..quant.formats import Format
 from ..quant.schemes import MXFP4, NVFP4, PER_TENSOR, PER_TOKEN, SCHEMES
 from . import packings
 from .config import BlockSide, Config
+from .files import Files
 from .matrices import Matrix
-from .sources import Source
 from .targets import ConfigGroups, spellings
 from .tensors import Stored
 
@@ -31,12 +31,12 @@ class Recipe:
 
 
 class Quantization:
-    def __init__(self, source: Source, *configs: Config) -> None:
+    def __init__(self, files: Files, *configs: Config) -> None:
         """Takes the first `quantization_config` of these configs, or else ModelOpt's own file."""
         self._config = next(filter(None, (config.section("quantization_config") for config in configs)), None)
         method = None
-        if self._config is None and (path := source.find("hf_quant_config.json")):
-            file = Config.read(path)
+        if self._config is None and files.has("hf_quant_config.json"):
+            file = Config.read(files.folder / "hf_quant_config.json")
             self._config, method = file.section("quantization") or file, "modelopt"
         if self._config is None:
             return
@@ -51,7 +51,7 @@ class Quantization:
             raise self._config.unsupported("transform_config", "rotated weights can't be loaded")
 
     def read(self, stored: Stored) -> Matrix:
-        name = f"{stored.files.source}: {stored.module}"
+        name = f"{stored.files}: {stored.module}"
         suffix = stored.first("weight", "weight_packed", "qweight", "blocks")
         if suffix not in stored:
             raise InvalidInputError(f"{name} has {', '.join(stored.names)}, but its weights are missing")
@@ -69,7 +69,8 @@ class Quantization:
             bias = matrix.parts["bias"] = stored.take("bias", *FLOAT_DTYPES)
             if bias.shape != matrix.shape[:1]:
                 raise stored.wrong("bias", f"must be [{matrix.shape[0]}] for each expert, got {list(bias.shape)}")
-        stored.check_all_taken()
+        if left := sorted(stored.names.keys() - stored.taken):
+            raise stored.wrong(left[0], "is no part of the format that the config describes", UnsupportedError)
         return matrix
 
     @cached_property

@@ -1,7 +1,6 @@
-"""Builds each family's router as transformers computes it, or gives None where that can't be vouched for."""
+"""Builds a layer's router as transformers computes it, or gives None where that can't be vouched for."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -10,18 +9,51 @@ from ..base.errors import FLOAT_DTYPES, InvalidInputError, summary
 from .config import Config
 from .tensors import LayerTensors
 
-Reader = Callable[[Config, LayerTensors, Router], Router | None]  # It completes a renormalizing softmax router.
 WEIGHT_NAMES = ("gate.weight", "router.weight", "router.layer.weight")
 
 
-def read_router(reader: Reader | None, config: Config, tensors: LayerTensors) -> Router | None:
-    names = [name for name in WEIGHT_NAMES if tensors.block + name in tensors.files.file_of]
-    if reader is None or not names or tensors.files.read(tensors.block + names[0]).dtype not in FLOAT_DTYPES:
-        return None
-    plain = Router(weight=_read(tensors, names[0], dims=2), k=config.count("num_experts_per_tok"))
-    config.check_size("hidden_size", plain.weight.shape[1])
-    router = reader(config, tensors, plain)
-    if router is None or config.get("scoring_func", str) not in (None, router.scoring):
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Says how a family's router differs from a renormalized softmax."""
+
+    scoring: str = "softmax"
+    bias: tuple[str, ...] = ()  # the tensor's spellings
+    logit_bias: tuple[str, ...] = ()
+    norm_topk_prob: bool | None = None  # that key's default, if the family reads it
+    is_scaled: bool = False
+    has_groups: bool = False  # These routers also compute in fp32.
+    has_topk_method: bool = False  # That key may then turn the groups off.
+
+
+def read_router(rule: Rule, config: Config, tensors: LayerTensors) -> Router | None:
+    weight, has_groups = tensors.find(*WEIGHT_NAMES), rule.has_groups
+    if not weight or tensors.files.read(weight).dtype not in FLOAT_DTYPES or tensors.find("gate.tid2eid"):
+        return None  # The weight is absent or quantized, or the layer routes by token id.
+    renormalize = rule.norm_topk_prob is not False
+    if rule.norm_topk_prob is not None and "norm_topk_prob" in config.values:
+        renormalize = bool(config.get("norm_topk_prob", bool))  # Null is false in the models' code.
+    if rule.has_topk_method:
+        has_groups = (method := config.need("topk_method", str, "greedy")) == "group_limited_greedy"
+        if renormalize or not (has_groups or method == "greedy"):
+            return None  # transformers has no such rule.
+    groups = top_groups = None
+    if has_groups and config.values.get("n_group", 0) is not None:  # Null means none, but an absent key has a default.
+        groups, top_groups = config.count("n_group"), config.count("topk_group")
+
+    matrix = _read(tensors, WEIGHT_NAMES, dims=2)
+    config.check_size("hidden_size", matrix.shape[1])
+    router = Router(
+        weight=matrix.float() if rule.has_groups else matrix,
+        k=config.count("num_experts_per_tok"),
+        scoring=rule.scoring,
+        renormalize=renormalize,
+        bias=_read(tensors, rule.bias) if rule.bias else None,
+        logit_bias=_read(tensors, rule.logit_bias) if rule.logit_bias else None,
+        groups=None if groups == top_groups else groups,
+        top_groups=None if groups == top_groups else top_groups,
+        routed_scaling_factor=config.need("routed_scaling_factor", float) if rule.is_scaled else 1.0,
+    )
+    if config.get("scoring_func", str) not in (None, rule.scoring):
         return None
     try:
         router(router.weight[:0])
@@ -30,68 +62,9 @@ def read_router(reader: Reader | None, config: Config, tensors: LayerTensors) ->
     return router
 
 
-def mixtral(config: Config, tensors: LayerTensors, plain: Router) -> Router:
-    return plain
-
-
-def gpt_oss(config: Config, tensors: LayerTensors, plain: Router) -> Router:
-    return replace(plain, logit_bias=_read(tensors, "router.bias"))
-
-
-def qwen(config: Config, tensors: LayerTensors, plain: Router, default: bool = False) -> Router:
-    return replace(plain, renormalize=_renormalizes(config, default))
-
-
-def minimax_m2(config: Config, tensors: LayerTensors, plain: Router) -> Router:
-    return replace(plain, scoring="sigmoid", bias=_read(tensors, "e_score_correction_bias"))
-
-
-def deepseek_v2(config: Config, tensors: LayerTensors, plain: Router) -> Router | None:
-    method = config.need("topk_method", str, "greedy")
-    if _renormalizes(config, False) or method not in ("greedy", "group_limited_greedy"):
-        return None  # transformers has no such rule.
-    router = replace(_scaled(config, plain), weight=plain.weight.float(), renormalize=False)
-    return router if method == "greedy" else _grouped(config, router)
-
-
-def deepseek_v3(config: Config, tensors: LayerTensors, plain: Router) -> Router:
-    return replace(
-        _grouped(config, _scaled(config, plain)),
-        weight=plain.weight.float(),
-        scoring="sigmoid",
-        renormalize=_renormalizes(config, True),
-        bias=_read(tensors, "gate.e_score_correction_bias"),
-    )
-
-
-def deepseek_v4(config: Config, tensors: LayerTensors, plain: Router) -> Router | None:
-    if f"{tensors.block}gate.tid2eid" in tensors.files.file_of:
-        return None  # This layer routes by token id.
-    bias = "gate.bias" if f"{tensors.block}gate.bias" in tensors.files.file_of else "gate.e_score_correction_bias"
-    return replace(_scaled(config, plain), scoring="sqrtsoftplus", bias=_read(tensors, bias))
-
-
-def _renormalizes(config: Config, default: bool) -> bool:
-    """Reads `norm_topk_prob`, whose null is false in the models' code."""
-    return bool(config.get("norm_topk_prob", bool)) if "norm_topk_prob" in config.values else default
-
-
-def _scaled(config: Config, router: Router) -> Router:
-    return replace(router, routed_scaling_factor=config.need("routed_scaling_factor", float))
-
-
-def _grouped(config: Config, router: Router) -> Router:
-    if config.values.get("n_group", 0) is None:  # Null means no groups, but an absent key has a default.
-        return router
-    groups, top_groups = config.count("n_group"), config.count("topk_group")
-    return router if groups == top_groups else replace(router, groups=groups, top_groups=top_groups)
-
-
-def _read(tensors: LayerTensors, name: str, dims: int = 1) -> Tensor:
-    tensor = tensors.files.read(tensors.block + name)
+def _read(tensors: LayerTensors, spellings: tuple[str, ...], dims: int = 1) -> Tensor:
+    tensor = tensors.files.read(name := tensors.find(*spellings) or tensors.block + spellings[-1])
     if tensor.dim() != dims or len(tensor) != tensors.count or tensor.dtype not in FLOAT_DTYPES:
-        raise InvalidInputError(
-            f"{tensors.files.source}: the tensor {tensors.block}{name} must hold floats for the config's "
-            f"{tensors.count} experts, got {summary(tensor)}"
-        )
+        wanted = f"floats for the config's {tensors.count} experts"
+        raise InvalidInputError(f"{tensors.files}: the tensor {name} must hold {wanted}, got {summary(tensor)}")
     return tensor.clone()

@@ -1,8 +1,8 @@
 """Finds the tensors that make up each projection of each expert of a layer."""
 
 import re
-from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .files import Files
 
 ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 FUSED_ROLES = {"gate_up_proj": "gate_up", "input_linear": "gate_up", "output_linear": "down"} | ROLES
+FUSED_OWNER, SHARED_OWNER = "experts", "shared_experts"
 COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 SHARED_SIZE_KEYS = re.compile("shared.*(size|experts)$")
 LOOKALIKES = re.compile("mtp|vision|visual|audio|shared_mlp")  # other stacks of layers, and Granite's shared expert
@@ -28,10 +29,10 @@ class Stored:
 
     files: Files
     module: str
-    names: dict[str, str]
+    names: dict[str, str] = field(default_factory=dict)
     fused_at: tuple[int, int] | None = None  # (expert, of how many) within fused tensors
     transposed: bool = False
-    _taken: set[str] = field(default_factory=set)
+    taken: set[str] = field(default_factory=set, init=False)
 
     def __contains__(self, suffix: str) -> bool:
         return suffix in self.names
@@ -45,7 +46,7 @@ class Stored:
 
     def take(self, suffix: str, *dtypes: torch.dtype, dims: int | None = None) -> Tensor:
         tensor = self.files.read(self.name(suffix))
-        self._taken.add(suffix)
+        self.taken.add(suffix)
         if dtypes and tensor.dtype not in dtypes:
             raise self.wrong(suffix, f"must be {' or '.join(map(dtype_name, dtypes))}, got {dtype_name(tensor.dtype)}")
         if self.fused_at is not None and tensor.numel() != 1:
@@ -57,15 +58,8 @@ class Stored:
             raise self.wrong(suffix, f"must be {dims or 1}-dimensional and not empty, got {summary(tensor)}")
         return tensor
 
-    def wrong(self, suffix: str, cause: str) -> InvalidInputError:
-        return InvalidInputError(f"{self.files.source}: the tensor {self.name(suffix)} {cause}")
-
-    def unsupported(self, suffix: str, cause: str) -> UnsupportedError:
-        return UnsupportedError(f"{self.files.source}: the tensor {self.name(suffix)} {cause}")
-
-    def check_all_taken(self) -> None:
-        if left := sorted(self.names.keys() - self._taken):
-            raise self.unsupported(left[0], "is no part of the format that the config and the other tensors describe")
+    def wrong(self, suffix: str, cause: str, kind: type[Exception] = InvalidInputError) -> Exception:
+        return kind(f"{self.files}: the tensor {self.name(suffix)} {cause}")
 
 
 class LayerTensors:
@@ -80,17 +74,20 @@ class LayerTensors:
             raise InvalidInputError(f"{config.where}the number of experts is missing: one of {', '.join(COUNT_KEYS)}")
         self.count = config.count(count_key)
         self._count_claim = f"{count_key} is {self.count}"
-        self._names: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)  # by owner and role, then suffix
-        self._modules: dict[tuple[str, str], str] = {}
+        self._projections: dict[tuple[str, str], Stored] = {}  # by owner and role
         for name in sorted(name for name in files.file_of if name.startswith(self.block)):
             self._enter(name)
         self._shared = set(filter(self._is_shared, files.file_of))
-        self.roles = {role for owner, role in self._names if owner != "shared"}
-        self.is_fused = any(owner == "fused" for owner, _ in self._names)
+        self.roles = {role for owner, role in self._projections if owner != SHARED_OWNER}
+        self.is_fused = any(owner == FUSED_OWNER for owner, _ in self._projections)
         self._check_owners()
 
     def __str__(self) -> str:
-        return f"{self.files.source}: {self.block}experts"
+        return f"{self.files}: {self.block}experts"
+
+    def find(self, *spellings: str) -> str | None:
+        """Returns the full name of the first of these tensors that lies beside the experts."""
+        return next((self.block + name for name in spellings if self.block + name in self.files.file_of), None)
 
     def is_part(self, name: str) -> bool:
         """Tells whether a tensor of this name belongs to the layer's experts or router."""
@@ -102,19 +99,14 @@ class LayerTensors:
         return any(not may_be_empty or self.files.read(name).numel() for name in self._shared)
 
     def check_shared_are(self, *roles: str) -> None:
-        known = {name for role in roles for name in self._stored("shared", role).names.values()}
+        known = {name for role in roles for name in self.stored(SHARED_OWNER, role).names.values()}
         if left := sorted(self._shared - known):
-            raise UnsupportedError(f"{self.files.source}: shared=True would leave out the tensor {left[0]}")
+            raise UnsupportedError(f"{self.files}: shared=True would leave out the tensor {left[0]}")
 
     def routed(self, expert: int, role: str) -> Stored:
         if not self.is_fused:
-            return self._stored(f"experts.{expert}", role)
-        stored = self._stored("fused", role)
-        stored.fused_at, stored.transposed = (expert, self.count), self._is_transposed()
-        return stored
-
-    def shared(self, role: str) -> Stored:
-        return self._stored("shared", role)
+            return self.stored(f"experts.{expert}", role)
+        return replace(self.stored(FUSED_OWNER, role), fused_at=(expert, self.count), transposed=self._is_transposed)
 
     def _is_shared(self, name: str) -> bool:
         return name.startswith(self._layer) and bool(SHARED.match(name, len(self._layer)))
@@ -122,44 +114,45 @@ class LayerTensors:
     def _enter(self, name: str) -> None:
         rest = name.removeprefix(self.block)
         if match := SEPARATE.fullmatch(rest):
-            owner = "shared" if match[1].startswith("shared") else match[1]
+            owner = SHARED_OWNER if match[1].startswith("shared") else match[1]
             key, suffix, module = (owner, ROLES[match[2]]), match[3], rest[: match.end(2)]
         elif match := FUSED.fullmatch(rest):
-            key, suffix, module = ("fused", FUSED_ROLES[match[1]]), match[2] or "weight", rest[: match.end(1)]
+            key, suffix, module = (FUSED_OWNER, FUSED_ROLES[match[1]]), match[2] or "weight", rest[: match.end(1)]
         elif rest.startswith("experts."):
-            raise UnsupportedError(f"{self.files.source}: the tensor {name} is part of no known layout of experts")
+            raise UnsupportedError(f"{self.files}: the tensor {name} is part of no known layout of experts")
         else:
             return
-        if suffix in self._names[key]:
-            raise InvalidInputError(f"{self.files.source}: {name} and {self._names[key][suffix]} name the same tensor")
-        self._names[key][suffix] = name
-        if key not in self._modules or suffix != "input_scale":  # W4AFP8 files those under w1, w2 and w3.
-            self._modules[key] = self.block + module
+        stored = self._projections.setdefault(key, Stored(self.files, self.block + module))
+        if stored.names.setdefault(suffix, name) != name:
+            raise stored.wrong(suffix, f"and {name} name the same tensor")
+        if suffix != "input_scale":  # W4AFP8 files those under w1, w2 and w3.
+            stored.module = self.block + module
 
     def _check_owners(self) -> None:
-        expected = {"fused"} if self.is_fused else {f"experts.{expert}" for expert in range(self.count)}
-        for (owner, _), module in self._modules.items():
-            if owner != "shared" and owner not in expected:
+        expected = {FUSED_OWNER} if self.is_fused else {f"experts.{expert}" for expert in range(self.count)}
+        for (owner, _), stored in self._projections.items():
+            if owner != SHARED_OWNER and owner not in expected:
                 cause = "the experts are also stored fused" if self.is_fused else self._count_claim
-                raise InvalidInputError(f"{self.files.source} has {module}, but {cause}")
+                raise InvalidInputError(f"{self.files} has {stored.module}, but {cause}")
         if "gate_up" in self.roles and self.roles & {"gate", "up"}:
             raise InvalidInputError(f"{self} have gate or up alone, and also joined")
         self.routed(self.count - 1, min(self.roles - {"down"}, default="down"))  # It must exist, read or not.
 
-    def _stored(self, owner: str, role: str) -> Stored:
-        if (owner, role) not in self._modules:
-            expert = {"fused": "experts", "shared": "shared_experts"}.get(owner, owner)
-            seen = (module for (other, found), module in self._modules.items() if found == role and other != "shared")
-            spelling = next(seen, f"{role}_proj").rpartition(".")[2]
-            missing = f"the tensors of {self.block}{expert}.{spelling} are missing"
-            raise InvalidInputError(f"{self.files.source}: {missing}, and {self._count_claim}")
-        return Stored(self.files, self._modules[owner, role], self._names[owner, role])
+    def stored(self, owner: str, role: str) -> Stored:
+        """Returns a projection of "experts.<e>", of "experts" if those are fused, or of "shared_experts"."""
+        if (owner, role) not in self._projections:
+            others = (stored.module for (_, found), stored in self._projections.items() if found == role)
+            spelling = next(others, f"{role}_proj").rpartition(".")[2]
+            missing = f"the tensors of {self.block}{owner}.{spelling} are missing"
+            raise InvalidInputError(f"{self.files}: {missing}, and {self._count_claim}")
+        return self._projections[owner, role]
 
+    @cached_property
     def _is_transposed(self) -> bool:
         """Tells from both shapes, since either can be square: the outputs span 2I x H, the inputs only H x I."""
-        if "gate_up" not in self.roles or "weight" not in self._stored("fused", "gate_up"):
+        if "gate_up" not in self.roles or "weight" not in self.stored(FUSED_OWNER, "gate_up"):
             return False
-        first, down = (self.files.read(self._stored("fused", role).name("weight")) for role in ("gate_up", "down"))
+        first, down = (self.files.read(self.stored(FUSED_OWNER, role).name("weight")) for role in ("gate_up", "down"))
         return first.dim() == down.dim() == 3 and first.shape[1] * down.shape[1] < first.shape[2] * down.shape[2]
 
 
@@ -169,10 +162,10 @@ def _find_block(files: Files, layer: int) -> str:
     layer_of = {match[1]: int(match[2]) for match in matches if not LOOKALIKES.search(match[1])}
     blocks = sorted(block for block, number in layer_of.items() if number == layer)
     if len(blocks) > 1:
-        raise UnsupportedError(f"{files.source}: layer {layer} is ambiguous: {' and '.join(blocks)} both have experts")
+        raise UnsupportedError(f"{files}: layer {layer} is ambiguous: {' and '.join(blocks)} both have experts")
     if blocks:
         return blocks[0]
     exists = any(f".layers.{layer}." in f".{name}" for name in files.file_of)
     cause = f"layer {layer} is dense, or in no known layout" if exists else f"there is no layer {layer}"
     others = ", ".join(map(str, sorted(set(layer_of.values())))) or "none"
-    raise InvalidInputError(f"{files.source}: {cause}. Layers with experts in a known layout: {others}")
+    raise InvalidInputError(f"{files}: {cause}. Layers with experts in a known layout: {others}")

@@ -1,6 +1,7 @@
 """Folders, shards, the hub, and JSON as people save it."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -143,27 +144,28 @@ def test_a_path_that_is_no_checkpoint(folder):
 
 
 def test_the_hub_is_asked_for_the_needed_files_of_one_revision(checkpoint, folder, monkeypatch):
-    given = []
+    given, cache = [], folder.parent / "cache" / folder.name
+    cache.mkdir(parents=True)
 
     def download(name, file, revision):
         if name != "someone/model" or not (folder / file).exists():
             raise LocalEntryNotFoundError("not there")
         given.append((file, revision))
-        return str(folder / file)
+        return str(shutil.copy(folder / file, cache))
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert torch.equal(load("someone/model", 1, experts=[2]).w2, checkpoint.stacked("down_proj")[2:])
     assert given == [("config.json", None), (INDEX, folder.name), ("expert-2.safetensors", folder.name)]
     given.clear()
-    load("someone/model", 1, experts=[2], revision="v2")
-    assert [revision for _, revision in given] == ["v2", folder.name, folder.name]
+    load("someone/model", 1, experts=[2, 1], revision="v2")
+    assert given == [("config.json", "v2"), ("expert-1.safetensors", folder.name)]
     given.clear()
     assert read_config("someone/model", revision="v2").count("n_routed_experts") == writers.E
     assert given == [("config.json", "v2")]
     with pytest.raises(InvalidInputError, match=r"someone/other is no folder.*config\.json: not there"):
         load("someone/other", 1)
     (folder / "expert-0.safetensors").unlink()
-    with pytest.raises(InvalidInputError, match=r"expert-0\.safetensors could not be downloaded: not there"):
+    with pytest.raises(InvalidInputError, match=r"gave no expert-0\.safetensors: not there"):
         load("someone/model", 1)
 
 

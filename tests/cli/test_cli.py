@@ -268,7 +268,7 @@ def test_a_hub_name_is_read_at_its_revision(as_json, checkpoint, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     code, report = as_json("explain", "org/model", "--layer", 1, "--revision", "v2")
     assert code == 0 and sizes_of(report["layer"]) == (4, 2, 128, 256, "fp8")
-    assert set(asked) == {("org/model", "v2"), ("org/model", checkpoint.name)}  # The second is the commit's folder.
+    assert set(asked) == {("org/model", "v2")}
 
 
 def test_a_share_of_a_checkpoint_holds_its_values(checkpoint):
