@@ -11,7 +11,6 @@ from torch.nn.utils import parametrize
 from ..api.weights import ExpertWeights
 from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, summary
 from ..base.log import logger
-from ..quant.schemes import find_scheme
 from .guards import ConvertedExperts
 from .guards import refuse_saving as _refuse_saving  # noqa: F401  Models that release 0.1 pickled name it.
 from .reading import CONVERTED, NAME, read_weights, tensors_of, uses_hook
@@ -33,7 +32,7 @@ def quantize_experts(model: Model, quant: str) -> Model:
     _rehearse(layers, quant, dtype)
     for done, (name, modules) in enumerate(layers.items()):
         try:
-            converted = ConvertedExperts(_converted(read_weights(modules[0], dtype), quant).prepare())
+            converted = _convert(read_weights(modules[0], dtype), quant)
         except Exception as error:
             error.add_note(
                 f"While converting {name}. The model still runs, with {done} of its {len(layers)} layers of experts "
@@ -76,24 +75,24 @@ def _rehearse(layers: dict[str, list[nn.Module]], quant: str, dtype: torch.dtype
         weights = read_weights(modules[0], dtype)
         if weights.device.type == "meta":
             raise UnsupportedError(f"{name} is on the meta device or offloaded; load all the experts first")
-        if not weights.format or not _matches(weights, quant):
+        w2 = torch.empty(1, *weights.w2.shape[1:], dtype=dtype, device="meta")
+        ExpertWeights((w2.mT, w2.mT), w2).quantize(quant)
+        if not _runs_as(weights, quant):
             stored.add(weights.format)
-            w2 = torch.empty(1, *weights.w2.shape[1:], dtype=dtype, device="meta")
-            ExpertWeights((w2.mT, w2.mT), w2).quantize(quant)
-    for format in stored - {None}:
+    for format in stored:
         logger.warning("the experts are %s already, so converting them to %s rounds them a second time", format, quant)
 
 
-def _matches(weights: ExpertWeights, quant: str) -> bool:
-    """Tells whether quantized weights can run as `quant` just as they are."""
-    if weights.format and quant == "fp4":
-        return weights.format.element == "e2m1"
-    scheme = find_scheme(quant, None, has_zero_points=False, has_input_scales=False)
-    return bool(scheme and weights.format and scheme.matches(weights.format, weights.has_zero_points()))
+def _runs_as(weights: ExpertWeights, quant: str) -> bool:
+    """Tells whether the weights are floats, or packed as `quant` takes them."""
+    try:
+        return bool(weights.scheme(quant))
+    except InvalidInputError:
+        return False
 
 
-def _converted(weights: ExpertWeights, quant: str) -> ExpertWeights:
-    return (weights.dequantize() if weights.format and not _matches(weights, quant) else weights).quantize(quant)
+def _convert(weights: ExpertWeights, quant: str) -> ConvertedExperts:
+    return ConvertedExperts((weights if _runs_as(weights, quant) else weights.dequantize()).quantize(quant).prepare())
 
 
 def _install(module: Any, converted: ConvertedExperts) -> None:
