@@ -11,7 +11,6 @@ from ..api.run import explain, run
 from ..api.weights import ExpertWeights
 from ..base.activations import Activation
 from ..base.errors import InvalidInputError, check_count, check_dtype
-from ..quant.schemes import SCHEMES
 from ..runtime.selection import Decision, Preference
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -48,6 +47,10 @@ class Case:
         moved = {name: getattr(self, name).to(device) for name in ("hidden", "weights", "scores", "ids")}
         options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in self.options.items()}
         return self.but(**moved, options=options)
+
+    def packed(self) -> "Case":
+        """Returns the case with its weights quantized ahead of the call."""
+        return self.but(weights=self.weights.quantize(self.quant)) if self.quant else self
 
     def take(self, tokens: Any) -> "Case":
         return self.but(hidden=self.hidden[tokens], scores=self.scores[tokens], ids=self.ids[tokens])
@@ -115,26 +118,6 @@ def uneven(*shape: int, block: Sequence[int]) -> Tensor:
     first, *others = torch.meshgrid(*axes, indexing="ij")
     place = sum(others, first)
     return (torch.randn(shape) * torch.where(place % 2 == 0, 1.4, 1.4 / 8) * (1 + 0.25 * (place % 3))).to(DEVICE)
-
-
-def is_4_bit(quant: str | None) -> bool:
-    return quant is not None and SCHEMES[quant].weights.element in ("int4", "e2m1")
-
-
-def map_weights(weights: ExpertWeights, change: Callable[[Tensor], Tensor]) -> ExpertWeights:
-    """Returns the weights with `change` applied to each tensor of their matrices."""
-
-    def of(matrices: Any) -> Any:
-        if isinstance(matrices, tuple):
-            return tuple(map(of, matrices))
-        if torch.is_tensor(matrices):
-            return change(matrices)
-        parts = matrices.parts().items()  # torch does little with some one-byte floats.
-        return replace(
-            matrices, **{n: change(p.view(torch.uint8) if p.itemsize == 1 else p).view(p.dtype) for n, p in parts}
-        )
-
-    return ExpertWeights(of(weights.w13), of(weights.w2), activation=weights.activation)
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

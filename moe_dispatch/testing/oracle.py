@@ -121,7 +121,7 @@ def expected(case: Case, decision: Decision, computed_on: torch.device | str = "
     """
     device, case = case.hidden.device, case.to(computed_on)
     problem, format = decision.problem, decision.activation_format
-    weights = case.weights.quantize(case.quant) if case.quant else case.weights
+    weights = case.packed().weights
     options: dict[str, Any] = {"routed_scaling_factor": 1.0, "combine": True} | case.options
     options |= {name: getattr(weights, name) for name in ("expert_map", "weight_on_input") if options.get(name) is None}
     unused = case.hidden.new_empty(0)

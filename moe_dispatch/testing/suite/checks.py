@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from moe_dispatch import Activation
+from moe_dispatch import Activation, route
 from moe_dispatch.base.devices import target_of
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import registry
@@ -82,6 +82,16 @@ def case_for(backend, tokens=4, *, quant=None, hidden=256, intermediate=128, ext
     }
     taken = {name: value for name, value in (extras or {}).items() if declares(backend, FEATURE_OF_OPTION[name], quant)}
     return make_case(tokens, quant=quant, **sizes, **defaults | taken | options)
+
+
+def routed_by(case, logits, **options):
+    scores, ids = route(logits, 2, **options)
+    return case.but(scores=scores, ids=ids)
+
+
+def map_bytes(weights, change):
+    """Applies `change` to each tensor. torch does little with some one-byte floats, so it gets those as integers."""
+    return weights.map_tensors(lambda _, t: change(t.view(torch.uint8) if t.itemsize == 1 else t).view(t.dtype))
 
 
 def accepted(case, backend):

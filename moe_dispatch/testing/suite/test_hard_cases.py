@@ -6,8 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_dispatch
 from moe_dispatch.ops import sizes
+from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import registry
-from moe_dispatch.testing.cases import DEVICE, Case, is_4_bit, make_topk, map_weights, normal, same_bits
+from moe_dispatch.testing.cases import DEVICE, Case, make_topk, normal, same_bits
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import (
     accepted,
@@ -16,10 +17,13 @@ from moe_dispatch.testing.suite.checks import (
     check,
     declares,
     every_quant,
+    map_bytes,
+    routed_by,
     tiny_and_sorted,
 )
 
 pytestmark = every_quant
+FOUR_BITS = [name for name, scheme in SCHEMES.items() if scheme.weights.element in ("int4", "e2m1")]
 
 
 class FilledAllocations(TorchDispatchMode):
@@ -90,9 +94,9 @@ def test_nan_logits_stay_in_their_row(backend, quant, poison, monkeypatch):
     monkeypatch.setenv("MOE_DISPATCH_BACKEND", backend)
     case, logits = case_for(backend, 8, quant=quant), normal(8, 4)
     accepted(case, backend)
-    clean = case.routed(*reversed(moe_dispatch.route(logits, 2)))
+    clean = routed_by(case, logits)
     logits[3] = poison
-    out = case.routed(*reversed(moe_dispatch.route(logits, 2))).run(backend)
+    out = routed_by(case, logits).run(backend)
     others = torch.arange(8, device=DEVICE) != 3
     assert_within(out[others], *(part[others] for part in expected(clean, accepted(clean, backend))))
 
@@ -159,7 +163,7 @@ def test_both_sides_of_every_threshold(backend, quant):
     batches = batch_sizes_around_thresholds(case)
     assert 6 <= len(batches) <= 40
     for tokens in batches:
-        check(case.but(hidden=case.hidden[:tokens], scores=case.scores[:tokens], ids=case.ids[:tokens]), backend)
+        check(case.take(slice(tokens)), backend)
 
 
 @pytest.mark.parametrize("tokens", [16, 17])
@@ -173,7 +177,7 @@ def test_both_sides_of_the_largest_tiny_batch(backend, quant, tokens):
     [(160, 192), (67, 45), pytest.param(2880, 2880, marks=pytest.mark.gpu), (2880, 64), (64, 2880)],
 )
 def test_awkward_sizes(backend, quant, hidden, intermediate, tokens):
-    if is_4_bit(quant):  # Two values share a byte.
+    if quant in FOUR_BITS:  # Two values share a byte.
         hidden, intermediate = hidden + hidden % 2, intermediate + intermediate % 2
     shape = {"hidden": hidden, "intermediate": intermediate, "experts": 2}
     check(case_for(backend, tokens, **shape, quant=quant, extras={"bias": True}), backend)
@@ -186,7 +190,7 @@ def test_gate_and_up_of_very_different_magnitude(backend, quant, tokens):
     unquantized = case.but(quant=None).run("torch").float()
     # Five roundings in quadrature. To e4m3 each is 2**-4; had up shared the gate's blocks, a third would be lost.
     # To 4 bits it is about half a step of 1/7 of a group's largest value, which is about 3 standard deviations.
-    of_weights = 3 / 14 if is_4_bit(quant) else 2.0**-4
+    of_weights = 3 / 14 if quant in FOUR_BITS else 2.0**-4
     relative = (3 * of_weights**2 + 2 * 2.0**-8) ** 0.5
     assert_within(check(case, backend), unquantized, relative * unquantized.norm(dim=-1))
 
@@ -206,8 +210,7 @@ def test_32_bit_overflow_in_the_batch(backend, quant, combine):
     accepted(case, backend)
     hidden = torch.randn(65_537, case.hidden.shape[1], dtype=case.hidden.dtype, device=DEVICE)
     whole, ends = Case(hidden, case.weights, *make_topk(65_537, 8, 8), quant, case.options), [0, 1, 32_768, -2, -1]
-    part = whole.but(hidden=hidden[ends], scores=whole.scores[ends], ids=whole.ids[ends])
-    assert_within(whole.run(backend)[ends], *expected(part, accepted(whole, backend)))
+    assert_within(whole.run(backend)[ends], *expected(whole.take(ends), accepted(whole, backend)))
     del whole, hidden
     torch.cuda.empty_cache()
 
@@ -221,11 +224,9 @@ def test_32_bit_overflow_in_the_weights(backend, quant, tokens):
         whole[-len(tensor) :] = tensor
         return whole
 
-    small = case_for(backend, tokens, hidden=4096, intermediate=1024, experts=2)
-    small.weights = small.weights.quantize(quant) if quant else small.weights
+    small = case_for(backend, tokens, hidden=4096, intermediate=1024, experts=2, quant=quant).packed()
     accepted(small, backend)
-    large = small.but(weights=map_weights(small.weights, last_of_257), ids=small.ids + 255)
-    large.quant = small.quant = quant
+    large = small.but(weights=map_bytes(small.weights, last_of_257), ids=small.ids + 255)
     assert_within(large.run(backend), *expected(small, accepted(small, backend)))
     del large
     torch.cuda.empty_cache()
@@ -257,8 +258,7 @@ def test_writes_that_torch_does_not_count(backend, quant, state):
     """Trainers and engines update weights, scales and biases through `.data`, which no version counter sees."""
     case = case_for(backend, quant=quant, extras={"bias": True})
     accepted(case, backend)
-    if quant and state != "floats":
-        case.weights = case.weights.quantize(quant)
+    case = case if state == "floats" else case.packed()
     if state == "prepared":
         case.weights = case.weights.prepare(backend)
     before = case.run(backend)

@@ -9,7 +9,7 @@ from moe_dispatch import ExpertWeights, Format, QuantizedTensor
 from moe_dispatch.quant.elements import ELEMENTS
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.quant.tensor import quantize
-from moe_dispatch.testing.cases import DEVICE, make_case, make_topk, map_weights, same_bits, uneven
+from moe_dispatch.testing.cases import DEVICE, make_case, make_topk, same_bits, uneven
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import (
     ACTIVATIONS,
@@ -20,6 +20,7 @@ from moe_dispatch.testing.suite.checks import (
     declared_by,
     each_quant,
     every_quant,
+    map_bytes,
     quants,
     tiny_and_sorted,
 )
@@ -107,8 +108,7 @@ def test_topk_dtypes(backend, scores_dtype, tokens, quant):
 @tiny_and_sorted
 @pytest.mark.parametrize("layout", ["pair", "transposed", "sliced"])
 def test_weight_layouts(backend, layout, tokens, quant):
-    case = case_for(backend, tokens, quant=quant)
-    stored = case.weights.quantize(quant) if quant else case.weights
+    case = source = case_for(backend, tokens, quant=quant)
 
     def offset_by_one(tensor):
         room = tensor.new_empty([size + (axis > 0) for axis, size in enumerate(tensor.shape)])
@@ -118,12 +118,10 @@ def test_weight_layouts(backend, layout, tokens, quant):
         return tensor.mT.contiguous().mT if tensor.dim() == 3 else tensor
 
     if layout == "pair":
-        weights = ExpertWeights(case.weights.w13.chunk(2, 1), case.weights.w2)
-        weights = map_weights(weights.quantize(quant) if quant else weights, torch.clone)
-    else:
-        weights = map_weights(stored, offset_by_one if layout == "sliced" else transposed)
-    moved = case.but(weights=weights)
-    wanted = expected(case.but(weights=stored), accepted(moved, backend))
+        source = case.but(weights=ExpertWeights(case.weights.w13.chunk(2, 1), case.weights.w2))
+    change = {"pair": torch.clone, "sliced": offset_by_one, "transposed": transposed}[layout]
+    moved = case.but(weights=map_bytes(source.packed().weights, change))
+    wanted = expected(case, accepted(moved, backend))
     assert_within(moved.run(backend), *wanted)
 
 

@@ -7,8 +7,7 @@ from itertools import product
 import pytest
 import torch
 
-import moe_dispatch
-from moe_dispatch.testing.cases import DEVICE, make_topk, normal, same_bits
+from moe_dispatch.testing.cases import DEVICE, normal, same_bits
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import (
     accepted,
@@ -19,6 +18,7 @@ from moe_dispatch.testing.suite.checks import (
     each_quant,
     every_quant,
     must_accept,
+    routed_by,
     tiny_and_sorted,
 )
 
@@ -46,28 +46,24 @@ def test_graphs(capturable, tokens, quant):
     case, logits = case_for(capturable, tokens, quant=quant), normal(tokens, 4)
 
     def step():
-        return case.routed(*reversed(moe_dispatch.route(logits, 2))).run(capturable)
+        return routed_by(case, logits).run(capturable)
 
     accepted(case, capturable)
     step()
     for _ in range(2):
         graph, out = capture(step)
-        scores, ids = make_topk(4096, 4, 2)
-        check(
-            case.but(hidden=normal(4096, case.hidden.shape[1]).to(case.hidden.dtype), scores=scores, ids=ids),
-            capturable,
-        )
+        check(case_for(capturable, 4096, quant=quant).but(weights=case.weights), capturable)
         case.hidden.normal_(), logits.normal_()
         graph.replay()
-        assert same_bits(out, check(case.routed(*reversed(moe_dispatch.route(logits, 2))), capturable))
+        assert same_bits(out, check(routed_by(case, logits), capturable))
         del graph, out
 
 
 @each_quant
 def test_capture_of_a_first_call(capturable, quant):
-    case = case_for(capturable, hidden=96, intermediate=96, quant=quant)  # a shape that nothing has compiled for
-    if quant:
-        case = case.but(weights=case.weights.quantize(quant), quant=None)
+    case = case_for(
+        capturable, hidden=96, intermediate=96, quant=quant
+    ).packed()  # Nothing has compiled for this shape.
     accepted(case, capturable)
     if not must_accept(capturable):
         case.weights = case.weights.prepare(capturable)
@@ -79,9 +75,8 @@ def test_capture_of_a_first_call(capturable, quant):
 @each_quant
 @pytest.mark.parametrize("is_shard", [False, True])
 def test_prepare_leaves_nothing_to_compile(capturable, is_shard, quant, monkeypatch):
-    case = case_for(capturable, 3000, hidden=384, experts=32, k=16, quant=quant)
-    weights = case.weights.quantize(quant) if quant else case.weights
-    case = case.but(weights=weights.shard(0, 4) if is_shard else weights)
+    case = case_for(capturable, 3000, hidden=384, experts=32, k=16, quant=quant).packed()
+    case.weights = case.weights.shard(0, 4) if is_shard else case.weights
     accepted(case, capturable)
     case.weights = case.weights.prepare(capturable)
     late, runtime = [], pytest.importorskip("triton").knobs.runtime
@@ -125,7 +120,7 @@ def test_no_host_synchronization(capturable, tokens, quant):
     decision = accepted(case, capturable)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        case = case.routed(*reversed(moe_dispatch.route(logits, 2, bias=bias, groups=2, top_groups=1)))
+        case = routed_by(case, logits, bias=bias, groups=2, top_groups=1)
         out = case.run(capturable)
     finally:
         torch.cuda.set_sync_debug_mode("default")
