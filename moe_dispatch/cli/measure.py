@@ -6,7 +6,7 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -22,7 +22,6 @@ Timer = Callable[[], float]
 
 ROUNDS = 7
 REST_SECONDS = 0.02  # A rest before each replay lets every contender start from the same power state.
-SAMPLE_SECONDS = 0.05  # A sample without a graph makes no more calls after this long.
 PATIENCE_SECONDS = 1.0  # Each contender gets this long, so slow ones get fewer rounds.
 
 COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 28}  # This is far beyond the caches.
@@ -46,7 +45,19 @@ def take_turns(timers: Mapping[Key, Timer], rounds: int = ROUNDS) -> dict[Key, f
 
 def graph_timer(calls: Sequence[Work], rest_seconds: float) -> Timer:
     """Replays one CUDA graph of all the calls, which must have been warmed up. Python's share is left out."""
-    graph = capture(lambda: [call() for call in calls])
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with contextlib.suppress(RuntimeError):  # After a capture has failed, torch may refuse this.
+        torch.cuda.empty_cache()  # A capture can't take back what earlier graphs held.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()  # After an error, torch.cuda.graph would leave its stream current.
+        try:
+            _call_all(calls)
+        except Exception:
+            with contextlib.suppress(RuntimeError):  # It would only say that there was an earlier error.
+                graph.capture_end()
+            raise
+        graph.capture_end()
 
     def sample() -> float:
         time.sleep(rest_seconds)
@@ -57,38 +68,14 @@ def graph_timer(calls: Sequence[Work], rest_seconds: float) -> Timer:
 
 
 def eager_timer(calls: Sequence[Work], device: torch.device) -> Timer:
-    """Makes the calls in turn, back to back. Python's share is included."""
-    upcoming = itertools.cycle(calls)
-
-    def sample() -> float:
-        count, deadline = 0, time.perf_counter() + SAMPLE_SECONDS
-
-        def loop() -> None:
-            nonlocal count
-            while count == 0 or (count < len(calls) and time.perf_counter() < deadline):
-                next(upcoming)()
-                count += 1
-
-        return elapsed_us(loop, device) / count
-
-    return sample
+    """Makes the calls back to back, Python included. A CPU is slow and has no queue to fill, so a sample makes one."""
+    upcoming, count = itertools.cycle(calls), len(calls) if device.type == "cuda" else 1
+    return lambda: elapsed_us(partial(_call_all, itertools.islice(upcoming, count)), device) / count
 
 
-def capture(work: Work) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with contextlib.suppress(RuntimeError):  # After a capture has failed, torch may refuse this.
-        torch.cuda.empty_cache()  # A capture can't take back what earlier graphs held.
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()  # After an error, torch.cuda.graph would leave its stream current.
-        try:
-            work()
-        except Exception:
-            with contextlib.suppress(RuntimeError):  # It would only say that there was an earlier error.
-                graph.capture_end()
-            raise
-        graph.capture_end()
-    return graph
+def _call_all(calls: Iterable[Work]) -> None:
+    for call in calls:
+        call()
 
 
 def elapsed_us(work: Work, device: torch.device) -> float:

@@ -3,7 +3,6 @@
 import difflib
 import functools
 import math
-import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -98,9 +97,8 @@ def _random_workload(model: str | None, given: dict[str, Any], shared: bool, tp:
     shape = DEFAULT_SHAPE
     if model is not None:
         name = ALIASES.get(model.lower(), model.lower())
-        if name not in PRESETS and (os.path.exists(model) or "/" in model):
-            raise InvalidInputError(f"{model} is no preset; for a checkpoint's folder or hub name, add --layer")
-        check_known("the model", name, [*PRESETS, *ALIASES], listed="a preset (see `moe-dispatch presets`)")
+        listed = "one of `moe-dispatch presets` (for a checkpoint's folder or hub name, add --layer)"
+        check_known("the model", name if name in PRESETS else model, [*PRESETS, *ALIASES], listed)
         shape = PRESETS[name]
     if shared and not shape.shared:
         raise InvalidInputError(f"--shared needs a model with shared experts to add; {model or 'a shape'} has none")

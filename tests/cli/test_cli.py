@@ -69,7 +69,6 @@ def as_json(command):
 def fixed_clock(monkeypatch):
     """Makes whatever is timed take a millisecond, and measures the limits on 4 KiB and 8 x 8 matrices."""
     monkeypatch.setattr(measure, "elapsed_us", lambda work, device: (work(), 1000.0)[1])
-    monkeypatch.setattr(measure, "SAMPLE_SECONDS", 0)
     monkeypatch.setattr(measure, "COPY_BYTES", {"cpu": 4096})
     monkeypatch.setattr(measure, "GEMM_SIDE", {"cpu": 8})
 
