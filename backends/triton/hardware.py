@@ -16,3 +16,8 @@ def has_fp8(target: Target) -> bool:
 
 def has_tma(target: Target) -> bool:
     return (target.capability or 0) >= 90
+
+
+def has_only_mma_sync(target: Target) -> bool:
+    """Tells whether the tensor cores take both operands from registers, which leaves fewer for the sums."""
+    return not 90 <= (target.capability or 0) < 120

@@ -45,22 +45,25 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
     rows, format, is_hopper = problem.rows_per_expert, problem.format, problem.target.architecture == "sm90"
     quantized, k = format is not None, 128 if format else 64
     narrow = step == "down" and quantized and problem.intermediate <= 4 * k
+    crowded = hardware.has_only_mma_sync(problem.target)  # Hopper's largest tiles would spill.
     if is_packed(problem):  # On the left, decoded weights stay in registers.
         m = 16 if rows <= 8 else 32 if rows <= 24 else 64 if rows <= 96 or narrow else 128
         mxfp4_up = step == "up" and format is not None and format.scale == "e8m0"
         wide_down = step == "down" and not narrow
-        k = 64 if m == 128 or mxfp4_up or (m == 64 and wide_down) else 128
-        return GemmConfig(m, 128, k, 16, 4, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
+        k = 64 if m == 128 or mxfp4_up or (m == 64 and (wide_down or crowded)) else 128
+        warps = 8 if m == 128 and crowded else 4
+        return GemmConfig(m, 128, k, 16, warps, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
     if rows <= 16:  # Memory is the bound.
         m, stages = 16 if rows <= 8 else 32, 5 if step == "up" and quantized else 3
         return GemmConfig(m, 128, 128, 16, 4, stages, swap=True, tma=True, span=2 if narrow else 1)
     if not is_hopper and not multiplies_quantized(problem):
         k = 64  # The decoded weights of a whole step are held in registers.
     if step == "down" and quantized:  # Two programs share an SM, so one scales while the other multiplies.
-        return GemmConfig(64, 128, k, 16, 4, 4, tma=True, span=(4 if rows <= 96 else 8) if narrow else 1)
+        warps = 8 if crowded and not (multiplies_quantized(problem) or is_row_scaled(format)) else 4
+        return GemmConfig(64, 128, k, 16, warps, 4, tma=True, span=(4 if rows <= 96 else 8) if narrow else 1)
     if rows <= 96 or (quantized and not is_hopper):  # Without wgmma, 128 rows of 8-bit weights spill.
         return GemmConfig(64, 256, k, 16, 8, 4) if quantized else GemmConfig(64, 128, k, 16, 4, 3, tma=True)
-    return GemmConfig(128, 256, k, 16, 8, 4, tma=step == "down")
+    return GemmConfig(128, 128 if crowded else 256, k, 16, 8, 4, tma=step == "down")
 
 
 def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:

@@ -8,19 +8,21 @@ import sys
 import pytest
 
 from moe_dispatch.backend import Target
+from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime.selection import obstacles
 from moe_dispatch_backends import triton as backend
 from moe_dispatch_backends.triton.hardware import SHARED_MEMORY
 
 KERNELS = """sort_and_quantize grouped_gate_up grouped_down combine gemv_gate_up gemv_down route
 problem_sizes permute_rows transpose_scales list_experts convert"""
+MAX_STACK_BYTES = 32  # A few indices may wait on the stack until the main loop is over.
 
 
 def compiled(pytestconfig, *arguments):
     result = subprocess.run(
         [sys.executable, "-m", "tests.support.compile_ahead", *arguments],
         cwd=pytestconfig.rootpath,
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},  # Line info only takes time.
         capture_output=True,
         text=True,
     )
@@ -35,10 +37,11 @@ def test_a_triton_that_cannot_compile_for_the_card_is_declined(architecture, old
         assert obstacles(backend.TritonBackend(), Target(architecture=architecture)) == reasons
 
 
-@pytest.mark.parametrize("architecture", ["sm80", "sm90"])
-def test_a_scale_per_row_does_not_spill(architecture, pytestconfig):
-    stacks = [kernel["stack"] for kernel in compiled(pytestconfig, architecture, "row_scaled")]
-    assert len(stacks) == 6 and max(stacks) <= 32  # A few indices wait on the stack until the main loop is over.
+@pytest.mark.parametrize("architecture", ["sm80", "sm89", "sm90"])
+def test_the_formula_does_not_spill(architecture, pytestconfig):
+    stacks = compiled(pytestconfig, architecture, "formula")
+    assert {name.split()[0] for name in stacks} == {"None", *SCHEMES}
+    assert {name: size for name, size in stacks.items() if size > MAX_STACK_BYTES} == {}
 
 
 @pytest.mark.parametrize("architecture", ["sm80", "sm89", "sm90", "sm100", "sm120"])

@@ -1,6 +1,6 @@
 """`python -m tests.support.compile_ahead sm80` compiles the real launches for a GPU that need not be here.
 
-With `row_scaled` after the architecture, it compiles the largest default tiles of the formats with a scale per row.
+With `formula` after the architecture, it compiles the formula's configs for every format instead.
 It is a program because a process that has Triton's interpreter on can't compile.
 """
 
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from itertools import product
 from unittest.mock import Mock, patch
 
 import torch
@@ -88,11 +89,18 @@ def launches(architecture):
     yield from of_ops(with_e4m3=architecture != "sm80")
 
 
-def row_scaled_launches(architecture):
-    weights = ExpertWeights(empty(24, 2816, 4096), empty(24, 4096, 1408))
-    for quant in ("fp8_channel", "int8", "w8a16"):
-        call = sample_call(explain(weights, tokens=4096, k=8, quant=quant, device=architecture).problem)
-        yield from (one for one in TritonLayer(weights.quantize(quant)).launches(call) if one.stages > 1)
+def formula_launches(architecture):
+    """Gives each distinct kernel that multiplies, by a name. A regime's most rows take its largest tile."""
+    wide, narrow = (ExpertWeights(empty(64, 2 * width, 4096), empty(64, 4096, width)) for width in (1536, 384))
+    regimes = [(wide, tokens, tiles.STEPS) for tokens in (1, 128, 768, 4096)] + [(narrow, 4096, ["down"])]
+    found = {}
+    for quant, (floats, tokens, steps) in product((None, *SCHEMES), regimes):
+        weights = floats.quantize(quant) if quant else floats
+        layer, problem = TritonLayer(weights), explain(weights, tokens=tokens, k=8, device=architecture).problem
+        for launch, step in product(layer.launches(sample_call(problem)), steps):
+            if launch.kernel.__name__.endswith(step):
+                found.setdefault(f"{quant} {step}: {getattr(layer.plan(problem), step)}", launch)
+    return found
 
 
 def conversions(target):
@@ -140,7 +148,6 @@ def facts_of(kernel):
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
-        "stack": stack_bytes(kernel),
         "tensor_cores": "mma" in ptx,
         "may_overwrite_operand": branches_while_reading_registers(ptx),
     }
@@ -149,6 +156,9 @@ def facts_of(kernel):
 if __name__ == "__main__":
     target = Target(architecture=sys.argv[1])
     triton.runtime.driver.set_active(AbsentGPU(target.capability))
-    chosen = row_scaled_launches if "row_scaled" in sys.argv else launches
-    kernels = [launch.start(target, only_compile=True) for launch in chosen(target.architecture)]
-    json.dump(list(map(facts_of, kernels)), sys.stdout)
+    if "formula" in sys.argv:
+        named = formula_launches(target.architecture)
+        facts = {name: stack_bytes(launch.start(target, only_compile=True)) for name, launch in named.items()}
+    else:
+        facts = [facts_of(launch.start(target, only_compile=True)) for launch in launches(target.architecture)]
+    json.dump(facts, sys.stdout)
