@@ -13,17 +13,13 @@ from .kernels import route as kernel
 
 
 def route(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty((logits.shape[0], rule.k), dtype=torch.float32)
-    ids = torch.empty_like(weights, dtype=torch.int32)
-    signature = (rule, logits.shape[1], pointers(logits, bias))
-    start_all([route_launch(logits, bias, weights, ids, rule)], rule.target, signature)
-    return weights, ids
-
-
-def route_launch(logits: Tensor, bias: Tensor | None, weights: Tensor, ids: Tensor, rule: RoutingRule) -> Launch:
     tokens, experts = logits.shape
+    weights = logits.new_empty((tokens, rule.k), dtype=torch.float32)
+    ids = torch.empty_like(weights, dtype=torch.int32)
     arguments = (logits, bias, weights, ids, rule.routed_scaling_factor, _constants(rule, experts))
-    return Launch(kernel.route, (tokens,), arguments, warps=1)  # One warp reduces without barriers.
+    launch = Launch(kernel.route, (tokens,), arguments, warps=1)  # One warp reduces without barriers.
+    start_all([launch], rule.target, (rule, experts, pointers(logits, bias)))
+    return weights, ids
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.metadata
-import logging
 import os
 import re
 from collections.abc import Mapping
@@ -13,14 +12,13 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from moe_dispatch.backend import Problem, config_folders, read_config, update_config, validate
+from moe_dispatch.backend import Problem, config_folders, read_config, update_config, validate, warn_once
 
 from .gemv import GemvConfig
 from .tiles import OPTIONAL_KEYS, GemmConfig, is_packed
 
 FORMAT_VERSION = 1
 
-logger = logging.getLogger("moe_dispatch")
 Version = tuple[int, ...]
 Listed = TypeVar("Listed")
 TokenCount = Annotated[str, msgspec.Meta(pattern=r"^[1-9][0-9]{0,17}$")]
@@ -84,7 +82,8 @@ def find(name: str, user_folder: str) -> Table | None:
             for path in (folder / name, folder / name.replace(", ", ",")):  # vLLM's names have no space.
                 if os.path.isfile(path):  # Unlike `Path.is_file`, it passes over a folder that we may not enter.
                     if version != triton_version():
-                        _log_other_version(folder)
+                        here = ".".join(map(str, triton_version()))
+                        warn_once(f"no tile table for Triton {here}; using the nearest version's, in {folder}")
                     return read(path)
     return None
 
@@ -144,12 +143,6 @@ def _folders_by_nearness(root: Path) -> list[tuple[Version, Path]]:
 
 def _ordinal(version: Version) -> int:
     return functools.reduce(lambda total, part: 1000 * total + part, version)
-
-
-@functools.cache
-def _log_other_version(folder: Path) -> None:
-    here = ".".join(map(str, triton_version()))
-    logger.warning("no tile table for Triton %s; using the nearest version's, in %s", here, folder)
 
 
 def _read_entries(path: Path, schema: type[Listed]) -> dict[int, Listed]:

@@ -63,7 +63,10 @@ def _save(folder: Path, problem: Problem, best: Plan) -> Path:
     """Writes a plan. The nearest listed size serves any batch, so a new table begins with what every size has now."""
     table = plan.find_table(problem)
     sizes = {*table.up, *table.down} if table else LISTED
-    start = {tokens: _present_entry(replace(problem, tokens=tokens, all_experts=None), table) for tokens in sizes}
+    start = {}
+    for tokens in sizes:
+        configs = plan.listed_configs(replace(problem, tokens=tokens, all_experts=None), table)
+        start[tokens] = tables.entry(*configs, table.strips.get(tokens) if table else None)
     if isinstance(best, GemvPlan):
         entry = tables.entry(*plan.listed_configs(problem, table), (best.up, best.down))
     else:
@@ -71,7 +74,3 @@ def _save(folder: Path, problem: Problem, best: Plan) -> Path:
     path = tables.write(folder, tables.file_name(problem), start, tables.local_tokens(problem), entry)
     plan.reread_tables()
     return path
-
-
-def _present_entry(problem: Problem, table: tables.Table | None) -> dict[str, Any]:
-    return tables.entry(*plan.listed_configs(problem, table), table.strips.get(problem.tokens) if table else None)

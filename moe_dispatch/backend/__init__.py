@@ -1,6 +1,7 @@
 """What the author of a backend may use."""
 
 from ..base.devices import Target, target_of
+from ..base.log import warn_once
 from ..base.tables import config_dir, config_folders, read_config, update_config
 from ..base.validation import validate
 from ..layer.experts import Experts, Projection
@@ -26,4 +27,5 @@ __all__ = [
     "target_of",
     "update_config",
     "validate",
+    "warn_once",
 ]

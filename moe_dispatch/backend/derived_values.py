@@ -1,9 +1,8 @@
 """Lets a backend keep what it computes from prepared weights."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..base.devices import is_capturing
+from ..layer.experts import Experts
 
 Value = TypeVar("Value")
 _active: "ContextVar[DerivedValues | None]" = ContextVar("derived", default=None)
@@ -32,13 +32,11 @@ class DerivedValues:
     def __init__(self) -> None:
         self._values: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[int, Any]]] = weakref.WeakKeyDictionary()
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        before = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(before)
+    def serve(self, prepare: Callable[[Experts], Value], weights: Experts) -> Value:
+        """Returns `prepare(weights)`, during which `derived` keeps its values here."""
+        context = copy_context()
+        context.run(_active.set, self)
+        return context.run(prepare, weights)
 
     def expire(self) -> None:
         for values in self._values.values():

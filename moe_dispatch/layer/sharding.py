@@ -3,8 +3,6 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -119,13 +117,13 @@ def _cut(matrices: Matrices, axis: int, runs: Sequence[range]) -> Matrices:
     block = matrices.format.block[axis - ROWS]
     per_item = ELEMENTS[matrices.format.element].per_item if axis == COLUMNS else 1
     values_per_entry = {"data": per_item, "scales": block, "zero_points": block, "global_scales": None}
-    parts: dict[str, Any] = {}
-    for name, part in matrices.parts().items():
+
+    def cut(name: str, part: Tensor) -> Tensor:
         if (size := values_per_entry[name]) is None:  # one entry serves the whole axis
-            parts[name] = part.clone(memory_format=torch.contiguous_format)
-        else:
-            parts[name] = _gather(part, axis, [range(run.start // size, -(-run.stop // size)) for run in runs])
-    return replace(matrices, **parts)
+            return part.clone(memory_format=torch.contiguous_format)
+        return _gather(part, axis, [range(run.start // size, -(-run.stop // size)) for run in runs])
+
+    return matrices.map_parts(cut)
 
 
 def _gather(tensor: Tensor, axis: int, runs: Sequence[range]) -> Tensor:

@@ -109,13 +109,15 @@ class QuantizedTensor:
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         device = find_device(device, "call dequantize() to change the dtype")
-        if self.layout is not None:
-            return self if device == self.device else self.restored().to(device)
-        moved: dict[str, Any] = {name: part.to(device=device) for name, part in self.parts().items()}
-        return replace(self, **moved)
+        return self if device == self.device else self.restored().map_parts(lambda _, part: part.to(device=device))
 
     def parts(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
+
+    def map_parts(self, change: Callable[[str, Tensor], Tensor]) -> "QuantizedTensor":
+        """Returns it with `change(name, part)` for each part."""
+        changed: dict[str, Any] = {name: change(name, part) for name, part in self.parts().items()}
+        return replace(self, **changed)
 
     def take_ownership(self) -> None:
         object.__setattr__(self, "owned", True)
@@ -138,8 +140,7 @@ class QuantizedTensor:
     def decode(self, expert: int) -> Tensor:
         """Returns one expert's matrix in fp32."""
         if self.layout is not None:
-            alone: dict[str, Any] = {name: part[expert, None] for name, part in self.parts().items()}
-            return replace(self, **alone).restored().decode(0)
+            return self.map_parts(lambda _, part: part[expert, None]).restored().decode(0)
         zero_points = None if self.zero_points is None else self.zero_points[expert]
         values = self.format.decode(self.data[expert], self.scales[expert], zero_points)
         return values if self.global_scales is None else values * self.global_scales[expert]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backend.problem import Call
+from ..backend import Call
 from ..base.errors import (
     ID_DTYPES,
     InvalidInputError,

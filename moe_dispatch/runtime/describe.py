@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..backend.problem import Problem
+from ..backend import Problem
 from ..base.activations import Activation
 from ..base.devices import Target
 from ..base.errors import InvalidInputError, dtype_name

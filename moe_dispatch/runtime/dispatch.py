@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backend.interface import Backend
-from ..backend.problem import Call, Problem
+from ..backend import Backend, Call, Problem
 from ..base.devices import is_capturing, target_of
 from ..base.errors import BuildError, UnsupportedError, check_device
 from ..layer.experts import Experts

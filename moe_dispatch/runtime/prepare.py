@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..backend.interface import Backend
+from ..backend import Backend
 from ..base.devices import is_capturing, target_of
 from ..base.errors import InvalidInputError, UnsupportedError
 from ..layer.experts import Experts, Projection, Weights
@@ -98,9 +98,8 @@ def _in_layout_of(owner: Backend | None, weights: Weights) -> Weights:
     first, second = owner.rearranged(owner.prepare(weights))
     plain = (cast(QuantizedTensor, cast(Projection, projection).weight) for projection in weights.projections())
     _, hidden, intermediate = weights.w2.shape
-    parts = zip(
-        plain, (first, first, second), Layout.of_layer(owner.name, hidden, intermediate, owner.restore), strict=True
-    )
+    layouts = Layout.of_layer(owner.name, hidden, intermediate, owner.restore)
+    parts = zip(plain, (first, first, second), layouts, strict=True)
     return weights.with_matrices([replace(m, data=data, scales=scales, layout=to) for m, (data, scales), to in parts])
 
 

@@ -6,15 +6,15 @@ A plain pair, the custom op and an integration can thus make new `ExpertWeights`
 
 import copy
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..backend import Backend, Call, Problem
 from ..backend.derived_values import DerivedValues
-from ..backend.interface import Backend
-from ..backend.problem import Call, Problem
 from ..base.activations import Activation
 from ..base.devices import Target
 from ..base.log import warn_once
@@ -38,7 +38,7 @@ class PreparedLayer:
         self.passed: set[Hashable] = set()
         self._descriptions: dict[Hashable, Problem] = {}
         self._views: dict[Backend, tuple[Hashable, Any]] = {}  # each with the addresses of any conversion
-        self._derived: dict[Backend, DerivedValues] = {}
+        self._derived: dict[Backend, DerivedValues] = defaultdict(DerivedValues)
 
     def describe(
         self,
@@ -78,8 +78,7 @@ class PreparedLayer:
             self._views[backend] = addresses, view
             return view, weights
         if fits and weights.prepared and not converts:
-            with self._derived.setdefault(backend, DerivedValues()).active():
-                return backend.prepare(copy.copy(weights)), weights
+            return self._derived[backend].serve(backend.prepare, copy.copy(weights)), weights
         weights = weights if fits else weights.restored()
         return backend.prepare(copy.copy(weights)), weights
 
@@ -87,8 +86,7 @@ class PreparedLayer:
         """Makes the backends compute their `derived` values again."""
         for backend, values in self._derived.items():
             values.expire()
-            with values.active():
-                backend.prepare(copy.copy(weights))
+            values.serve(backend.prepare, copy.copy(weights))
 
 
 _layers: weakref.WeakKeyDictionary[Any, dict[Hashable, PreparedLayer]] = weakref.WeakKeyDictionary()

@@ -8,8 +8,7 @@ from importlib import metadata
 
 import pluggy
 
-from ..backend.capabilities import Capabilities
-from ..backend.interface import Backend
+from ..backend import Backend, Capabilities
 from ..base.errors import summary
 from ..base.log import logger
 

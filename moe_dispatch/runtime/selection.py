@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..backend import Backend, Problem, RoutingRule
 from ..backend.capabilities import device_objections, objections
-from ..backend.interface import Backend
-from ..backend.problem import Problem, RoutingRule
 from ..base import tables
 from ..base.devices import Target
 from ..base.errors import InvalidInputError, UnsupportedError

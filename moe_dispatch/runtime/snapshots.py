@@ -41,15 +41,9 @@ def link(source: Experts, prepared: Experts, arrange: Callable[[Experts], Expert
     """Notes that `prepared` was made from `source`, unless the two hold the same tensors."""
     storage = prepared.tensors()[0].untyped_storage()
     if storage is not source.tensors()[0].untyped_storage():
-        sources, targets = (
-            {name: WeakTensor(tensor) for name, tensor in weights.named_tensors().items() if name != "expert_map"}
-            for weights in (source, prepared)
-        )
-        layouts, is_plain = (
-            list(map(layout_of, source.matrices())),
-            not (source.layout_owner() or prepared.layout_owner()),
-        )
-        _links[storage] = Link(source.spec(), layouts, sources, targets, None if is_plain else arrange)
+        layouts = list(map(layout_of, source.matrices()))
+        is_plain = not (source.layout_owner() or prepared.layout_owner())
+        _links[storage] = Link(source.spec(), layouts, _weak(source), _weak(prepared), None if is_plain else arrange)
 
 
 def refill(weights: Experts) -> None:
@@ -72,6 +66,10 @@ def _arranged(found: Link, arrange: Callable[[Experts], Experts], sources: dict[
     if freed := [name for name in found.sources if name.startswith(MATRICES) and name not in matrices]:
         raise UnsupportedError(f"refresh() needs {', '.join(freed)} too, but it was freed; call prepare() again")
     return sources | arrange(Experts.unflatten(found.spec, matrices, layouts=found.layouts)).named_tensors()
+
+
+def _weak(weights: Experts) -> dict[str, WeakTensor]:
+    return {name: WeakTensor(tensor) for name, tensor in weights.named_tensors().items() if name != "expert_map"}
 
 
 def _alive(tensors: Mapping[str, WeakTensor]) -> dict[str, Tensor]:

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ..backend.interface import Backend
-from ..backend.problem import Call, Problem
+from ..backend import Backend, Call, Problem
 from ..base.errors import BuildError, UnsupportedError
 from ..layer.experts import Experts
 from ..ops.conversion import convert

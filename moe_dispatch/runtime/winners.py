@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
-from ..backend.problem import Problem
+from ..backend import Problem
 from ..base import tables
 from ..base.devices import Target, names_card
 from ..base.errors import InvalidInputError

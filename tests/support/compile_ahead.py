@@ -80,8 +80,9 @@ def launches(architecture):
 
     options = {"k": 8, "renormalize": True, "softcap": 30.0, "groups": 8, "top_groups": 4, "routed_scaling_factor": 1.0}
     rule = RoutingRule(target=Target(architecture=architecture), scoring="sigmoid", **options)
-    outputs = (empty(4, 8, dtype=torch.float32), empty(4, 8, dtype=torch.int32))
-    yield routing.route_launch(empty(4, 1024), empty(1024), *outputs, rule)
+    with patch.object(routing, "start_all") as start_all:
+        routing.route(empty(4, 1024), empty(1024), rule)
+    yield from start_all.call_args.args[0]
 
     if architecture == "sm100":
         yield from around_cutlass(plain.quantize("fp8"))
