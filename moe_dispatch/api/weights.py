@@ -13,7 +13,8 @@ from ..layer.sharding import shard
 from ..quant.schemes import SCHEMES
 from ..quant.tensor import quantize
 from ..runtime.calibration import fit_input_scales
-from ..runtime.prepare import prepare, refresh
+from ..runtime.prepare import prepare
+from ..runtime.snapshots import refill
 from .pickles import upgrade_weights
 from .router import Router
 
@@ -75,7 +76,7 @@ class ExpertWeights(Experts):
 
     def refresh(self) -> Self:
         """Refills what `prepare` has copied, in place, after a write to the tensors that it was given."""
-        refresh(self)
+        refill(self)
         return self
 
     def map_tensors(self, change: Callable[[str, Tensor], Tensor], dtype: torch.dtype | None = None) -> Self:

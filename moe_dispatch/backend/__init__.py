@@ -6,8 +6,7 @@ from ..base.tables import config_dir, config_folders, read_config, update_config
 from ..base.validation import validate
 from ..layer.experts import Experts, Projection
 from .capabilities import Capabilities
-from .derived_values import derived
-from .interface import Backend
+from .interface import Backend, derived
 from .problem import Call, Problem, RoutingRule, Tuning
 
 __all__ = [

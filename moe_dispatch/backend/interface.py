@@ -1,8 +1,9 @@
 """The methods of a backend."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from ..quant.formats import Format
 from ..quant.tensor import QuantizedTensor
 from .capabilities import Capabilities
 from .problem import Call, Problem, RoutingRule, Tuning
+
+Value = TypeVar("Value")
 
 
 class Backend(ABC):
@@ -72,3 +75,8 @@ class Backend(ABC):
     def route(self, logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
         """Returns fp32 weights and int32 ids for contiguous [T, E] logits, if it declares their scoring and E."""
         raise NotImplementedError
+
+
+def derived(source: Tensor, tag: Hashable, make: Callable[[], Value]) -> Value:
+    """Returns `make()`. Nothing is kept, since a write to `source` can't always be noticed: see `own_layout`."""
+    return make()

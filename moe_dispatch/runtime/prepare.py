@@ -1,4 +1,4 @@
-"""The work behind `ExpertWeights.prepare` and `.refresh`."""
+"""The work behind `ExpertWeights.prepare`."""
 
 import copy
 import functools
@@ -52,16 +52,6 @@ def prepare(source: Weights, preference: Preference) -> Weights:
     owner = next((backend for backend in chosen if backend.name == weights.layout_owner()), None)
     snapshots.link(source, weights, functools.partial(_in_layout_of, owner))
     return weights
-
-
-@torch.no_grad()
-def refresh(weights: Experts) -> None:
-    """Refills, in place, the snapshots that these weights are or gave, and what backends derived from them."""
-    twin = copy.copy(weights)
-    twin.prepared = True
-    with torch.cuda.device_of(weights.flatten().tensors[0]):
-        snapshots.refill(weights)
-        get_prepared(twin).refill(twin)
 
 
 def _laid_out(weights: Weights, backends: Collection[Backend]) -> Weights | None:

@@ -6,7 +6,6 @@ A plain pair, the custom op and an integration can thus make new `ExpertWeights`
 
 import copy
 import weakref
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ..backend import Backend, Call, Problem
-from ..backend.derived_values import DerivedValues
 from ..base.activations import Activation
 from ..base.devices import Target
 from ..base.log import warn_once
@@ -38,7 +36,6 @@ class PreparedLayer:
         self.passed: set[Hashable] = set()
         self._descriptions: dict[Hashable, Problem] = {}
         self._views: dict[Backend, tuple[Hashable, Any]] = {}  # each with the addresses of any conversion
-        self._derived: dict[Backend, DerivedValues] = defaultdict(DerivedValues)
 
     def describe(
         self,
@@ -77,16 +74,8 @@ class PreparedLayer:
             view = backend.prepare(weights.map_tensors(_borrowed))
             self._views[backend] = addresses, view
             return view, weights
-        if fits and weights.prepared and not converts:
-            return self._derived[backend].serve(backend.prepare, copy.copy(weights)), weights
         weights = weights if fits else weights.restored()
         return backend.prepare(copy.copy(weights)), weights
-
-    def refill(self, weights: Experts) -> None:
-        """Makes the backends compute their `derived` values again."""
-        for backend, values in self._derived.items():
-            values.expire()
-            values.serve(backend.prepare, copy.copy(weights))
 
 
 _layers: weakref.WeakKeyDictionary[Any, dict[Hashable, PreparedLayer]] = weakref.WeakKeyDictionary()

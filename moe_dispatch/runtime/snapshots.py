@@ -52,7 +52,8 @@ def refill(weights: Experts) -> None:
     for storage, found in list(_links.items()):
         sources = _alive(found.sources)
         if storage in storages or any(tensor.untyped_storage() in storages for tensor in sources.values()):
-            with torch.inference_mode():  # it allows writes to tensors of either kind
+            # Inference mode allows writes to tensors of either kind.
+            with torch.inference_mode(), torch.cuda.device_of(weights.tensors()[0]):
                 values = sources if found.arrange is None else _arranged(found, found.arrange, sources)
                 for name, target in _alive(found.targets).items():
                     if name in values:

@@ -146,8 +146,9 @@ class Plugin(TorchBackend):
 
 
 @pytest.mark.parametrize("prepared", [False, True])
-def test_a_plugin_that_copies_is_asked_in_every_call(install, prepared):
-    install(Plugin(torch.clone))
+@pytest.mark.parametrize("take", [torch.clone, lambda w2: derived(w2, "copy", w2.clone)], ids=["clone", "derived"])
+def test_a_plugin_that_copies_is_asked_in_every_call(install, take, prepared):
+    install(Plugin(take))
     case = make_case()
     case.weights = case.weights.prepare() if prepared else case.weights
     first = case.run()
@@ -163,26 +164,6 @@ def test_a_plugin_that_takes_views_is_asked_once_even_of_plain_pairs(install):
     assert same_bits(case.but(weights=(case.weights.w13[:], case.weights.w2[:])).run(), 2 * first) and plugin.asked == 1
     case.weights.w2.data = 2 * case.weights.w2
     assert same_bits(case.run(), 4 * first) and plugin.asked == 2
-
-
-def test_derived_values_are_kept_only_for_prepared_weights_and_are_refilled_in_place(install):
-    made, given = [], []
-
-    def copied(w2):
-        given.append(derived(w2, "copy", lambda: made.append(1) or w2.clone()))
-        return given[-1]
-
-    install(Plugin(copied))
-    live = make_case()
-    first, prepared = live.run(), live.but(weights=live.weights.prepare())
-    kept = given[-1]
-    assert same_bits(prepared.run(), first) and len(made) == 2
-    live.weights.w2.data.mul_(2)
-    assert same_bits(live.run(), 2 * first)
-    live.weights.refresh()
-    assert same_bits(kept, live.weights.w2) and same_bits(prepared.run(), 2 * first)
-    live.weights.w2.mul_(2)
-    assert same_bits(prepared.run(), 4 * first) and given[-1] is kept
 
 
 @pytest.fixture
