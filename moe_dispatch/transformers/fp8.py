@@ -1,6 +1,5 @@
 """Reads the tensors of transformers' `FP8Experts`, which holds e4m3 or, for DeepSeek-V4, mxfp4."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,51 +13,38 @@ from ..quant.tensor import QuantizedTensor
 INEXACT = "the scales of fp4 experts must be powers of two, but this model has others"
 
 
-def matrices(
-    module: Any, tensors: Mapping[str, Tensor], first: str, dtype: torch.dtype
-) -> tuple[QuantizedTensor | tuple[QuantizedTensor, QuantizedTensor], QuantizedTensor]:
-    """Returns w13 and w2. Scales of a dtype that no kernel reads are converted, on their device."""
-    w13, w2 = tensors[first], tensors["down_proj"]
-    scales13, scales2 = tensors[f"{first}_scale_inv"], tensors["down_proj_scale_inv"]
-    if w2.dtype in (torch.int8, torch.uint8):
-        return (
-            QuantizedTensor(w13.view(torch.uint8), _as_exponents(scales13), MXFP4, dtype=dtype),
-            QuantizedTensor(w2.view(torch.uint8), _as_exponents(scales2), MXFP4, dtype=dtype),
-        )
-    if w2.dtype != torch.float8_e4m3fn:
+def matrices(module: Any, data: Tensor, scales: Tensor, dtype: torch.dtype, is_gated: bool) -> Any:
+    """Returns a `QuantizedTensor`, or one each for gate and up. Scales that no kernel reads are converted."""
+    if data.dtype in (torch.int8, torch.uint8):
+        return QuantizedTensor(data.view(torch.uint8), _as_exponents(scales), MXFP4, dtype=dtype)
+    if data.dtype != torch.float8_e4m3fn:
         raise UnsupportedError(
-            f"the experts of this FP8 model are {dtype_name(w2.dtype)}, as after a cast of the whole model; "
+            f"the experts of this FP8 model are {dtype_name(data.dtype)}, as after a cast of the whole model; "
             "load it again, and give the dtype to from_pretrained"
         )
-
-    format, width = Format("e4m3", module.block_size or (None, None)), w2.shape[2]
-    scales13 = _as_grid(scales13, w13, format)
-    down = QuantizedTensor(w2, _as_grid(scales2, w2, format), format, dtype=dtype)
-    if not _has_scales_by_half(module, format, width, scales13.shape[1]):
-        return QuantizedTensor(w13, scales13, format, dtype=dtype), down
-    gate, up = (
-        QuantizedTensor(half, scales, format, dtype=dtype)
-        for half, scales in zip(w13.chunk(2, 1), scales13.chunk(2, 1), strict=True)
-    )
-    return (gate, up), down
-
-
-def _has_scales_by_half(module: Any, format: Format, width: int, scale_rows: int) -> bool:
-    """Tells whether gate and up were quantized apart and then stacked, where that differs from one grid over both."""
-    height, _ = format.block
-    if height is None:
-        return module.has_gate and scale_rows == 2
+    format, width = Format("e4m3", module.block_size or (None, None)), module.down_proj.shape[2]
     if width != module.intermediate_dim and any(width % (size or 1) for size in format.block):
         raise UnsupportedError(
             f"this rank's I={width} of {module.intermediate_dim} cuts the scale blocks of {module.block_size}; "
             "use fewer tensor-parallel ranks, or expert parallelism"
         )
-    if not module.has_gate or width % height == 0:
+    scales = _as_grid(scales, data, format)
+    if not is_gated or not _has_scales_by_half(format, width, scales.shape[1]):
+        return QuantizedTensor(data, scales, format, dtype=dtype)
+    halves = zip(data.chunk(2, 1), scales.chunk(2, 1), strict=True)
+    return tuple(QuantizedTensor(half, grid, format, dtype=dtype) for half, grid in halves)
+
+
+def _has_scales_by_half(format: Format, width: int, scale_rows: int) -> bool:
+    """Tells whether gate and up were quantized apart and then stacked, where that differs from one grid over both."""
+    if (height := format.block[0]) is None:
+        return scale_rows == 2
+    if width % height == 0:
         return False
     apart, together = 2 * -(-width // height), -(-2 * width // height)
     if apart == together:
         raise UnsupportedError(
-            f"I={width} is no multiple of the block {module.block_size}, and the scales' shape doesn't tell whether "
+            f"I={width} is no multiple of the block {format.block}, and the scales' shape doesn't tell whether "
             "gate and up share a block; read the checkpoint with moe_dispatch.load instead"
         )
     return scale_rows == apart

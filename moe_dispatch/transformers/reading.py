@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..api.weights import ExpertWeights
 from ..base.errors import UnsupportedError
-from ..quant.tensor import Matrices
 from . import fp8
 from .activation import activation_of
 
@@ -50,14 +49,12 @@ def read_weights(module: Any, dtype: torch.dtype = torch.bfloat16) -> ExpertWeig
         return changed
     tensors = tensors_of(module)
     first = next(iter(tensors))
-    w13: Matrices | tuple[Matrices, Matrices]
-    w2: Matrices
+    w13, w2 = tensors[first], tensors["down_proj"]
     if "down_proj_scale_inv" in tensors:
-        w13, w2 = fp8.matrices(module, tensors, first, dtype)
+        w13 = fp8.matrices(module, w13, tensors[f"{first}_scale_inv"], dtype, module.has_gate)
+        w2 = fp8.matrices(module, w2, tensors["down_proj_scale_inv"], dtype, False)
     elif module.is_transposed:
-        w13, w2 = tensors[first].mT, tensors["down_proj"].mT
-    else:
-        w13, w2 = tensors[first], tensors["down_proj"]
+        w13, w2 = w13.mT, w2.mT
     # Static scales that a parallel plan has left whole don't match this rank's experts, so tokens get their own.
     static = [tensors[name] for name in STATIC_SCALES if name in tensors and tensors[name].shape == w2.shape[:1]]
     return ExpertWeights(
