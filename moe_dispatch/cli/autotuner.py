@@ -20,9 +20,9 @@ SCREENING_ROUTINGS = 6
 MARGIN = 0.01  # A change must gain this share of the time, or it is taken for noise.
 
 
-def verify(runner: BackendRunner, name: str, call: Call, launch: Launch | None = None) -> None:
-    if wrong := runner.compare(name, call, launch).wrong_rows:
-        raise UnsupportedError(f"{wrong} of {len(call.out)} rows differ from the reference")
+def verify(runner: BackendRunner, name: str, tokens: int, launch: Launch | None = None) -> None:
+    if wrong := runner.compare(name, tokens, launch).wrong_rows:
+        raise UnsupportedError(f"{wrong} of {tokens} rows differ from the reference")
 
 
 @torch.no_grad()
@@ -39,7 +39,7 @@ def search(
         calls, screened, rejected = runner.calls(tokens), {}, {}
         for key, candidate in candidates.items():
             try:
-                verify(runner, name, calls[0], candidate)
+                verify(runner, name, tokens, candidate)
             except Exception as error:
                 if measure.is_out_of_memory(error) or not measure.works(runner.device):
                     raise

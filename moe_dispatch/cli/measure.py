@@ -112,14 +112,10 @@ def free_bytes(device: torch.device) -> int:
     return min(limits)
 
 
-def synchronize(device: torch.device) -> None:
-    torch.get_device_module(device).synchronize(device)
-
-
 def works(device: torch.device) -> bool:
     """Returns False after an illegal access, which makes every CUDA call of the process fail."""
     try:
-        synchronize(device)
+        torch.get_device_module(device).synchronize()
     except RuntimeError:
         return False
     return True

@@ -29,7 +29,7 @@ def parity(tokens: str, device: str | None, backend: str | None, **layer: Any) -
         for size in runner.sizes:
             for name in runner.running:
                 begin(f"comparing {name} at T={size}")
-                if result := runner.attempt(name, f"at T={size}", runner.compare, name, runner.calls(size)[0]):
+                if result := runner.attempt(name, f"at T={size}", runner.compare, name, size):
                     compared.append(result)
 
     wrong = dict.fromkeys(result.backend for result in compared if not result.matches)
@@ -42,7 +42,7 @@ def parity(tokens: str, device: str | None, backend: str | None, **layer: Any) -
     rows = [(r.rows, r.backend, _outcome(r), f"{r.error:.2e}", f"{r.tolerance:.2e}") for r in compared]
     shown = [table(("tokens", "backend", "result", "error", "tolerance"), rows, left=3)] if rows else []
     fields = {"results": list(map(_fields, compared)), "passed": bool(compared) and not faults}
-    return runner.report(fields, shown, verdict)
+    return runner.report(fields, shown, verdict, failed=bool(faults))
 
 
 def _outcome(result: Comparison) -> str:

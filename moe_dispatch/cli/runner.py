@@ -56,7 +56,7 @@ class BackendRunner:
 
     @cached_property
     def case(self) -> Case:
-        """Holds the weights and the long batch. A capture that fails can leave torch unable to draw more."""
+        """Draws the weights and all tokens at once, since a capture that fails can leave torch unable to draw more."""
         torch.manual_seed(0)
         weights = self.layer.make(self.device)
         hidden, topk = self.layer.batch(max(size * measure.routings_for(size) for size in self.sizes), self.device)
@@ -79,7 +79,7 @@ class BackendRunner:
             return None
         try:
             result = work(*arguments)
-            measure.synchronize(self.device)  # A kernel's fault must be laid on its own backend.
+            torch.get_device_module(self.device).synchronize()  # A kernel's fault must be laid on its own backend.
         except Exception as error:
             if measure.is_out_of_memory(error):
                 raise
@@ -97,18 +97,19 @@ class BackendRunner:
     def run(self, name: str, call: Call, out: Tensor | None = None) -> Tensor:
         return run(call.hidden, self._prepared[name], (call.topk_weights, call.topk_ids), backend=name, out=out)
 
-    def compare(self, name: str, call: Call, launch: Launch | None = None) -> Comparison:
-        """Measures what `launch`, or else `run`, writes for the first of `calls` against the reference."""
-        decision = self.layer.explain(tokens := call.problem.tokens, self.device, name)
+    def compare(self, name: str, tokens: int, launch: Launch | None = None) -> Comparison:
+        """Measures what `launch`, or else `run`, writes against the reference."""
+        decision, call = self.layer.explain(tokens, self.device, name), self.calls(tokens)[0]
         if (format := decision.activation_format) not in self._expected:
             self._expected[format] = expected(self.case.take(slice(max(self.sizes))), decision, self.device)
         call.out.fill_(torch.nan)
-        launch(call) if launch else self.run(name, call, call.out)
+        launch = launch or partial(self.run, name, out=call.out)
+        launch(call)
         return compare_rows(name, call.out, Expected(*(part[:tokens] for part in self._expected[format])))
 
     def time(self, tokens: int) -> dict[str, float]:
         """Returns each backend's median time through `run`."""
-        step, calls, timers = f"at T={tokens}", self.calls(tokens), {}
+        step, calls, timers = f"at T={tokens}", self.calls(tokens) if self.running else [], {}
         for name in self.running:
             if timer := self.attempt(name, step, self.timer, name, partial(self.run, name), calls):
                 timers[name] = lambda name=name, timer=timer: self.attempt(name, step, timer) or torch.nan
@@ -125,7 +126,7 @@ class BackendRunner:
         declared = registry.installed().backends[name].capabilities
         return self.device.type == "cuda" and not any(objections(declared, captured))
 
-    def report(self, fields: dict[str, Any], body: Iterable[str | Table], *ending: str) -> Report:
+    def report(self, fields: dict[str, Any], body: Iterable[str | Table], *ending: str, failed: bool = False) -> Report:
         """Adds the layer, the device and the backends that gave no result to a command's own report."""
         target, failures = target_of(self.device), registry.installed().failures
         heading = {"layer": self.layer.fields(), "device": asdict(target)}
@@ -135,4 +136,4 @@ class BackendRunner:
         notes += [f"{name} crashed {reason}" for name, reason in self.crashed.items()]
         parts = [f"layer: {self.layer}", f"device: {target}", *body, *notes, *ending]
         is_whole = fields["results"] and not self.crashed and not (self.named and self.declined)
-        return Report(heading | absent | fields, parts, failed=not is_whole or fields.get("passed") is False)
+        return Report(heading | absent | fields, parts, failed or not is_whole)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from itertools import groupby, takewhile
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +53,10 @@ def tune(tokens: str | None, device: str | None, backend: str | None, winners_on
             if name in searched:
                 files += runner.attempt(name, "in its search", search, runner, name, folder, searches, begin) or []
         runner.prepare(begin)
-        for size in takewhile(lambda _: runner.running, sizes):
+        for size in sizes if entrants else ():
             begin(f"timing the backends at T={size}")
             for name in runner.running:
-                runner.attempt(name, f"at T={size}", verify, runner, name, runner.calls(size)[0])
+                runner.attempt(name, f"at T={size}", verify, runner, name, size)
             times[size] = runner.time(size)
 
     # A backend that failed at any size is trusted at none.

@@ -15,7 +15,7 @@ import moe_dispatch
 from moe_dispatch import BuildError, cli
 from moe_dispatch.base import tables as configs
 from moe_dispatch.base.devices import target_of
-from moe_dispatch.cli import runner, tune
+from moe_dispatch.cli import measure, runner, tune
 from moe_dispatch.cli.options import find_workload
 from moe_dispatch.runtime import selection
 from moe_dispatch_backends.reference import TorchBackend
@@ -257,3 +257,22 @@ def test_other_processes_compile_into_tritons_cache(tmp_path, monkeypatch):
         good, bad = compile_soon(tiny, cut), compile_soon(tiny, replace(cut, up=GemvConfig(3, 64, 1, 1)))
         assert good.result() is None and "CompilationError" in bad.result()
     assert {path.stem for path in tmp_path.glob("*/*.cubin")} == {"gemv_gate_up", "gemv_down"}
+
+
+@pytest.mark.parametrize("name", ["parity", "bench", "tune"])
+def test_a_fault_that_ends_the_device_is_still_reported(folder, install, monkeypatch, capsys, name):
+    def refuse(*arguments):
+        raise RuntimeError("illegal memory access")
+
+    def fault(call):
+        monkeypatch.setattr(measure, "works", lambda device: False)
+        monkeypatch.setattr(runner.BackendRunner, "calls", refuse)
+        refuse()
+
+    install(*rivals(priority=30, after=fault), TorchBackend())
+    flags = [f"--{flag}={size}" for flag, size in SHAPE.items()]
+    monkeypatch.setattr(sys, "argv", ["moe-dispatch", name, *flags, "--tokens", "1,2", "--json"])
+    with pytest.raises(SystemExit, match="1"):
+        cli.main()
+    report = json.loads(capsys.readouterr().out)
+    assert (list(report["crashed"]), report["results"]) == (["long"], [])
