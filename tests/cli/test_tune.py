@@ -269,6 +269,7 @@ def test_a_fault_that_ends_the_device_is_still_reported(folder, install, monkeyp
         monkeypatch.setattr(runner.BackendRunner, "calls", refuse)
         refuse()
 
+    folder.mkdir()
     install(*rivals(priority=30, after=fault), TorchBackend())
     flags = [f"--{flag}={size}" for flag, size in SHAPE.items()]
     monkeypatch.setattr(sys, "argv", ["moe-dispatch", name, *flags, "--tokens", "1,2", "--json"])
