@@ -120,7 +120,7 @@ def _route(
     with torch.cuda.device_of(logits):
         choose = router.route if router else route_with_torch
         weights, ids = choose(rows, None if bias is None else bias.detach().contiguous(), rule)
-    return weights.view(*batch, k), ids.view(*batch, k)
+    return (weights, ids) if len(batch) == 1 else (weights.view(*batch, k), ids.view(*batch, k))  # Views take time.
 
 
 _route_op = torch.library.custom_op("moe_dispatch::route", _route, mutates_args=())

@@ -41,6 +41,7 @@ SCHEMES = {
         Scheme("mxfp4", MXFP4, None, on_blackwell=Format("e4m3", (1, 32), "e8m0")),
     )
 }
+KINDS = dict.fromkeys((scheme.weights.element, scheme.weights.scale) for scheme in SCHEMES.values())
 
 
 def find_scheme(
@@ -61,7 +62,6 @@ def find_scheme(
 
 
 def check_runnable(format: Format) -> None:
-    kinds = dict.fromkeys((scheme.weights.element, scheme.weights.scale) for scheme in SCHEMES.values())
-    if (format.element, format.scale) not in kinds:
-        scales = " or ".join(repr(scale) for element, scale in kinds if element == format.element)
+    if (format.element, format.scale) not in KINDS:
+        scales = " or ".join(repr(scale) for element, scale in KINDS if element == format.element)
         raise InvalidInputError(f"format: weights of {format.element} take scale={scales}, got {format.scale!r}")
