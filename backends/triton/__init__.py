@@ -8,11 +8,11 @@ from torch import Tensor
 
 from moe_dispatch import Format, hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities, Experts, Problem, RoutingRule, Target, Tuning
+from moe_dispatch.ops.compiler import MIN_TRITON, can_compile
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP
 
 from . import plan, tiles
-from .hardware import MIN_TRITON, SHARED_MEMORY
-from .tables import triton_version
+from .hardware import SHARED_MEMORY
 
 
 class TritonBackend(Backend):
@@ -60,7 +60,7 @@ class TritonBackend(Backend):
         prepared.build(problem)
 
     def is_compiled(self, target: Target) -> bool:
-        return target.architecture not in MIN_TRITON or triton_version() >= MIN_TRITON[target.architecture]
+        return can_compile(target)
 
     def missing_tools(self, target: Target) -> str:
         return "needs Triton {}.{} or later on {}".format(*MIN_TRITON[target.architecture], target.architecture)

@@ -6,8 +6,6 @@ from moe_dispatch.backend import Target
 SHARED_MEMORY = {"sm80": 166_912, "sm86": 101_376, "sm87": 166_912, "sm89": 101_376}
 SHARED_MEMORY |= dict.fromkeys(("sm90", "sm100", "sm103", "sm107", "sm110"), 232_448)
 SHARED_MEMORY |= dict.fromkeys(("sm120", "sm121"), 101_376)
-# Older releases can't compile for these, and may abort the process when they try.
-MIN_TRITON = {"sm107": (3, 8), "sm110": (3, 7)}
 
 
 def has_fp8(target: Target) -> bool:

@@ -1,7 +1,6 @@
 """Tile tables, with the file names and keys of vLLM's and SGLang's."""
 
 import functools
-import importlib.metadata
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from moe_dispatch.backend import Problem, config_folders, read_config, update_config, validate, warn_once
+from moe_dispatch.ops.compiler import triton_version
 
 from .gemv import GemvConfig
 from .tiles import OPTIONAL_KEYS, GemmConfig, is_packed
@@ -121,14 +121,6 @@ def write(folder: Path, name: str, start: Mapping[int, Any], tokens: int, new: d
 
 def _down_table(path: Path) -> Path:
     return path.with_stem(f"{path.stem}_down")
-
-
-@functools.cache
-def triton_version() -> Version:
-    try:
-        return tuple(map(int, re.findall(r"\d+", importlib.metadata.version("triton"))[:3]))
-    except importlib.metadata.PackageNotFoundError:  # `explain` answers without Triton.
-        return (0, 0, 0)
 
 
 def _folders_by_nearness(root: Path) -> list[tuple[Version, Path]]:

@@ -25,6 +25,7 @@ from ..base.errors import (
 from ..base.gradients import Result, forward_only, needs_grad
 from . import with_torch
 from .alignment import Alignment
+from .compiler import has_kernels
 
 __all__ = ["Alignment", "align", "expand", "finalize", "permute", "problem_sizes", "quantize", "transpose_scales"]
 
@@ -125,7 +126,7 @@ def _run(step: Callable[..., Result], *arguments: Any, min_capability: int = 80)
 
 
 def _has_kernels(tensor: Tensor, min_capability: int) -> bool:
-    return tensor.numel() > 0 and (target_of(tensor.device).capability or 0) >= min_capability
+    return tensor.numel() > 0 and has_kernels(target_of(tensor.device), min_capability)
 
 
 def _check_alignment(alignment: Alignment) -> None:

@@ -9,6 +9,7 @@ from ..base.devices import target_of
 from ..layer.experts import Weights
 from ..quant.formats import Format
 from ..quant.tensor import empty_quantized, quantize, quantize_into
+from .compiler import has_kernels
 from .with_torch import local_experts
 
 
@@ -16,11 +17,11 @@ from .with_torch import local_experts
 def convert(weights: Weights, format: Format, call: Call | None) -> Weights:
     """Returns the weights in `format`. Given a call, it fills only the experts that the call uses."""
     sources = weights.floats_for(format)
-    has_kernels = (target_of(weights.device).capability or 0) >= 80
-    if call is None or not (has_kernels or weights.device.type == "cpu"):  # elsewhere, reading the ids would wait
+    on_gpu = has_kernels(target_of(weights.device))
+    if call is None or not (on_gpu or weights.device.type == "cpu"):  # elsewhere, reading the ids would wait
         return weights.with_matrices([quantize(source, format) for source in sources])
     targets = [empty_quantized(source, format) for source in sources]
-    if has_kernels:
+    if on_gpu:
         from . import conversion_kernels  # it imports Triton
 
         conversion_kernels.convert(sources, targets, call.topk_ids, weights.shared, call.expert_map)

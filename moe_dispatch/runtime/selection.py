@@ -203,8 +203,9 @@ def find_router(rule: RoutingRule, experts: int) -> Backend | None:
 @functools.lru_cache(maxsize=256)
 def _find_router(rule: RoutingRule, experts: int, request: Request, installed: registry.Registry) -> Backend | None:
     for name in request.names or installed.backends:
-        declared = installed.backends[name].capabilities
+        backend = installed.backends[name]
+        declared = backend.capabilities
         fits = rule.scoring in declared.scorings and experts <= declared.most_routed_experts
-        if fits and not any(device_objections(declared, rule.target)):
-            return installed.backends[name]
+        if fits and not obstacles(backend, rule.target):
+            return backend
     return None

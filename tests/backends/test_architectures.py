@@ -4,13 +4,19 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
-from moe_dispatch.backend import Target
+from moe_dispatch import ops
+from moe_dispatch.backend import RoutingRule, Target
+from moe_dispatch.ops import compiler, conversion, conversion_kernels
+from moe_dispatch.ops.launch import Launch
 from moe_dispatch.quant.schemes import SCHEMES
-from moe_dispatch.runtime.selection import obstacles
-from moe_dispatch_backends import triton as backend
+from moe_dispatch.runtime.selection import find_router, obstacles
+from moe_dispatch.testing.cases import make_case
+from moe_dispatch_backends.reference import TorchBackend
+from moe_dispatch_backends.triton import TritonBackend
 from moe_dispatch_backends.triton.hardware import SHARED_MEMORY
 
 KERNELS = """sort_and_quantize grouped_gate_up grouped_down combine gemv_gate_up gemv_down route
@@ -30,11 +36,21 @@ def compiled(pytestconfig, *arguments):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize(("architecture", "old", "new"), [("sm107", 7, 8), ("sm110", 6, 7)])
-def test_a_triton_that_cannot_compile_for_the_card_is_declined(architecture, old, new, monkeypatch):
-    for minor, reasons in ((old, [f"needs Triton 3.{new} or later on {architecture}"]), (new, [])):
-        monkeypatch.setattr(backend, "triton_version", lambda minor=minor: (3, minor, 0))
-        assert obstacles(backend.TritonBackend(), Target(architecture=architecture)) == reasons
+@pytest.mark.parametrize(("architecture", "needed"), [("sm107", 8), ("sm110", 7)])
+@pytest.mark.parametrize("too_old", [True, False])
+def test_a_triton_that_cannot_compile_for_the_card_is_not_asked_to(architecture, needed, too_old, install, monkeypatch):
+    target, case = Target(architecture=architecture), make_case(quant="fp8")
+    install(triton := TritonBackend(), TorchBackend())
+    monkeypatch.setattr(compiler, "triton_version", lambda: (3, needed - too_old, 0))
+    assert obstacles(triton, target) == [f"needs Triton 3.{needed} or later on {architecture}"] * too_old
+    assert find_router(RoutingRule(target=target, k=2), 8) is (None if too_old else triton)
+
+    for module in (ops, conversion):
+        monkeypatch.setattr(module, "target_of", lambda device: target)
+    monkeypatch.setattr(Launch, "start", start := Mock())
+    monkeypatch.setattr(conversion_kernels, "convert", convert := Mock())
+    ops.align(case.ids, 4), case.run("torch")
+    assert start.called == convert.called == (not too_old)
 
 
 @pytest.mark.parametrize("architecture", ["sm80", "sm89", "sm90"])
