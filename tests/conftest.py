@@ -1,4 +1,5 @@
 import os
+import re
 import zlib
 
 import pytest
@@ -14,6 +15,15 @@ from moe_dispatch.runtime import registry
 from tests.support import backends
 
 pytest_plugins = ["moe_dispatch.testing.suite.fixtures"]
+# Compiling takes most of a GPU's time, so the builds for older cards run these alone: about 80 kernels each.
+OLDER_BUILDS_SAMPLE = (
+    r"test_all_options_at_once\[.*-True-",  # every format, in the GEMV kernels and the shortest tiles
+    r"test_dtypes\[.*-torch.float16-37-",  # and in taller tiles
+    r"test_both_sides_of_every_threshold\[.*-w4a16\]",
+    r"test_stored_int4_groups\[.*-128-torch.float16-",
+    r"test_every_e4m3_weight_is_decoded_exactly",
+    r"test_an_older_build_is_what_runs",
+)
 
 
 def pytest_addoption(parser):
@@ -46,6 +56,8 @@ def is_undeclared(item):
 
 
 def is_wanted(item, every_format):
+    if hasattr(item, "callspec") and item.callspec.params.get("backend") in list(backends.OLDER_BUILDS):
+        return any(re.match(pattern, item.name) for pattern in OLDER_BUILDS_SAMPLE)
     if is_undeclared(item):
         return False
     if item.get_closest_marker("spare_format"):  # Each built-in backend takes one of the test's other formats.

@@ -7,17 +7,21 @@ import sys
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from moe_dispatch import ops
 from moe_dispatch.backend import RoutingRule, Target
-from moe_dispatch.ops import compiler, conversion, conversion_kernels
+from moe_dispatch.ops import compiler, conversion, conversion_kernels, launch
 from moe_dispatch.ops.launch import Launch
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime.selection import find_router, obstacles
 from moe_dispatch.testing.cases import make_case
+from moe_dispatch.testing.suite.checks import check
 from moe_dispatch_backends.reference import TorchBackend
 from moe_dispatch_backends.triton import TritonBackend
 from moe_dispatch_backends.triton.hardware import SHARED_MEMORY
+from tests.support import older_builds
+from tests.support.backends import OLDER_BUILDS
 
 KERNELS = """sort_and_quantize grouped_gate_up grouped_down combine gemv_gate_up gemv_down route
 problem_sizes permute_rows transpose_scales list_experts convert"""
@@ -69,3 +73,20 @@ def test_compiles_and_fits(architecture, pytestconfig):
     without_tensor_cores = [k for k in kernels if k["name"].startswith("grouped") and not k["tensor_cores"]]
     # fp32 must not use TF32. Without an fp8 type, fp32 tokens times fp8 weights is an fp32 product too.
     assert len(without_tensor_cores) == (4 if architecture == "sm80" else 2)
+
+
+def test_older_builds_are_assembled_for_the_card_at_hand(pytestconfig):
+    assert compiled(pytestconfig, "sm90", "older") == {
+        name: [{"ptx": name, "cubin": "sm_90", "instructions": ["mma.sync"]}] * 2 for name in ("sm80", "sm89")
+    }
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", OLDER_BUILDS)
+def test_an_older_build_is_what_runs(backend, all_backends, monkeypatch):
+    monkeypatch.setattr(older_builds, "STARTED", started := [])
+    monkeypatch.setattr(launch, "_is_watched", lambda: True)  # Binaries that are known would start unchecked.
+    for tokens in (1, 37):
+        check(make_case(tokens, dtype=torch.float16), backend)
+    names = "gemv_gate_up gemv_down sort_and_quantize grouped_gate_up grouped_down combine"
+    assert started == [(backend.removeprefix("triton-"), name) for name in names.split()]

@@ -7,11 +7,12 @@ from moe_dispatch.base.devices import target_of
 from moe_dispatch.runtime import registry
 from moe_dispatch.runtime.selection import obstacles
 from moe_dispatch.testing.cases import DEVICE
-from moe_dispatch_backends.triton import TritonBackend, tiles
+from moe_dispatch_backends.triton import TritonBackend
+from tests.support import older_builds
 
 
 class TritonAs(TritonBackend):
-    """The real kernels, planned for `architecture`, on whatever is here: the GPU or else the interpreter."""
+    """The real kernels, as `architecture` gets them, on whatever is here: the GPU or else the interpreter."""
 
     capabilities = replace(TritonBackend.capabilities, architectures=None)
 
@@ -40,11 +41,14 @@ class TritonAs(TritonBackend):
 
 TARGET = target_of(DEVICE)
 UNDER_TEST = {name: b for name, b in registry.installed().backends.items() if not obstacles(b, TARGET)}
-UNDER_TEST["triton-sm80"] = TritonAs("triton-sm80", "sm80", 1)
+OLDER_BUILDS = {}
 if DEVICE.type == "cpu":
     from tests.support import interpreter
 
     interpreter.correct()
+    UNDER_TEST["triton-sm80"] = TritonAs("triton-sm80", "sm80", 1)
     UNDER_TEST["triton"] = TritonAs("triton", "sm90", TritonBackend.priority)
-else:  # whatever a kernel is planned for, it is compiled for this card
-    tiles.must_drain = lambda tile, problem, stock=tiles.must_drain: stock(tile, replace(problem, target=TARGET))
+elif TARGET.capability >= 90:
+    older_builds.install()
+    OLDER_BUILDS = {f"triton-{name}": TritonAs(f"triton-{name}", name, 1) for name in older_builds.ARCHITECTURES}
+    UNDER_TEST |= OLDER_BUILDS

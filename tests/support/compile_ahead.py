@@ -1,6 +1,7 @@
 """`python -m tests.support.compile_ahead sm80` compiles the real launches for a GPU that need not be here.
 
 With `formula` after the architecture, it compiles the formula's configs for every format instead.
+With `older`, it compiles the builds for older cards, as the parity suite runs them on that GPU.
 It is a program because a process that has Triton's interpreter on can't compile.
 """
 
@@ -27,6 +28,7 @@ from moe_dispatch_backends.triton import routing, tiles
 from moe_dispatch_backends.triton.compilers import AbsentGPU
 from moe_dispatch_backends.triton.layer import TritonLayer
 from moe_dispatch_backends.triton.plan import GemmPlan
+from tests.support import older_builds
 from tests.support.tiles import FOREIGN
 
 
@@ -137,11 +139,27 @@ def branches_while_reading_registers(ptx):
     return "RB" in "".join(mark.lastgroup for mark in marks)
 
 
-def stack_bytes(kernel):
+def dump(kernel, option):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"]), file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def stack_bytes(kernel):
+    return int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1])
+
+
+def older_facts(architecture):
+    target, weights = Target(architecture=architecture), ExpertWeights(empty(8, 512, 256), empty(8, 256, 256))
+    for stored in (weights.quantize("fp8"), weights.quantize("w4a16")):
+        call = sample_call(explain(stored, tokens=64, k=2, device=architecture).problem)
+        up = next(launch for launch in TritonLayer(stored).launches(call) if launch.kernel.__name__.endswith("up"))
+        kernel = up.start(target, only_compile=True)
+        yield {
+            "ptx": older_builds.architecture_of(kernel),
+            "cubin": re.search(r"\.(sm_\d+)a?\.cubin", dump(kernel, "-lelf"))[1],
+            "instructions": sorted(set(re.findall(r"\b(mma\.sync|wgmma|cp\.async\.bulk)", kernel.asm["ptx"]))),
+        }
 
 
 def facts_of(kernel):
@@ -160,6 +178,9 @@ if __name__ == "__main__":
     if "formula" in sys.argv:
         named = formula_launches(target.architecture)
         facts = {name: stack_bytes(launch.start(target, only_compile=True)) for name, launch in named.items()}
+    elif "older" in sys.argv:
+        older_builds.install()
+        facts = {name: list(older_facts(name)) for name in older_builds.ARCHITECTURES}
     else:
         facts = [facts_of(launch.start(target, only_compile=True)) for launch in launches(target.architecture)]
     json.dump(facts, sys.stdout)

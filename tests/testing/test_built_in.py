@@ -13,6 +13,7 @@ from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import accepted, assert_within, check, each_quant, every_quant
 from moe_dispatch_backends import reference
 from moe_dispatch_backends.triton import plan
+from tests.support.backends import OLDER_BUILDS
 
 
 @every_quant
@@ -49,8 +50,9 @@ def test_a_tiny_fp16_batch_keeps_an_intermediate_past_65504(backend, quant):
 @pytest.mark.parametrize("tokens", [1, 37])
 def test_backends_agree_with_each_other(all_backends, tokens, quant):
     case = make_case(tokens, quant=quant, bias=True)
-    decisions = [decision for name in all_backends if (decision := case.explain(name)).backend]
-    assert len(decisions) >= 3
+    names = [name for name in all_backends if name not in OLDER_BUILDS]
+    decisions = [decision for name in names if (decision := case.explain(name)).backend]
+    assert {decision.backend for decision in decisions} >= {"torch", "triton"}
     for first, second in itertools.combinations(decisions, 2):
         (exact, allowed, _), (other_exact, *_) = expected(case, first), expected(case, second)
         # Backends that quantize activations differently are apart by what their references are.
