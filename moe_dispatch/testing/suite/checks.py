@@ -22,14 +22,10 @@ ACTIVATIONS = {
     "clamp last": Activation(limit=0.5, clamp_after=True),
     "soft cap": Activation(gate_cap=0.8, up_cap=25.0),
 }
-FEATURE_OF_OPTION = {
-    "bias": "bias",
+FEATURE_OF_OPTION = {  # Every other option has its feature's name.
     "shared": "shared_experts",
-    "interleaved": "interleaved",
     "activation": "modified_activation",
     "routed_scaling_factor": "scaling_factor",
-    "expert_map": "expert_map",
-    "weight_on_input": "weight_on_input",
     "combine": "uncombined",
 }
 
@@ -80,7 +76,7 @@ def case_for(backend, tokens=4, *, quant=None, hidden=256, intermediate=128, ext
         "dtype": first_taken("dtypes", torch.bfloat16, torch.float16, torch.float32),
         "activation": first_taken("activations", "silu", "gelu_tanh", "gelu"),
     }
-    taken = {name: value for name, value in (extras or {}).items() if declares(backend, FEATURE_OF_OPTION[name], quant)}
+    taken = {key: x for key, x in (extras or {}).items() if declares(backend, FEATURE_OF_OPTION.get(key, key), quant)}
     return make_case(tokens, quant=quant, **sizes, **defaults | taken | options)
 
 

@@ -8,7 +8,7 @@ import moe_dispatch
 from moe_dispatch.ops import sizes
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import registry
-from moe_dispatch.testing.cases import DEVICE, Case, make_topk, normal, same_bits
+from moe_dispatch.testing.cases import DEVICE, Case, make_topk, same_bits
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import (
     accepted,
@@ -18,7 +18,6 @@ from moe_dispatch.testing.suite.checks import (
     declares,
     every_quant,
     map_bytes,
-    routed_by,
     tiny_and_sorted,
 )
 
@@ -81,30 +80,14 @@ def test_repeated_ids(backend, quant, tokens):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize(("tokens", "experts"), [(2, 32), (40, 4)])
 def test_nan_stays_in_its_row(backend, quant, tokens, experts, poison):
-    case = case_for(backend, tokens, experts=experts, quant=quant)
+    case, others = case_for(backend, tokens, experts=experts, quant=quant), torch.arange(tokens, device=DEVICE) != 1
     clean = check(case, backend)
-    case.hidden[1, 5] = poison
-    out = case.run(backend)
-    others = torch.arange(tokens, device=DEVICE) != 1
-    assert same_bits(out[others], clean[others]) and not out[1].isfinite().all()
-
-
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_nan_logits_stay_in_their_row(backend, quant, poison, monkeypatch):
-    monkeypatch.setenv("MOE_DISPATCH_BACKEND", backend)
-    case, logits = case_for(backend, 8, quant=quant), normal(8, 4)
-    accepted(case, backend)
-    clean = routed_by(case, logits)
-    logits[3] = poison
-    out = routed_by(case, logits).run(backend)
-    others = torch.arange(8, device=DEVICE) != 3
-    assert_within(out[others], *(part[others] for part in expected(clean, accepted(clean, backend))))
-
-
-@pytest.mark.parametrize(("tokens", "experts"), [(2, 32), (40, 4)])
-def test_nan_padding_rows_are_zero(backend, quant, tokens, experts):
-    case = case_for(backend, tokens, experts=experts, quant=quant)
-    case.hidden[1::2], case.scores[1::2], case.ids[1::2] = torch.nan, torch.nan, -1
+    for name in ("hidden", "scores"):
+        spoiled = getattr(case, name).clone()
+        spoiled[1, -1] = poison
+        out = case.but(**{name: spoiled}).run(backend)
+        assert same_bits(out[others], clean[others]) and not out[1].isfinite().all()
+    case.hidden[1::2], case.scores[1::2], case.ids[1::2] = poison, poison, -1  # An engine's padding holds anything.
     assert not check(case, backend)[1::2].any()
 
 

@@ -91,11 +91,6 @@ def test_activations_are_no_coarser_than_the_format_allows(backend, tokens, quan
         assert (used.block[1] or math.inf) <= (allowed.block[1] or math.inf), f"{used} has too few scales"
 
 
-@tiny_and_sorted
-def test_ungated_fp8(backend, tokens):
-    check(case_for(backend, tokens, quant="fp8", activation="relu2", intermediate=192), backend)
-
-
 @quants(None)
 @tiny_and_sorted
 @pytest.mark.parametrize("scores_dtype", [torch.bfloat16, torch.float64], ids=str)
@@ -200,11 +195,12 @@ def test_static_scales(backend, tokens, options, quant):
 
 
 @tiny_and_sorted
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_stored_blocks_that_span_gate_and_up(backend, interleaved, tokens):
-    case, format = case_for(backend, tokens, intermediate=192), Format("e4m3", (128, 128))
-    stored = [quantize(w, format) for w in (case.weights.w13, case.weights.w2)]
-    check(case.but(weights=ExpertWeights(*stored, interleaved=interleaved)), backend)
+@pytest.mark.parametrize("layout", [{}, {"interleaved": True}, {"activation": "relu2"}], ids=str)
+def test_stored_blocks_that_do_not_divide_the_intermediate(backend, layout, tokens):
+    """One block then spans gate and up or, without a gate, is partial."""
+    case = case_for(backend, tokens, intermediate=192, quant="fp8", **layout)
+    stored = [quantize(matrices, SCHEMES["fp8"].weights) for matrices in case.weights.matrices()]
+    check(case.but(weights=case.weights.with_matrices(stored)), backend)
 
 
 def test_every_e4m3_weight_is_decoded_exactly(backend):
@@ -229,17 +225,13 @@ def test_out(backend, tokens, quant):
     case = case_for(backend, tokens, quant=quant)
     wanted = check(case, backend)
     wide = torch.zeros(tokens, 2 * wanted.shape[1], dtype=wanted.dtype, device=DEVICE)
-    for out in (torch.empty_like(wanted), wide[:, ::2], case.hidden):
+    room = torch.cat([case.hidden, case.hidden[:1]])
+    apart = [(case.hidden, torch.empty_like(wanted)), (case.hidden, wide[:, ::2])]
+    for hidden, out in (*apart, (room[:-1], room[1:]), (case.hidden, case.hidden)):
         version = out._version
-        assert case.run(backend, out=out) is out
+        assert case.but(hidden=hidden).run(backend, out=out) is out
         assert same_bits(out, wanted) and out._version > version
     assert not wide[:, 1::2].any()
-
-
-def test_out_that_overlaps_hidden(backend):
-    case = case_for(backend, 40)
-    room = torch.cat([case.hidden, case.hidden[:3]])
-    assert same_bits(check(case, backend), case.but(hidden=room[:40]).run(backend, out=room[3:]))
 
 
 @pytest.mark.parametrize("combine", [True, False])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import moe_dispatch
 from moe_dispatch.api import routing
+from moe_dispatch.backend.problem import RouterSettings
 from moe_dispatch.testing.cases import DEVICE, normal, same_bits
 from moe_dispatch.testing.suite.checks import declared_by, must_accept
 
@@ -47,37 +48,27 @@ def route(backend, monkeypatch):
     return if_declared
 
 
-def by_definition(
-    row,
-    k,
-    scoring="softmax",
-    renormalize=True,
-    bias=None,
-    softcap=None,
-    groups=1,
-    top_groups=1,
-    routed_scaling_factor=1.0,
-):
-    row = [softcap * math.tanh(x / softcap) for x in row] if softcap else row
+def by_definition(row, bias, rule):
+    row = [rule.softcap * math.tanh(x / rule.softcap) for x in row] if rule.softcap else row
     total = sum(map(math.exp, row))
     score = {
         "softmax": lambda x: math.exp(x) / total,
         "sigmoid": lambda x: 1 / (1 + math.exp(-x)),
         "sqrtsoftplus": lambda x: math.sqrt(math.log1p(math.exp(x))),
-    }[scoring]
+    }[rule.scoring]
     scores = [score(x) for x in row]
     merit = scores if bias is None else [s + b for s, b in zip(scores, bias.tolist(), strict=True)]
-    size, counted = len(row) // groups, 1 if bias is None else 2
-    group_merit = [sum(sorted(merit[g * size : (g + 1) * size])[-counted:]) for g in range(groups)]
-    kept = sorted(range(groups), key=lambda g: -group_merit[g])[:top_groups]
-    ids = sorted((e for e in range(len(row)) if e // size in kept), key=lambda e: -merit[e])[:k]
-    divisor = sum(scores[e] for e in ids) if renormalize else 1
-    return [scores[e] / divisor * routed_scaling_factor for e in ids], ids
+    size, counted = len(row) // (rule.groups or 1), 1 if bias is None else 2
+    group_merit = [sum(sorted(merit[first : first + size])[-counted:]) for first in range(0, len(row), size)]
+    kept = sorted(range(len(group_merit)), key=lambda g: -group_merit[g])[: rule.top_groups]
+    ids = sorted((e for e in range(len(row)) if e // size in kept), key=lambda e: -merit[e])[: rule.k]
+    divisor = sum(scores[e] for e in ids) if rule.renormalize else 1
+    return [scores[e] / divisor * rule.routed_scaling_factor for e in ids], ids
 
 
-def assert_as_defined(route, logits, k, **options):
-    got = route(logits, k, **options)
-    weights, ids = zip(*(by_definition(row, k, **options) for row in logits.tolist()), strict=True)
+def assert_as_defined(route, logits, k, bias=None, **options):
+    got, rule = route(logits, k, bias=bias, **options), RouterSettings(k=k, **options)
+    weights, ids = zip(*(by_definition(row, bias, rule) for row in logits.tolist()), strict=True)
     assert (got.weights.dtype, got.ids.dtype) == (torch.float32, torch.int32)
     assert got.ids.tolist() == list(ids)
     # exp(x) is as uncertain as x is: 2**-24 times logits of up to 40, in the score and in its divisor.

@@ -61,9 +61,7 @@ def test_graphs(capturable, tokens, quant):
 
 @each_quant
 def test_capture_of_a_first_call(capturable, quant):
-    case = case_for(
-        capturable, hidden=96, intermediate=96, quant=quant
-    ).packed()  # Nothing has compiled for this shape.
+    case = case_for(capturable, hidden=96, intermediate=96, quant=quant).packed()  # No other test has this shape.
     accepted(case, capturable)
     if not must_accept(capturable):
         case.weights = case.weights.prepare(capturable)
