@@ -22,7 +22,7 @@ FAULTS = {
     "WrapsNegativeIds": "test_skipped_slots",
     "NarrowsIds": "test_skipped_slots",
     "CountsARepeatOnce": "test_repeated_ids",
-    "MasksByMultiplying": "test_nan_padding_rows_are_zero",
+    "MasksByMultiplying": "test_nan_stays_in_its_row",
     "ExpectsZeros": "test_dirty_scratch",
     "DropsRowsPast128": "test_expert_boundaries",
     "RoundsFp32ToFp16": "test_dtypes",

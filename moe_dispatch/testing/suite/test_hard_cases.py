@@ -216,16 +216,6 @@ def test_32_bit_overflow_in_the_weights(backend, quant, tokens):
 
 
 @tiny_and_sorted
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_scaling_factor(backend, quant, tokens, dtype):
-    case = case_for(backend, tokens, dtype=dtype, quant=quant)
-    scaled = case.but(options={"routed_scaling_factor": 2.5})
-    wanted = expected(case, accepted(scaled, backend))
-    assert_within(scaled.run(backend), *(2.5 * part for part in wanted))
-    assert_within(case.run(backend), *wanted)
-
-
-@tiny_and_sorted
 def test_callers_tensors_are_untouched(backend, quant, tokens):
     extras = {"bias": True, "expert_map": torch.tensor([1, 0, -1, 2], device=DEVICE)}
     case = case_for(backend, tokens, quant=quant, extras=extras)

@@ -30,7 +30,9 @@ from moe_dispatch.testing.suite.checks import (
 @pytest.mark.parametrize("tokens", [1, 37])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_dtypes(backend, dtype, tokens, quant):
-    check(case_for(backend, tokens, dtype=dtype, quant=quant), backend)
+    case = case_for(backend, tokens, dtype=dtype, quant=quant, extras={"routed_scaling_factor": 2.5})
+    check(case, backend)
+    check(case.but(options={}), backend)  # The factor must not outlast its call.
 
 
 @tiny_and_sorted
@@ -121,12 +123,18 @@ def test_weight_layouts(backend, layout, tokens, quant):
 
 
 @tiny_and_sorted
-@pytest.mark.parametrize("block", [(1, 32), (64, 64), (32, 128), (1, None), (None, None), (3, 24), (16, 256)], ids=str)
-def test_stored_fp8_blocks(backend, block, tokens):
-    case, format = case_for(backend, tokens), Format("e4m3", block)
+@pytest.mark.parametrize(
+    ("block", "options"),
+    [(block, {}) for block in ((1, 32), (64, 64), (32, 128), (1, None), (None, None), (3, 24), (16, 256))]
+    # At this I, a block spans gate and up or, without a gate, is partial.
+    + [((128, 128), {"intermediate": 192} | more) for more in ({}, {"interleaved": True}, {"activation": "relu2"})],
+    ids=str,
+)
+def test_stored_fp8_blocks(backend, block, options, tokens):
+    case, format = case_for(backend, tokens, **options), Format("e4m3", block)
     sides = (1, block[0] or 256, block[1] or 256)
     w13, w2 = uneven(*case.weights.w13.shape, block=sides) / 16, uneven(*case.weights.w2.shape, block=sides) / 11
-    check(case.but(weights=ExpertWeights(quantize(w13, format), quantize(w2, format))), backend)
+    check(case.but(weights=case.weights.with_matrices([quantize(w13, format), quantize(w2, format)])), backend)
 
 
 def random_bytes(*shape):
@@ -192,15 +200,6 @@ def test_static_scales(backend, tokens, options, quant):
         assert (static - case.run("torch")).norm() > 0.2 * static.norm()
     elif case.explain(backend).backend:  # It does without them.
         assert same_bits(static, case.run(backend))
-
-
-@tiny_and_sorted
-@pytest.mark.parametrize("layout", [{}, {"interleaved": True}, {"activation": "relu2"}], ids=str)
-def test_stored_blocks_that_do_not_divide_the_intermediate(backend, layout, tokens):
-    """One block then spans gate and up or, without a gate, is partial."""
-    case = case_for(backend, tokens, intermediate=192, quant="fp8", **layout)
-    stored = [quantize(matrices, SCHEMES["fp8"].weights) for matrices in case.weights.matrices()]
-    check(case.but(weights=case.weights.with_matrices(stored)), backend)
 
 
 def test_every_e4m3_weight_is_decoded_exactly(backend):

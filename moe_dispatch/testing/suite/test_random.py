@@ -10,29 +10,15 @@ from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.testing.cases import DEVICE
 from moe_dispatch.testing.suite.checks import ACTIVATIONS, case_for, check, declared_by, declares, must_accept
 
-
-def activations_of(declared):
-    forms = [Activation(form) if isinstance(form, str) else form for form in ("silu", *ACTIVATIONS.values())]
-    return [
-        form
-        for form in forms
-        if form.name in declared.activations
-        and (form.gated or "ungated" in declared.features)
-        and (not form.is_modified or "modified_activation" in declared.features)
-    ]
-
-
-def quants_of(declared):
-    formats = {None: None} | {name: scheme.weights for name, scheme in SCHEMES.items()}
-    return [name for name, format in formats.items() if declared.formats is None or format in declared.formats]
+FORMS = [Activation(form) if isinstance(form, str) else form for form in ("silu", *ACTIVATIONS.values())]
+KINDS = [{"quant": quant, "activation": form} for quant in (None, *SCHEMES) for form in FORMS]
 
 
 @st.composite
-def cases(draw, backend):
+def cases(draw, backend, kinds):
     """Draws cases within the declaration, so that a narrow backend gets some too."""
-    declared = declared_by(backend)
     torch.manual_seed(draw(st.integers(0, 2**16)))
-    experts, activation = draw(st.integers(1, 12)), draw(st.sampled_from(activations_of(declared)))
+    experts, kind = draw(st.integers(1, 12)), draw(st.sampled_from(kinds))
     case = case_for(
         backend,
         draw(st.integers(1, 70)),
@@ -40,13 +26,12 @@ def cases(draw, backend):
         intermediate=draw(st.sampled_from([32, 40, 128, 136, 256])),
         experts=experts,
         k=draw(st.integers(1, min(experts, 5))),
-        dtype=draw(st.sampled_from(sorted(declared.dtypes, key=str))),
-        quant=draw(st.sampled_from(quants_of(declared))),
-        activation=activation,
+        dtype=draw(st.sampled_from(sorted(declared_by(backend).dtypes, key=str))),
+        **kind,
         extras={
             "bias": draw(st.booleans()),
             "shared": draw(st.integers(0, 2)),
-            "interleaved": activation.gated and draw(st.booleans()),
+            "interleaved": kind["activation"].gated and draw(st.booleans()),
             "routed_scaling_factor": draw(st.sampled_from([1.0, 0.5, 2.827])),
             "weight_on_input": draw(st.booleans()),
             "combine": draw(st.booleans()),
@@ -60,15 +45,13 @@ def cases(draw, backend):
 
 @pytest.mark.parametrize("batch", range(4))  # Batches can run in parallel.
 def test_random_layers(backend, batch):
-    declared = declared_by(backend)
-    plain = (case_for(backend, quant=q, activation=a) for q in quants_of(declared) for a in activations_of(declared))
-    if not any(case.explain(backend).backend for case in plain):
-        assert not must_accept(backend)
+    kinds = [kind for kind in KINDS if must_accept(backend) or case_for(backend, **kind).explain(backend).backend]
+    if not kinds:
         pytest.skip("takes no layer of the kinds that are drawn")
 
     @seed(batch)
     @settings(max_examples=6)
-    @given(cases(backend))
+    @given(cases(backend, kinds))
     def matches_the_reference(case):
         assume(case.explain(backend).backend or must_accept(backend))
         check(case, backend)
