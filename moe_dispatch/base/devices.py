@@ -86,12 +86,8 @@ def default_device() -> torch.device:
 
 
 def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    if device.index == torch.cuda.current_device():  # Changing devices takes microseconds.
-        return torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+    """Tells whether a graph is being captured on this device, which must be the current one."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def names_card(name: str, card: str) -> bool:

@@ -7,7 +7,7 @@ import click
 
 from ..base.devices import default_device
 from ..runtime.selection import Decision
-from .options import MAX_TOKENS, backend_names, count_option, find_workload, preference_option, workload_options
+from .options import MAX_TOKENS, count_option, find_workload, preference_option, workload_options
 from .output import Report, ReportCommand
 
 
@@ -21,7 +21,6 @@ def explain(tokens: int, device: str | None, backend: str | None, **layer: Any) 
 
     The device need not be here. Exits with 1 if no backend would.
     """
-    backend_names(backend)
     workload = find_workload(**layer)
     decision = workload.explain(tokens, device or default_device(), backend)
     parts = [f"layer: {workload}", str(decision)]

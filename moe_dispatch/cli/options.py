@@ -17,7 +17,6 @@ from ..base.devices import default_device, find_device
 from ..base.errors import InvalidInputError
 from ..checkpoints import load, read_config
 from ..quant.schemes import SCHEMES
-from ..runtime import registry
 from ..runtime.selection import parse_request
 from .presets import ALIASES, PRESETS
 from .workload import META, Shape, Workload
@@ -165,13 +164,7 @@ def check_known(option: str, given: str, known: Collection[str], listed: str = "
 
 def backend_names(text: str | None) -> tuple[str, ...]:
     """Returns the backends that --backend names, each once."""
-    if text is None:
-        return ()
-    installed = registry.installed()
-    if not installed.failures:  # The name may be a broken plugin's, and then `parse_request` says what broke.
-        for name in filter(None, map(str.strip, text.split(","))):
-            check_known("--backend", name, installed.backends)
-    return tuple(dict.fromkeys(parse_request(text).names))
+    return () if text is None else tuple(dict.fromkeys(parse_request(text).names))
 
 
 def batch_sizes(text: str) -> list[int]:

@@ -65,8 +65,7 @@ class BackendRunner:
     def calls(self, tokens: int) -> list[Call]:
         """Returns a call for each routing. Its tensors are copies, since a slice may be aligned differently."""
         case, problem = self.case, self.layer.explain(tokens, self.device, REFERENCE).problem
-        options: Any = {"expert_map": None, "routed_scaling_factor": 1.0, "combine": True}
-        options |= {"weight_on_input": case.weights.weight_on_input, "out": torch.empty_like(case.hidden[:tokens])}
+        options: Any = {"weight_on_input": case.weights.weight_on_input, "out": torch.empty_like(case.hidden[:tokens])}
         parts = (rows[: tokens * measure.routings_for(tokens)].split(tokens) for rows in (case.hidden, *case.topk))
         return [
             Call(problem=problem, hidden=hidden.clone(), topk_weights=scores.clone(), topk_ids=ids.clone(), **options)

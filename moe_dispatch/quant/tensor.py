@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.devices import find_device
 from ..base.errors import InvalidInputError, check_dtype, check_tensor, summary
 from .elements import ELEMENTS
 from .formats import SCALE_DTYPES, Format
@@ -106,10 +105,6 @@ class QuantizedTensor:
     @property
     def device(self) -> torch.device:
         return self.data.device
-
-    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
-        device = find_device(device, "call dequantize() to change the dtype")
-        return self if device == self.device else self.restored().map_parts(lambda _, part: part.to(device=device))
 
     def parts(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}

@@ -1,7 +1,7 @@
 """The way of one checked call, eager or compiled: describe it, select a backend, get its view, launch."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +15,7 @@ from .arguments import Options, Routing
 from .prepared import PreparedLayer, get_prepared
 from .selection import Request
 
-
-class Ready(NamedTuple):
-    backend: Backend
-    view: Any  # what its `run` takes
-    weights: Experts  # what the view points into: the caller's, or their conversion
+Ready = tuple[Backend, Any, Experts]  # a backend, then what `PreparedLayer.view` returns for it
 
 
 def execute(hidden: Tensor, weights: Experts, topk: Routing, options: Options, out: Tensor | None = None) -> Tensor:
@@ -59,8 +55,8 @@ def execute(hidden: Tensor, weights: Experts, topk: Routing, options: Options, o
         )
         if os.environ.get("MOE_DISPATCH_CHECK", "0") not in ("", "0"):
             arguments.check_values(weights, call)
-        ready = get_ready(layer, weights, problem, request, call)
-        ready.backend.run(ready.view, call)
+        backend, view, _alive = get_ready(layer, weights, problem, request, call)
+        backend.run(view, call)
     if result is out:
         torch.autograd.graph.increment_version(out)  # torch does not see a kernel's writes
     return result if out is None or out is result else out.copy_(result)
@@ -86,7 +82,7 @@ def get_ready(layer: PreparedLayer, weights: Experts, problem: Problem, request:
         backend = get_built(problem, request)
         try:
             if request.names or (fault := _fault_on_trial(backend, layer, weights, problem)) is None:
-                return Ready(backend, *layer.view(backend, weights, problem, call))
+                return backend, *layer.view(backend, weights, problem, call)
         except BuildError as error:  # its library does not load
             _give_way(backend, problem, request, error)
         else:

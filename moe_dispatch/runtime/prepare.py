@@ -26,12 +26,12 @@ def prepare(source: Weights, preference: Preference) -> Weights:
     """Builds the kernels of every backend that wins at some batch size, and lays the weights out for them."""
     if source.device.type == "meta":
         raise InvalidInputError("weights on the meta device can be explained, but not prepared; load them first")
-    if is_capturing(source.device):
-        raise UnsupportedError("prepare() checks and builds, so call it before CUDA graph capture")
     request = selection.parse_request(preference)._replace(may_compile=True)
     weights = plain = copy.copy(source)
     plain.prepared = True
     with torch.cuda.device_of(plain.flatten().tensors[0]):
+        if is_capturing(plain.device):
+            raise UnsupportedError("prepare() checks and builds, so call it before CUDA graph capture")
         arguments.check_scales(plain)
         selection.clear_cache()  # another process may have built something
         options, target = arguments.as_options(plain), target_of(plain.device)
@@ -44,7 +44,7 @@ def prepare(source: Weights, preference: Preference) -> Weights:
                 weights = laid_out
                 continue
             ready = [get_ready(layer, weights, batch, request, None) for batch in chosen.values()]
-            if [found.backend for found in ready] == list(chosen):
+            if [backend for backend, _, _ in ready] == list(chosen):
                 break
             weights = plain  # one has failed its trial, and the next may want another layout
         for backend, view, _ in ready:

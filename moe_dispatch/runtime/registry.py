@@ -37,9 +37,7 @@ def installed() -> Registry:
     for entry in _entry_points():
         try:
             backends |= _load(entry, taken=backends)
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # such as the SystemExit of a plugin that finds no GPU
+        except (Exception, SystemExit) as error:  # a plugin that finds no GPU may exit
             name = f"{entry.name} ({entry.value})" if entry.name in failures else entry.name
             failures[name] = f"{type(error).__name__}: {error}"
             logger.warning("left out the plugin %s (%s): %s", entry.name, entry.value, failures[name])

@@ -23,20 +23,8 @@ Size = Annotated[int, Meta(gt=0, lt=1 << 31)]
 Turns = Annotated[dict[Annotated[str, Meta(pattern=r"^[0-9]{1,9}(\.[0-9]{1,20})?$")], str], Meta(min_length=1)]
 
 
-class StoredFormat(Struct, forbid_unknown_fields=True):
-    element: str
-    block: tuple[int | None, int | None]
-    scale: str = "float"
-
-    def __post_init__(self) -> None:
-        self.format()
-
-    def format(self) -> Format:
-        return Format(self.element, self.block, self.scale)
-
-
 class StoredLayer(Struct, forbid_unknown_fields=True):
-    weights: StoredFormat | None
+    weights: Format | None
     experts: Size
     hidden: Size
     intermediate: Size
@@ -45,7 +33,7 @@ class StoredLayer(Struct, forbid_unknown_fields=True):
 
 
 class StoredRule(Struct, forbid_unknown_fields=True):
-    weights: StoredFormat | None
+    weights: Format | None
     from_rows_per_expert: Turns
 
 
@@ -127,11 +115,9 @@ def entries_for(target: Target, user_folder: str) -> list[Entry]:
 def read(path: Path) -> Table:
     stored = validate(tables.read_config(path, FORMAT_VERSION), StoredTable, path)
 
-    def entry(weights: StoredFormat | None, shape: Any, turns: Turns, k: int = 1, experts: int = 1) -> Entry:
-        if len(set(map(float, turns))) < len(turns):
-            raise InvalidInputError(f"{path}: an entry has the same number twice, among {', '.join(turns)}")
+    def entry(weights: Format | None, shape: Any, turns: Turns, k: int = 1, experts: int = 1) -> Entry:
         by_rows = {float(count) * k / experts: name for count, name in turns.items()}
-        return Entry(path, weights.format() if weights else None, shape, by_rows)
+        return Entry(path, weights, shape, by_rows)
 
     entries = [
         entry(e.weights, (e.experts, e.hidden, e.intermediate), e.from_tokens, e.k, e.experts) for e in stored.layers

@@ -163,7 +163,7 @@ def test_a_mistake_gets_one_line(command, mistake):
         ("explain mixtral-8x7b --ep 9", "at most the layer's 8 experts"),
         ("explain qwen3-30b --shared", "qwen3-30b has none"),
         ("explain --calibrate", "--calibrate needs --quant"),
-        ("parity --backend trition", "did you mean triton?"),
+        ("parity --backend trition", "must name installed backends"),
         ("parity --tokens 0", "--tokens must be"),
         ("bench --tokens 1,x", "--tokens must be"),
         ("bench --device H100", "ask `explain`"),

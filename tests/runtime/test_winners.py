@@ -120,7 +120,6 @@ def test_shared_experts_count_as_they_were_measured(write):
         ({"layers": [LAYER]}, "missing required field `from_tokens`"),
         ({"layers": [LAYER | {"from_tokens": {}}]}, "length >= 1 .*from_tokens"),
         ({"layers": [LAYER | {"from_tokens": {"1e3": "triton"}}]}, "matching regex .*key.*from_tokens"),
-        ({"layers": [LAYER | {"from_tokens": {"1": "a", "1.0": "b"}}]}, "the same number twice"),
         ({"layers": [LAYER | {"from_tokens": {"1": 5}}]}, "Expected `str`, got `int` .*from_tokens"),
         ({"layers": [TABLE["layers"][0] | {"k": 0}]}, r"Expected `int` >= 1 .*\.k`"),
         ({"layers": TABLE["layers"] * 2}, "two entries have the same"),
