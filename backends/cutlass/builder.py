@@ -8,6 +8,8 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,34 +22,34 @@ from .toolchain import Toolchain
 
 VARIABLE = "MOE_DISPATCH_CACHE_DIR"
 SOURCES = Path(__file__).with_name("csrc")
+PREBUILT = Path(__file__).with_name("prebuilt")  # a cache inside the package, which `./dev wheel` fills
+SECONDS = {"sm90": 15, "sm100": 150}  # that a build takes, roughly
 FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden")
 
 logger = logging.getLogger("moe_dispatch")
+_compilers = ThreadPoolExecutor(os.cpu_count())  # shared, so that all backends together start no more than that
 
 
 @dataclass(eq=False)
 class Library:
-    """Stands for the build of csrc/<name>_<architecture>.cu.
+    """Stands for the build of csrc/<source>_<architecture>.cu for one format and one dtype.
 
     In the cache, its folder is named by the sources and flags, and its file by the compiler and headers. So without
     those tools, any file in the folder will do.
     """
 
-    name: str
+    source: str
     architecture: str
-    seconds: int  # that a build takes, roughly
+    format: str
+    dtype: str
     _path: Path | None = None
 
     def __str__(self) -> str:
-        return f"{self.name}_{self.architecture}"
+        return f"{self.source}_{self.architecture}-{self.format}-{self.dtype}"
 
     def is_built(self) -> bool:
         self._path = self._path or self._find()
         return self._path is not None
-
-    def missing_tools(self) -> str | None:
-        tools = toolchain.find(self.architecture)
-        return tools if isinstance(tools, str) else None
 
     def build(self) -> Path:
         if self.is_built() and self._path:
@@ -55,7 +57,8 @@ class Library:
         if isinstance(tools := toolchain.find(self.architecture), str):
             raise BuildError(f"building {self} {tools}")
         path = self._path_for(tools)
-        logger.warning("building %s with nvcc, which takes about %d s and is done once", self, self.seconds)
+        seconds = SECONDS[self.architecture]
+        logger.warning("building %s with nvcc, which takes about %d s and is done once", self, seconds)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
@@ -72,16 +75,20 @@ class Library:
 
     def _flags(self) -> tuple[str, ...]:
         number = self.architecture.removeprefix("sm")
-        return (*FLAGS, f"-gencode=arch=compute_{number}a,code=sm_{number}a")
+        variant = (f"-DMOE_FORMAT={self.format}", f"-DMOE_DTYPE={self.dtype}")
+        return (*FLAGS, *variant, f"-gencode=arch=compute_{number}a,code=sm_{number}a")
 
     @functools.cached_property
-    def _key(self) -> str:
-        files = [SOURCES / f"{self}.cu", *sorted(SOURCES.rglob("*.cuh"))]
-        return _digest(*self._flags(), *(file.read_text("utf-8") for file in files))
+    def _folder_name(self) -> str:
+        files = [SOURCES / self._file(), *sorted(SOURCES.rglob("*.cuh"))]
+        return f"{self}-{_digest(*self._flags(), *(file.read_text('utf-8') for file in files))}"
+
+    def _file(self) -> str:
+        return f"{self.source}_{self.architecture}.cu"
 
     def _folder(self) -> Path:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "moe_dispatch")
-        return Path(os.environ.get(VARIABLE) or default).expanduser().absolute() / f"{self}-{self._key}"
+        return Path(os.environ.get(VARIABLE) or default).expanduser().absolute() / self._folder_name
 
     def _path_for(self, tools: Toolchain) -> Path:
         return self._folder() / f"{_digest(tools.versions)}.so"
@@ -93,7 +100,7 @@ class Library:
             return None
         if built and isinstance(tools := toolchain.find(self.architecture), Toolchain):
             built = [path for path in built if path == self._path_for(tools)]
-        return built[0] if built else None
+        return next(iter([*built, *(PREBUILT / self._folder_name).glob("*.so")]), None)
 
     def _compile(self, tools: Toolchain, path: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="moe_dispatch-") as work:
@@ -101,14 +108,20 @@ class Library:
             shutil.copytree(SOURCES, Path(work, "csrc"), copy_function=shutil.copyfile)
             Path(work, "cutlass").symlink_to(tools.headers)
             Path(work, "lib").symlink_to(tools.nvcc.parent.parent / "lib")  # pip's nvcc looks only in lib64
-            command = [str(tools.nvcc), *self._flags(), "-Icutlass", "-Llib", f"csrc/{self}.cu", "-o", "built.so"]
+            command = [str(tools.nvcc), *self._flags(), "-Icutlass", "-Llib", f"csrc/{self._file()}", "-o", "built.so"]
             done = subprocess.run(
                 command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
             )
             if done.returncode:
                 raise BuildError(f"{tools.nvcc} exited with {done.returncode} while building {self}\n{done.stdout}")
+            if "Performance Loss" in done.stdout:  # ptxas has made each wgmma wait for the last
+                logger.warning("%s will be slow as %s builds it:\n%s", self, tools.nvcc, done.stdout)
             # Only a whole file ever has the name that loads.
             os.replace(shutil.copy(Path(work, "built.so"), path.with_suffix(".partial")), path)
+
+
+def build_all(libraries: Iterable[Library]) -> None:
+    list(_compilers.map(Library.build, libraries))
 
 
 def _digest(*parts: str) -> str:

@@ -12,7 +12,7 @@ from moe_dispatch.backend import Call, Experts, Problem, Projection
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP, cdiv, tokens_that_fit
 
 from . import native, schedule
-from .native import DTYPES, FORMATS, address, view
+from .native import DTYPES, FUNCTIONS, address, view
 
 
 class HopperLayer:
@@ -20,15 +20,14 @@ class HopperLayer:
 
     def __init__(self, weights: Experts, library: ctypes.CDLL, kernels: schedule.Kernels) -> None:
         gate, up, down = self.projections = weights.projections()  # kept, so that the addresses stay valid
-        assert gate and isinstance(weights.activation, Activation)
+        assert isinstance(weights.activation, Activation)
         self.library, self.kernels = library, kernels
         library.scratch_bytes.restype = ctypes.c_int64
         held, hidden, intermediate = weights.w2.shape
-        format = None if isinstance(up.weight, Tensor) else (up.weight.format.element, up.weight.format.scale)
         sizes = (held - weights.shared, weights.shared, hidden, intermediate, native.num_sms(weights.device))
-        projections = tuple(map(_projection, (gate, up, down)))
+        projections = tuple(map(_projection, (gate or up, up, down)))
         input_scales = (view(up.input_scale), view(down.input_scale))
-        self.layer = native.Layer(projections, input_scales, _activation(weights.activation), FORMATS[format], *sizes)
+        self.layer = native.Layer(projections, input_scales, _activation(weights.activation), *sizes)
 
     def build(self, problem: Problem) -> None:
         """Does nothing, since the library serves every batch size."""
@@ -51,7 +50,6 @@ class HopperLayer:
         weights = weights if weights.dtype in (torch.float32, torch.bfloat16, torch.float16) else weights.float()
         described = native.Call(
             *map(address, (hidden, ids, weights, expert_map, out, None)),
-            DTYPES[problem.dtype],
             DTYPES[ids.dtype],
             DTYPES[weights.dtype],
             0 if expert_map is None else DTYPES[expert_map.dtype],
@@ -84,9 +82,11 @@ def _projection(projection: Projection) -> native.Projection:
     weight, bias = projection.weight, view(projection.bias)
     if isinstance(weight, Tensor):
         return native.Projection(view(weight), bias=bias)
-    views = map(view, (weight.data, weight.scales, weight.global_scales))
-    _, group = weight.format.block_of(*weight.shape[1:])
-    return native.Projection(*views, bias, *weight.scales.shape[1:], (group - 1).bit_length())
+    _, outputs, inputs = weight.shape
+    height, group = weight.format.block
+    scales = weight.scales if height else weight.scales.expand(-1, outputs, -1)  # one for all is read as each row's
+    views = map(view, (weight.data, scales, weight.zero_points, weight.global_scales))
+    return native.Projection(*views, bias, *scales.shape[1:], ((group or inputs) - 1).bit_length())
 
 
 def _activation(activation: Activation) -> native.Activation:
@@ -96,4 +96,5 @@ def _activation(activation: Activation) -> native.Activation:
     limit = activation.limit or math.inf
     before, after = (math.inf, limit) if activation.clamp_after else (limit, math.inf)
     caps = (activation.gate_cap or 0.0, activation.up_cap or 0.0)
-    return native.Activation(linear, cubic, before, after, limit, activation.up_offset, *caps)
+    kind = (FUNCTIONS[activation.name], activation.gated)
+    return native.Activation(*kind, linear, cubic, before, after, limit, activation.up_offset, *caps)

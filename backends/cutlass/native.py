@@ -10,8 +10,8 @@ from torch import Tensor
 from moe_dispatch import UnsupportedError
 
 DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int32: 3, torch.int64: 4}
-DTYPES |= {torch.float8_e4m3fn: 5, torch.float8_e8m0fnu: 6, torch.uint8: 7}
-FORMATS = {None: 0, ("e4m3", "float"): 1, ("int4", "float"): 2, ("e2m1", "e4m3"): 3, ("e2m1", "e8m0"): 4}
+DTYPES |= {torch.float8_e4m3fn: 5, torch.float8_e8m0fnu: 6, torch.uint8: 7, torch.int8: 8}
+FUNCTIONS = {"silu": 0, "gelu_tanh": 0, "gelu": 1, "relu2": 2}
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -29,13 +29,16 @@ class View(Structure):
 
 class Projection(Structure):
     _fields_ = (
-        *_fields(View, "weights scales global_scales bias"),
+        *_fields(View, "weights scales zero_points global_scales bias"),
         *_fields(c_int, "scale_rows scale_columns scale_shift"),
     )
 
 
 class Activation(Structure):
-    _fields_ = _fields(c_float, "linear cubic limit_before limit_after up_limit up_offset gate_cap up_cap")
+    _fields_ = (
+        *_fields(c_int, "function gated"),
+        *_fields(c_float, "linear cubic limit_before limit_after up_limit up_offset gate_cap up_cap"),
+    )
 
 
 class Layer(Structure):
@@ -43,7 +46,7 @@ class Layer(Structure):
         ("projections", Projection * 3),
         ("input_scales", View * 2),
         ("activation", Activation),
-        *_fields(c_int, "format routed_experts shared_experts hidden intermediate num_sms"),
+        *_fields(c_int, "routed_experts shared_experts hidden intermediate num_sms"),
     )
 
 
@@ -54,7 +57,7 @@ class Schedule(Structure):
 class Call(Structure):
     _fields_ = (
         *_fields(c_void_p, "hidden ids weights expert_map out scratch"),
-        *_fields(c_int, "type id_type weight_type map_type tokens k mapped_ids weight_on_input combine static_scales"),
+        *_fields(c_int, "id_type weight_type map_type tokens k mapped_ids weight_on_input combine static_scales"),
         ("scaling_factor", c_float),
         ("schedule", Schedule),
     )

@@ -1,6 +1,7 @@
 """Chooses how a call on sm90 is cut up. It is pure, so `explain` can ask about a card that isn't here."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from moe_dispatch.backend import Problem
 from moe_dispatch.ops.sizes import cdiv
 
 MAX_GEMV_SLOTS = 32
-MAX_REPEATED_BYTES = 24 << 20  # reading more a second time takes longer than sorting
+MAX_WASTED_BYTES = 24 << 20  # reading more a second time, or waiting as long, takes longer than sorting
 WHOLE_BYTES = 128 << 20  # of the down projection's rows; more are made and summed half at a time
 CACHED_BYTES = 24 << 20  # of those rows stay in L2 until they are summed
 MAX_BLOCK_M = 128
@@ -44,8 +45,9 @@ class Schedule(NamedTuple):
 def of(problem: Problem, kernels: Kernels) -> Schedule:
     slots = problem.tokens * problem.slots_per_token
     fits = 0 < slots <= MAX_GEMV_SLOTS and max(problem.hidden, problem.intermediate) <= kernels.max_gemv_width
-    expert_bytes = 3 * problem.hidden * problem.intermediate * kernels.weight_bytes
-    if fits and _repeats(problem) * expert_bytes <= MAX_REPEATED_BYTES:
+    matrices = 2 if "ungated" in problem.features else 3
+    expert_bytes = matrices * problem.hidden * problem.intermediate * kernels.weight_bytes
+    if fits and (_repeats(problem) + _idle(problem)) * expert_bytes <= MAX_WASTED_BYTES:
         return Schedule(gemv=True)
     return grouped(problem, kernels)
 
@@ -72,3 +74,9 @@ def _repeats(problem: Problem) -> float:
     tokens, rows = problem.tokens, problem.rows_per_expert
     chosen = 1 - (1 - min(rows / tokens, 1)) ** tokens
     return problem.experts * (rows - chosen) + problem.shared * (tokens - 1)
+
+
+def _idle(problem: Problem) -> float:
+    """Returns how many slots' time a rank's SMs wait. Each token has an equal share of them, whatever it has here."""
+    here = min(problem.experts / (problem.all_experts or problem.experts), 1)
+    return (problem.tokens - 1) * math.sqrt(problem.k * here * (1 - here))

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OLDEST_NVCC = {"sm90": (12, 5), "sm100": (12, 8)}
-GET_HEADERS = "CUTLASS's headers: pip install 'moe-dispatch[cutlass]'"
-GET_NVCC = "set CUDA_HOME, put it on PATH, or pip install 'cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]'"
+GET_TOOLS = "pip install 'moe-dispatch[cutlass]'"
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,11 @@ def find(architecture: str) -> Toolchain | str:
     nvcc = next((nvcc for nvcc, release in releases.items() if release >= oldest), None)
     if nvcc and headers:
         return Toolchain(nvcc, headers, _banner(nvcc) + (headers / "cutlass" / "version.h").read_text("utf-8"))
-    lacking = [] if headers else [GET_HEADERS]
+    lacking = [] if headers else ["CUTLASS's headers"]
     if not nvcc:
         found = "".join(f" ({path} is {_shown(release) or 'not answering'})" for path, release in releases.items())
-        lacking.append(f"nvcc {_shown(oldest)} or later{found}: {GET_NVCC}")
-    return f"needs {'; and '.join(lacking)}"
+        lacking.append(f"nvcc {_shown(oldest)} or later{found}")
+    return f"needs {' and '.join(lacking)}: {GET_TOOLS}"
 
 
 def find_compilers() -> list[Path]:

@@ -48,6 +48,13 @@ class Backend(ABC):
         """Returns new, plain data and scales of the projection that `matrices.layout` names."""
         raise NotImplementedError
 
+    def variant_for(self, problem: Problem) -> "Backend":
+        """Returns the backend that is built for this problem and runs it, if each format or dtype has its own build.
+
+        Every call asks, and equal builds must give the same object.
+        """
+        return self
+
     def is_compiled(self, target: Target) -> bool:
         """Returns False while it would wait for a slow compiler. It is then not chosen automatically."""
         return True

@@ -40,6 +40,7 @@ CONDITIONS = {
     "quantized_activations": 'quantized activations: pass quant="w4a8", or use weights.quantize("w4a8")',
     "input_scales": "input_scales (a checkpoint's, or those of .quantize(name, calibration=(hidden, topk)))",
     "bf16_scales": "weight scales in bfloat16",
+    "fp16_scales": "weight scales in float16",
     "clamps_only_inputs": "an activation without gate_cap, up_cap or clamp_after",
 }
 

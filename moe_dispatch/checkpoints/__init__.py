@@ -1,7 +1,5 @@
-"""Reads and writes the experts of a checkpoint, packed."""
+"""Reads one layer of a safetensors checkpoint."""
 
-from .checkpoint import Checkpoint
 from .loader import load, read_config
-from .writer import quantization_config, write_experts
 
-__all__ = ["Checkpoint", "load", "quantization_config", "read_config", "write_experts"]
+__all__ = ["load", "read_config"]

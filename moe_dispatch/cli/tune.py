@@ -49,7 +49,7 @@ def tune(tokens: str | None, device: str | None, backend: str | None, winners_on
 
     files, searches, times = list[Path](), list[dict[str, Any]](), Times()
     with progress(2 * entrants + (len(searched) + 1) * len(sizes)) as begin:
-        for name in _as_they_are_built(runner, begin):
+        for name in _as_they_are_built(runner, problem, begin):
             if name in searched:
                 files += runner.attempt(name, "in its search", search, runner, name, folder, searches, begin) or []
         runner.prepare(begin)
@@ -70,9 +70,10 @@ def tune(tokens: str | None, device: str | None, backend: str | None, winners_on
     return runner.report(fields, _show(searches, times, won), *ending)
 
 
-def _as_they_are_built(runner: BackendRunner, begin: Callable[[str], None]) -> Iterator[str]:
+def _as_they_are_built(runner: BackendRunner, problem: Problem, begin: Callable[[str], None]) -> Iterator[str]:
     """Yields first the backends that need no build, so that their searches go on while the compilers work."""
-    target, backends = target_of(runner.device), registry.installed().backends
+    target, installed = problem.target, registry.installed().backends
+    backends = {name: installed[name].variant_for(problem) for name in runner.running}
     with ThreadPoolExecutor() as pool:
         unbuilt = (name for name in runner.running if not backends[name].is_compiled(target))
         builds = {name: pool.submit(backends[name].compile, target) for name in unbuilt}

@@ -117,13 +117,13 @@ class QuantizedTensor:
     def take_ownership(self) -> None:
         object.__setattr__(self, "owned", True)
 
-    def move_scales(self, scales: Tensor) -> None:
-        """Points the scales, for all who hold that tensor, at a copy that lies elsewhere.
+    def move(self, name: str, copy: Tensor) -> None:
+        """Points a part, for all who hold that tensor, at a copy that lies elsewhere.
 
         The old memory lasts as long as this object, since a graph may have been captured with it.
         """
-        object.__setattr__(self, "_old_scales", self.scales.untyped_storage())
-        self.scales.data = scales
+        object.__setattr__(self, f"_old_{name}", getattr(self, name).untyped_storage())
+        getattr(self, name).data = copy
 
     def restored(self) -> "QuantizedTensor":
         """Returns it in the plain layout: a copy, unless it is so already."""

@@ -45,13 +45,15 @@ def describe_layer(weights: Experts, quant: str | None, target: Target) -> Probl
         "expert_input_scales": static and weights.input_scales and weights.input_scales[1].numel() > 1,
         "zero_points": weights.has_zero_points(),
     }
-    scale_dtypes = {matrices.scales.dtype for matrices in weights.matrices() if not isinstance(matrices, Tensor)}
+    packed = [matrices for matrices in weights.matrices() if not isinstance(matrices, Tensor)]
+    scale_dtypes = {converting.scale_dtype} if converting else {matrices.scales.dtype for matrices in packed}
     conditions = {
         "aligned_rows": _has_aligned_rows(weights, converting),
         "unmixed_blocks": not weights.mixes_halves(weights.format),
         "quantized_activations": activation_format is not None,
         "input_scales": static,
-        "bf16_scales": ({converting.scale_dtype} if converting else scale_dtypes) == {torch.bfloat16},
+        "bf16_scales": scale_dtypes == {torch.bfloat16},
+        "fp16_scales": scale_dtypes == {torch.float16},
         "clamps_only_inputs": activation and not (activation.gate_cap or activation.up_cap or activation.clamp_after),
     }
     layer = Problem(

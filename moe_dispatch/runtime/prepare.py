@@ -63,14 +63,15 @@ def _laid_out(weights: Weights, backends: Collection[Backend]) -> Weights | None
 
     alignment = max(backend.capabilities.scale_alignment for backend in backends)
     packed = [matrices for matrices in weights.matrices() if isinstance(matrices, QuantizedTensor)]
-    unaligned = [matrices for matrices in packed if alignment > 1 and not has_aligned_rows(matrices.scales, alignment)]
+    grids = [(m, name, part) for m in packed for name, part in m.parts().items() if name in ("scales", "zero_points")]
+    unaligned = [grid for grid in grids if alignment > 1 and not has_aligned_rows(grid[-1], alignment)]
     if owner or not unaligned:
         return None
     if not all(matrices.owned for matrices in packed):
         return _snapshot(weights, weights).take_ownership()
     # Everything that holds these tensors follows, so there is one copy, and no call can mix two.
-    for matrices in unaligned:
-        matrices.move_scales(_padded(matrices.scales, alignment))
+    for matrices, name, part in unaligned:
+        matrices.move(name, _padded(part, alignment))
     return weights.map_tensors(lambda _, tensor: tensor).take_ownership()  # it does not hold the old scales
 
 

@@ -84,7 +84,7 @@ def choose(problem: Problem, request: Request) -> Backend:
     elif decision.backend == "torch" and not request.names and problem.target.architecture != "cpu":
         reasons = "; ".join(f"{name} {reason}" for name, reason in decision.rejected.items())
         warn_once(f"using the slow torch backend on an accelerator: {reasons}")
-    return registry.installed().backends[decision.backend]
+    return registry.installed().backends[decision.backend].variant_for(problem)
 
 
 def rule_out(backend: Backend, target: Target, reason: str, details: str = "") -> None:
@@ -124,7 +124,8 @@ def _decide(problem: Problem, request: Request, installed: registry.Registry, us
     winner = passed_over = None
     for name in (name for name in ranked if not against[name]):
         asked = request.may_compile or bool(request.names)
-        against[name] = _not_built(backends[name], target, asked) or _not_laid_out(backends[name], problem, asked)
+        backend = backends[name].variant_for(problem)
+        against[name] = _not_built(backend, target, asked) or _not_laid_out(backend, problem, asked)
         if not against[name]:
             winner = name
             break
@@ -184,7 +185,7 @@ def notes_on(decision: Decision) -> tuple[str, ...]:
     """Returns what `explain` adds to a decision. It is not cached, since a backend's notes may depend on files."""
     problem, notes = decision.problem, []
     if decision.backend:
-        backend = registry.installed().backends[decision.backend]
+        backend = registry.installed().backends[decision.backend].variant_for(problem)
         notes += backend.notes(problem)
         if problem.target.architecture in backend.capabilities.untested:
             notes.append(f"note: {backend.name} is {backend.caveat}, for {problem.target.architecture}")

@@ -3,15 +3,22 @@
 import ctypes
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
+import triton
 
-from moe_dispatch import BuildError
+from moe_dispatch import BuildError, explain
+from moe_dispatch.testing.cases import make_case
+from moe_dispatch_backends import cutlass
 from moe_dispatch_backends.cutlass import builder, toolchain
 from moe_dispatch_backends.cutlass.builder import Library
 
@@ -27,10 +34,14 @@ out.write_text("half")
 while (here / "stall").exists():
     time.sleep(0.02)
 if (here / "fail").exists():
-    sys.exit("fp8_sm90.cu(3): error: no such thing")
+    sys.exit("w8a8_sm90.cu(3): error: no such thing")
 out.write_text("whole")
 """
-BUILD = "from moe_dispatch_backends.cutlass.builder import Library; print(Library('fp8', 'sm90', 1).build())"
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+MAX_STACK_BYTES = 32  # a few words that are kept outside the loops
+VARIANT = ("w8a8", "sm90", "e4m3_blocks", "bf16")
+NAME = "w8a8_sm90-e4m3_blocks-bf16"
+BUILD = f"from moe_dispatch_backends.cutlass.builder import Library; print(Library(*{VARIANT}).build())"
 
 
 def write_nvcc(home, release="13.0"):
@@ -51,8 +62,8 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-def library(architecture="sm90"):
-    return Library("fp8", architecture, seconds=40)
+def library(architecture="sm90", **changes):
+    return replace(Library(*VARIANT), architecture=architecture, **changes)
 
 
 @pytest.fixture
@@ -75,18 +86,18 @@ def test_a_build_says_so_and_is_done_once(tools, caplog):
     with caplog.at_level(logging.WARNING, "moe_dispatch"):
         path = library().build()
         assert library().is_built() and library().build() == path
-    assert caplog.messages == ["building fp8_sm90 with nvcc, which takes about 40 s and is done once"]
+    assert caplog.messages == [f"building {NAME} with nvcc, which takes about 15 s and is done once"]
     assert path.read_text() == "whole" and len(calls(tools)) == 1
     assert "arch=compute_90a,code=sm_90a" in calls(tools)[0] and "/" not in calls(tools)[0].replace("csrc/", "")
 
 
-@pytest.mark.parametrize("changed", ["source", "header", "flags", "compiler", "cutlass", "architecture"])
+@pytest.mark.parametrize("changed", ["source", "header", "flags", "compiler", "cutlass", "architecture", "dtype"])
 def test_what_the_cache_is_keyed_by(tools, changed, tmp_path, monkeypatch):
     sources = shutil.copytree(builder.SOURCES, tmp_path / "csrc")
     monkeypatch.setattr(builder, "SOURCES", sources)
     first = library().build()
     if changed in ("source", "header"):
-        file = sources / ("fp8_sm90.cu" if changed == "source" else "sm90/arguments.cuh")
+        file = sources / ("w8a8_sm90.cu" if changed == "source" else "sm90/arguments.cuh")
         file.write_text(f"{file.read_text()}// changed")
     elif changed == "flags":
         monkeypatch.setattr(builder, "FLAGS", (*builder.FLAGS, "-lineinfo"))
@@ -95,7 +106,7 @@ def test_what_the_cache_is_keyed_by(tools, changed, tmp_path, monkeypatch):
     elif changed == "cutlass":
         (tmp_path / "cutlass").mkdir(), (tmp_path / "cutlass" / "version.h").write_text("#define CUTLASS_PATCH 9")
         monkeypatch.setattr(toolchain, "find_headers", lambda: tmp_path)
-    second = library("sm100" if changed == "architecture" else "sm90")
+    second = library("sm100" if changed == "architecture" else "sm90", dtype="fp16" if changed == "dtype" else "bf16")
     assert not second.is_built() and second.build() != first and first.exists()
 
 
@@ -104,8 +115,25 @@ def test_a_filled_cache_needs_no_tools(tools, monkeypatch):
     monkeypatch.setattr(toolchain, "find_compilers", list)
     monkeypatch.setattr(toolchain, "find_headers", lambda: None)
     assert library().is_built() and library().build() == path
-    with pytest.raises(BuildError, match=r"moe-dispatch\[cutlass\].*nvcc 12.8 or later: set CUDA_HOME"):
+    with pytest.raises(BuildError, match=r"headers and nvcc 12.8 or later: pip install .moe-dispatch\[cutlass\]"):
         library("sm100").build()
+
+
+def test_a_wheel_may_carry_the_builds(tools, cache, tmp_path, monkeypatch):
+    name = library().build().relative_to(cache)
+    monkeypatch.setattr(builder, "PREBUILT", cache.rename(tmp_path / "prebuilt"))
+    monkeypatch.setenv("CUDA_HOME", str(write_nvcc(tmp_path / "newer", "13.1").parent))
+    assert library().build() == builder.PREBUILT / name and not library(dtype="fp16").is_built()
+
+
+def test_a_call_builds_only_its_own_format(tools):
+    weights = make_case(dtype=torch.float16).weights.quantize("w8a16")
+    problem = explain(weights, tokens=1, k=1, device="sm90").problem
+    backend = cutlass.CutlassW8a16()
+    backend.libraries = [replace(library, _path=None) for library in backend.libraries]
+    backend.variant_for(problem).compile(problem.target)
+    assert len(calls(tools)) == 1 and "-DMOE_FORMAT=int8_rows -DMOE_DTYPE=fp16" in calls(tools)[0]
+    assert backend.variant_for(problem).is_compiled(problem.target) and not backend.is_compiled(problem.target)
 
 
 def test_where_nvcc_comes_from(tools, tmp_path, monkeypatch):
@@ -122,12 +150,12 @@ def test_an_old_compiler_gives_way_to_a_newer_one_or_is_named(tools, tmp_path, m
     monkeypatch.setattr(toolchain, "find_compilers", lambda: compilers)
     assert [toolchain.find(architecture).nvcc for architecture in ("sm90", "sm100")] == compilers
     compilers.pop()
-    assert f"needs nvcc 12.8 or later ({compilers[0]} is 12.6)" in library("sm100").missing_tools()
+    assert f"needs nvcc 12.8 or later ({compilers[0]} is 12.6)" in toolchain.find("sm100")
 
 
 def test_a_failed_build_raises_with_the_log_and_keeps_nothing(tools):
     (tools / "fail").touch()
-    with pytest.raises(BuildError, match=r"exited with 1 while building fp8_sm90\n.*error: no such thing"):
+    with pytest.raises(BuildError, match=rf"exited with 1 while building {NAME}\n.*error: no such thing"):
         library().build()
     assert not library().is_built()
 
@@ -147,7 +175,7 @@ def test_processes_that_start_together_build_once(tools):
     (tools / "stall").touch()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([sys.executable, "-c", BUILD], **pipes) for _ in range(3)]
-    assert all("building fp8_sm90" in process.stderr.readline() for process in processes)
+    assert all(f"building {NAME}" in process.stderr.readline() for process in processes)
     (tools / "stall").unlink()
     assert {process.communicate()[0].strip() for process in processes} == {str(library().build())}
     assert len(calls(tools)) == 1
@@ -166,23 +194,21 @@ def test_a_killed_build_leaves_nothing_that_loads(tools, cache, tmp_path):
 
 @pytest.mark.skipif(isinstance(toolchain.find("sm100"), str), reason="needs nvcc and the nvidia-cutlass package")
 @pytest.mark.parametrize(
-    ("architecture", "names", "exports"),
-    [
-        ("sm100", ["fp8"], ["check", "gate_up", "down"]),
-        ("sm90", ["fp8", "w4a8", "w4a16", "w16a16"], ["check", "scratch_bytes", "run"]),
-    ],
+    ("architecture", "exports"),
+    [("sm100", ["check", "gate_up", "down"]), ("sm90", ["check", "scratch_bytes", "run"])],
     ids=["sm100", "sm90"],
 )
-def test_the_command_compiles_the_real_sources_without_a_gpu(architecture, names, exports, cache):
-    assert {file.name for file in builder.SOURCES.glob(f"*_{architecture}.cu")} == {
-        f"{name}_{architecture}.cu" for name in names
-    }
+def test_the_command_compiles_the_real_sources_without_a_gpu_or_a_spill(architecture, exports, cache):
+    declared = [library for backend in cutlass.moe_dispatch_backends() for library in backend.libraries]
+    libraries = [replace(library, _path=None) for library in declared if library.architecture == architecture]
+    assert {file.name for file in builder.SOURCES.glob(f"*_{architecture}.cu")} == {of._file() for of in libraries}
     command = [sys.executable, "-m", "moe_dispatch", "build", "--arch", architecture]
     command += ["--backend", "cutlass_fp8"] * (architecture == "sm100")  # flashinfer's build needs a network
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert done.returncode == 0, done.stderr
-    for name in names:
-        built = Library(name, architecture, seconds=0)
-        assert built.is_built() and f"building {built} with nvcc" in done.stderr and f"cutlass_{name}" in done.stdout
+    assert done.returncode == 0 and "cutlass_fp8" in done.stdout and "slow" not in done.stderr, done.stderr
+    for built in libraries:
+        assert built.is_built() and f"building {built} with nvcc" in done.stderr
         native = ctypes.CDLL(str(built.build()))
         assert [export for export in exports if hasattr(native, export)] == exports
+        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", built.build()], text=True)
+        assert max(map(int, re.findall(r"STACK:(\d+)", usage))) <= MAX_STACK_BYTES, f"{built} spills:\n{usage}"

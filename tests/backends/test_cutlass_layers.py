@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from moe_dispatch import Activation, ExpertWeights, Format, explain
-from moe_dispatch.backend import Target
 from moe_dispatch.ops.launch import sample_call
 from moe_dispatch.ops.sizes import cdiv
 from moe_dispatch.testing.cases import make_case, same_bits
@@ -22,6 +21,7 @@ from moe_dispatch_backends.cutlass import blackwell, builder, hopper, native, sc
 from tests.support import hopper_library
 from tests.support.backends import DEVICE, UNDER_TEST
 from tests.support.hopper_cases import (
+    ACTIVATIONS,
     KINDS,
     SCALE_LAYOUTS,
     check_uncounted_writes,
@@ -69,11 +69,19 @@ def stand_in(install, monkeypatch):
 
     def make(name, architecture="sm90"):
         backend = {backend.name: backend for backend in cutlass.moe_dispatch_backends()}[f"cutlass_{name}"]
-        loaded = hopper_library.library(name) if architecture == "sm90" else BLACKWELL_LIBRARY
-        library = SimpleNamespace(name=name, architecture=architecture, load=lambda: loaded, is_built=lambda: True)
-        backend.libraries = {"cpu": library}
+        stock = backend.variant_for
+
+        def moved(problem):
+            return replace(problem, target=replace(problem.target, architecture=architecture))
+
+        def load(library):
+            return hopper_library.library(library) if architecture == "sm90" else BLACKWELL_LIBRARY
+
+        monkeypatch.setattr(builder.Library, "load", load)
+        monkeypatch.setattr(cutlass.CutlassBackend, "is_compiled", lambda backend, target: True)
+        backend.variant_for = lambda problem: stock(moved(problem))
+        backend._schedule = lambda problem: type(backend)._schedule(backend, moved(problem))
         backend.capabilities = replace(backend.capabilities, architectures=None)
-        monkeypatch.setattr(cutlass, "target_of", lambda device: Target(architecture="cpu"))
         install(backend, UNDER_TEST["torch"])
         return backend.name
 
@@ -118,13 +126,11 @@ def test_a_layer_on_hopper(stand_in, kind, combine):
 
 
 @each_decoder
-@pytest.mark.parametrize(
-    "activation",
-    ["gelu_tanh", Activation(limit=0.5, clamp_after=True), Activation(gate_cap=0.8, up_cap=2.0)],
-    ids=["gelu_tanh", "clamp last", "soft cap"],
-)
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
 def test_what_only_hopper_takes(stand_in, kind, activation):
-    case = layer(kind, 7, 320, 192, activation=activation, bias=True, interleaved=True, weight_on_input=True)
+    case = layer(
+        kind, 7, 320, 192, activation=activation, bias=True, interleaved=activation.gated, weight_on_input=True
+    )
     check_accepted(case, stand_in(kind.library))
 
 
@@ -171,7 +177,7 @@ def test_scales_at_other_strides(stand_in, kind, layout):
     check_accepted(with_scale_layout(layer(kind, 7, 320, 192), layout), stand_in(kind.library))
 
 
-@kinds("fp8", "w4a8")
+@kinds("fp8", "fp8_channel", "w4a8", "awq")
 def test_scales_of_other_types(stand_in, kind):
     case = with_scale_dtypes(layer(kind, 7, 320, 192), (torch.float16, torch.float32, torch.bfloat16))
     check_accepted(case, stand_in(kind.library))
@@ -204,15 +210,14 @@ def enum_assertions(enum, numbers):
 @pytest.mark.skipif(isinstance(toolchain.find("sm90"), str), reason="needs nvcc and the nvidia-cutlass package")
 def test_the_compiler_lays_out_the_structs_and_enums_as_python_does(tmp_path):
     dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "e8m0": torch.float8_e8m0fnu}
-    dtypes |= {"e4m3": E4M3, "int32": torch.int32, "int64": torch.int64, "uint8": torch.uint8}
-    formats = {"plain": None, "e4m3": ("e4m3", "float"), "int4": ("int4", "float")}
-    formats |= {"nvfp4": ("e2m1", "e4m3"), "mxfp4": ("e2m1", "e8m0")}
+    dtypes |= {"e4m3": E4M3, "int32": torch.int32, "int64": torch.int64, "uint8": torch.uint8, "int8": torch.int8}
+    functions = {"sigmoid_form": "silu", "gelu": "gelu", "relu2": "relu2"}
     lines = [
         *(f"#include <{name}>" for name in ("cstddef", "type_traits", "sm90/arguments.cuh", "sm100/arguments.cuh")),
         "using namespace moe; void check() {",
         *(line for struct in (native.Layer, native.Call, native.GroupedGemm) for line in layout_assertions(struct)),
         *enum_assertions("Dtype", {name: native.DTYPES[dtype] for name, dtype in dtypes.items()}),
-        *enum_assertions("Format", {name: native.FORMATS[kind] for name, kind in formats.items()}),
+        *enum_assertions("Function", {name: native.FUNCTIONS[function] for name, function in functions.items()}),
         *enum_assertions("TileShape", {name: number for number, name in enumerate(SM100_TILES)}),
         "}",
     ]
@@ -221,6 +226,15 @@ def test_the_compiler_lays_out_the_structs_and_enums_as_python_does(tmp_path):
     command = [toolchain.find("sm90").nvcc, "-std=c++17", "-Xcompiler=-Werror=switch", "-Icsrc", "-c", "check.cpp"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("tokens", "ranks", "gemv"), [(1, 8, True), (2, 8, False), (2, 1, True)])
+def test_a_rank_sorts_sooner_since_its_tokens_have_unequal_work(tokens, ranks, gemv):
+    shapes = ((4096, 7168), (7168, 2048))
+    weights = ExpertWeights(*(torch.empty(256 // ranks, *s, dtype=torch.bfloat16, device="meta") for s in shapes))
+    places = torch.empty(256, dtype=torch.int32, device="meta")
+    problem = explain(weights, tokens=tokens, k=8, quant="fp8", expert_map=places, device="sm90").problem
+    assert schedule.of(problem, cutlass.CutlassFp8.kernels).gemv == gemv
 
 
 def test_a_schedule_has_the_fields_of_its_struct():

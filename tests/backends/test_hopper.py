@@ -1,5 +1,7 @@
 """Every path through the sm90 CUTLASS kernels, with scales that differ by row, block and group."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from moe_dispatch.testing.suite.test_hard_cases import FilledAllocations
 from moe_dispatch_backends.cutlass import schedule
 from tests.support.backends import UNDER_TEST
 from tests.support.hopper_cases import (
+    ACTIVATIONS,
     KINDS,
     SCALE_LAYOUTS,
     check_uncounted_writes,
@@ -116,6 +119,26 @@ def test_every_tile_with_every_option(kind):
     check_all(kind, case, at_every_tile_height(kind, case))
 
 
+@each_decoder
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_every_activation(kind, activation):
+    case = with_rows(kind, (1, 20, 70, 130), 136, 264, activation=activation, bias=True)
+    check_all(kind, case, [*at_every_tile_height(kind, case), first_tokens(case, 1)])
+
+
+@each_decoder
+@pytest.mark.parametrize("intermediate", [8, 136, 512, 1856])
+def test_ungated_experts(kind, intermediate):
+    """The last tile ends in its first half, in its second, or with it."""
+    case = with_rows(kind, ROWS, 264, intermediate, activation=Activation("relu2"), bias=True, shared=1)
+    check_all(kind, case, [*at_every_tile_height(kind, case), first_tokens(case, 1), first_tokens(case, 5)])
+
+
+@kinds("bf16", "fp8", "fp8_channel", "int8", "w8a16", "w4a8", "awq", "mxfp4")
+def test_a_batch_that_fills_the_card(kind):
+    check(kind, layer(kind, 8192, 2048, 768, experts=32, k=4))
+
+
 @kinds("bf16", "fp8", "w4a8", "mxfp4")
 def test_every_count_of_rows(kind):
     case = with_rows(kind, range(1, 301), 192, 192)
@@ -170,13 +193,23 @@ def test_the_most_experts(kind):
     check(kind, case, 20)
 
 
-@pytest.mark.parametrize("group", [128, 256, 1024, None])
+@pytest.mark.parametrize(
+    ("name", "group"),
+    [*(("w4a8", group) for group in (128, 256, 1024, None)), *(("awq", group) for group in (32, 64, 256, 1024, None))],
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_groups_in_every_type_of_scale(group, dtype):
+def test_groups_in_every_type_of_scale(name, group, dtype):
     """The long rows span several windows of scales."""
-    kind = KINDS["w4a8"]._replace(format=Format("int4", (1, group)))
-    case = with_scale_dtypes(layer(kind, 200, 9248, 1056), [dtype] * 3)
-    check(kind, case, 1, 40)
+    kind = KINDS[name]._replace(format=Format("int4", (1, group)), scale_dtype=dtype)
+    check(kind, layer(kind, 200, 9248, 1056), 1, 40)
+
+
+@pytest.mark.parametrize("lacking", range(3))
+def test_a_projection_may_lack_zero_points(lacking):
+    case = layer(kind := KINDS["awq"], 40, 448, 320, experts=3)
+    matrices = [projection.weight for projection in case.weights.projections()]
+    matrices[lacking] = replace(matrices[lacking], zero_points=None)
+    check(kind, case.but(weights=ExpertWeights(tuple(matrices[:2]), matrices[2])), 1)
 
 
 @each_kind_of_scale
@@ -186,7 +219,7 @@ def test_scales_at_other_strides(kind, layout):
     check(kind, with_scale_layout(layer(kind, 40, 448, 320, experts=3), layout), 1)
 
 
-@kinds("fp8", "w4a8")
+@kinds("fp8", "fp8_channel", "w8a16", "w4a8", "int4_g32", "awq")
 @pytest.mark.parametrize(
     "dtypes",
     [(torch.float16, torch.float16, torch.float32), (torch.float32, torch.bfloat16, torch.float16)],
@@ -197,7 +230,7 @@ def test_scales_of_other_types(kind, dtypes, aligned):
     check(kind, with_scale_dtypes(layer(kind, 40, 448, 320, experts=3), dtypes, aligned), 1)
 
 
-@kinds("w4a8", "mxfp4")
+@kinds("w4a8", "awq", "mxfp4")
 def test_scales_are_gathered_for_every_expert_in_use(kind):
     """The batches have fewer slots than experts, few enough to scan, and more. Unused scratch is NaN."""
     places = (torch.randperm(60, device=DEVICE) - 20).clamp(min=-1)
@@ -221,7 +254,7 @@ def test_calls_and_graphs_follow_uncounted_writes(kind, tokens, dtype, aligned):
     check_uncounted_writes(case, tensors, kind.backend, replay=lambda: graph.replay() or out)
 
 
-@kinds("w4a8", "int4_g32", "nvfp4", "mxfp4")
+@kinds("w4a8", "int4_g32", "awq", "nvfp4", "mxfp4")
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_prepared_scales_are_read_in_place(kind, tokens):
     def peak_of(case):
@@ -285,7 +318,7 @@ def test_equal_calls_give_equal_bits(kind, tokens):
 @each_decoder
 def test_preparing_copies_no_weights(kind):
     """Its rows of scales are aligned as they are."""
-    weights = layer(kind, 1, 2048, 1024, experts=8).weights
+    weights = layer(kind, 1, 2048, 2048, experts=8).weights
     before = torch.cuda.memory_allocated()
     prepared = weights.prepare(kind.backend)
     assert [tensor.data_ptr() for tensor in prepared.tensors()] == [tensor.data_ptr() for tensor in weights.tensors()]

@@ -132,10 +132,14 @@ def test_fp8_by_device(device, backend, quantized):
         (None, torch.float32, "triton", False),
         ("w4a8", torch.bfloat16, "cutlass_w4a8", True),
         ("w4a16", torch.bfloat16, "cutlass_w4a16", False),
-        ("w4a16", torch.float16, "triton", False),
+        ("w4a16", torch.float16, "cutlass_w4a16", False),
         ("nvfp4", torch.bfloat16, "cutlass_w4a16", False),
         ("mxfp4", torch.bfloat16, "cutlass_w4a16", False),
-        ("int8", torch.bfloat16, "triton", True),
+        ("int8", torch.bfloat16, "cutlass_int8", True),
+        ("w8a16", torch.bfloat16, "cutlass_w8a16", False),
+        ("fp8_channel", torch.bfloat16, "cutlass_fp8", True),
+        ("fp8_tensor", torch.float16, "cutlass_fp8", True),
+        ("fp8_w8a16", torch.bfloat16, "cutlass_w8a16", False),
     ],
     ids=str,
 )
@@ -175,20 +179,11 @@ def test_what_the_cutlass_kernels_would_misread_is_declined(weights, quant, devi
     assert reason in decision.rejected["cutlass_fp8" if quant == "fp8" else "cutlass_w4a8"]
 
 
-def int4_with(**changes):
-    """Each change makes a part of w2 from its scales."""
-    weights = stored("int4", (1, 64))
-    parts = {name: change(weights.w2.scales) for name, change in changes.items()}
-    return ExpertWeights(weights.w13, replace(weights.w2, **parts))
-
-
 @pytest.mark.parametrize(
     ("weights", "backend", "reason"),
     [
-        (lambda: int4_with(scales=torch.Tensor.half), "cutlass_w4a16", CONDITIONS["bf16_scales"]),
-        (lambda: int4_with(zero_points=torch.Tensor.char), "cutlass_w4a16", FEATURES["zero_points"]),
-        (lambda: stored("int4", (1, 256)), "cutlass_w4a16", "does not support weights of int4 in 1x256 blocks"),
-        (lambda: stored("int4", (1, 32), hidden=160), "cutlass_w4a16", "multiples of 64, not 160 and 128"),
+        (lambda: stored("int4", (1, 96)), "cutlass_w4a16", "does not support weights of int4 in 1x96 blocks"),
+        (lambda: stored("int4", (1, 32), hidden=144), "cutlass_w4a16", "multiples of 32, not 144 and 128"),
         (lambda: stored("int4", (1, 32), change=shifted), "cutlass_w4a16", CONDITIONS["aligned_rows"]),
         (lambda: (W13[..., :2044], WEIGHTS.w2[:, :2044]), "cutlass_w16a16", "multiples of 8, not 2044 and 768"),
         (lambda: (W13, WEIGHTS.w2.mT.contiguous().mT), "cutlass_w16a16", CONDITIONS["aligned_rows"]),
@@ -243,9 +238,10 @@ def test_explanations_read_well():
         "backend: cutlass_fp8, the highest priority of those that can run it",
         "activations: e4m3 in 1x128 blocks",
         "not flashinfer_fp4: does not support weights of e4m3 in 128x128 blocks",
-        "not cutlass_w4a8: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
-        "not cutlass_w16a16: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
-        "not cutlass_w4a16: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
+        *(
+            f"not cutlass_{name}: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks"
+            for name in ("int8", "w4a8", "w16a16", "w8a16", "w4a16")
+        ),
         "not triton: has a lower priority than cutlass_fp8",
         "not torch: has a lower priority than cutlass_fp8",
         "note: cutlass_fp8 is compiled, not run on hardware, for sm100",

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from moe_dispatch import ExpertWeights, Format, QuantizedTensor
+from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor
+from moe_dispatch.quant.elements import ELEMENTS
 from moe_dispatch.quant.tensor import quantize
 from moe_dispatch.testing.cases import DEVICE, Case, make_topk, same_bits
 from moe_dispatch.testing.suite.checks import check_accepted
@@ -17,22 +18,40 @@ class Kind(NamedTuple):
     quant: str | None
     dtype: torch.dtype = torch.bfloat16
     format: Format | None = None  # in place of the quant's own
+    scale_dtype: torch.dtype | None = None  # in place of the format's own
+    zero_points: bool = False
 
     @property
     def backend(self):
         return f"cutlass_{self.library}"
 
 
+def int4(group, dtype=torch.bfloat16, scale_dtype=None, zero_points=False):
+    return Kind("w4a16", "w4a16", dtype, Format("int4", (1, group)), scale_dtype, zero_points)
+
+
 KINDS = {
     "bf16": Kind("w16a16", None),
     "fp16": Kind("w16a16", None, torch.float16),
-    "fp8": Kind("fp8", "fp8"),
-    "fp8_fp16": Kind("fp8", "fp8", torch.float16),
-    "w4a8": Kind("w4a8", "w4a8"),
-    "w4a8_fp16": Kind("w4a8", "w4a8", torch.float16),
-    **{f"int4_g{group}": Kind("w4a16", "w4a16", format=Format("int4", (1, group))) for group in (32, 64, 128)},
-    "nvfp4": Kind("w4a16", "nvfp4"),
-    "mxfp4": Kind("w4a16", "mxfp4"),
+    **{
+        quant + suffix: Kind(library, quant, dtype)
+        for library, quants in {
+            "fp8": ["fp8", "fp8_channel"],
+            "int8": ["int8"],
+            "w4a8": ["w4a8"],
+            "w8a16": ["w8a16", "fp8_w8a16"],
+            "w4a16": ["nvfp4", "mxfp4"],
+        }.items()
+        for quant in quants
+        for suffix, dtype in (("", torch.bfloat16), ("_fp16", torch.float16))
+    },
+    "fp8_tensor": Kind("fp8", "fp8_tensor"),
+    **{f"int4_g{group}": int4(group) for group in (32, 64, 128)},
+    "gptq": int4(128, torch.float16, torch.float16),
+    "awq": int4(128, torch.float16, torch.float16, zero_points=True),
+    "int4_zero_points": int4(32, zero_points=True),
+    "awq_bf16": int4(64, torch.bfloat16, torch.float16, zero_points=True),
+    "int4_fp32_scales": int4(32, torch.float16, torch.float32, zero_points=True),
 }
 
 
@@ -41,8 +60,20 @@ def kinds(*names):
 
 
 every_kind = kinds(*KINDS)
-each_decoder = kinds("bf16", "fp8", "w4a8", "int4_g64", "nvfp4", "mxfp4")
-each_kind_of_scale = kinds("fp8", "w4a8", "int4_g32", "int4_g64", "int4_g128", "nvfp4", "mxfp4")
+each_decoder = kinds("bf16", "fp8", "fp8_channel", "int8", "w8a16", "w4a8", "int4_g64", "awq", "nvfp4", "mxfp4")
+each_kind_of_scale = kinds(
+    "fp8", "fp8_channel", "w8a16", "w4a8", "int4_g32", "int4_g64", "int4_g128", "awq", "awq_bf16", "nvfp4", "mxfp4"
+)
+ACTIVATIONS = {
+    "gelu": Activation("gelu"),
+    "gelu_tanh": Activation("gelu_tanh"),
+    "gated relu2": Activation("relu2", gated=True, limit=0.8),
+    "relu2": Activation("relu2"),
+    "ungated gelu": Activation("gelu", gated=False),
+    "ungated silu": Activation("silu", gated=False),
+    "clamp last": Activation(limit=0.5, clamp_after=True),
+    "soft cap": Activation(gate_cap=0.8, up_cap=2.0),
+}
 
 
 def uneven(*shape):
@@ -56,17 +87,29 @@ def uneven(*shape):
     return torch.randn(shape, device=DEVICE) * factors(*shape[-2:]) * factors(128, 128) * factors(1, 32)
 
 
+def stored_as(kind, floats):
+    """Its scales use every bit of their type. Its zero points are random, and the data is moved to match them."""
+    packed, int4 = quantize(floats, kind.format), ELEMENTS["int4"]
+    scales = packed.scales.float() * torch.empty_like(packed.scales, dtype=torch.float32).uniform_(0.9, 1)
+    packed = replace(packed, scales=scales.to(kind.scale_dtype or packed.scales.dtype))
+    if not kind.zero_points:
+        return packed
+    zero_points, group = torch.randint_like(scales, -4, 4, dtype=torch.int8), kind.format.block_of(*floats.shape[1:])[1]
+    data = int4.encode(int4.decode(packed.data) + zero_points.repeat_interleave(group, 2)[..., : floats.shape[2]])
+    return replace(packed, data=data, zero_points=zero_points)
+
+
 def layer(kind, tokens, hidden, intermediate, *, experts=4, k=2, shared=0, bias=False, **options):
     """A case whose weights are stored in the kind's format. They are drawn on the device, so wide ones are quick."""
-    held = experts + shared
+    held, outputs = experts + shared, (1 + options.get("activation", Activation()).gated) * intermediate
     w13, w2 = (
         (uneven(held, rows, columns) * 2 * columns**-0.5).to(kind.dtype)
-        for rows, columns in ((2 * intermediate, hidden), (hidden, intermediate))
+        for rows, columns in ((outputs, hidden), (hidden, intermediate))
     )
-    biases = {"bias13": uneven(held, 2 * intermediate) / 2, "bias2": uneven(held, hidden) / 4} if bias else {}
+    biases = {"bias13": uneven(held, outputs) / 2, "bias2": uneven(held, hidden) / 4} if bias else {}
     form = {name: options.pop(name) for name in ("activation", "interleaved") if name in options}
     if kind.format:
-        w13, w2 = quantize(w13, kind.format), quantize(w2, kind.format)
+        w13, w2 = stored_as(kind, w13), stored_as(kind, w2)
     weights = ExpertWeights(w13, w2, shared=shared, **biases, **form)
     weights = weights.quantize(kind.quant) if kind.quant else weights
     return Case(uneven(tokens, hidden).to(kind.dtype), weights, *make_topk(tokens, experts, k), kind.quant, options)
@@ -94,17 +137,19 @@ SCALE_LAYOUTS = {
 }
 
 
-def with_scales(case, change, settings):
-    """The case with `change(scales, setting)` as the scales of gate, up and down."""
+def with_scales(case, change, settings, parts=("scales",)):
+    """The case with `change(part, setting)` as those parts of gate, up and down."""
     gate, up, down = (
-        replace(projection.weight, scales=change(projection.weight.scales, setting))
-        for projection, setting in zip(case.weights.projections(), settings, strict=True)
+        replace(of.weight, **{name: change(part, setting) for name, part in of.weight.parts().items() if name in parts})
+        for of, setting in zip(case.weights.projections(), settings, strict=True)
     )
     return case.but(weights=ExpertWeights((gate, up), down))
 
 
 def with_scale_layout(case, name):
-    return with_scales(case, lambda scales, layout: moved(scales, **layout), SCALE_LAYOUTS[name])
+    return with_scales(
+        case, lambda scales, layout: moved(scales, **layout), SCALE_LAYOUTS[name], ("scales", "zero_points")
+    )
 
 
 def with_scale_dtypes(case, dtypes, aligned=False):
@@ -131,6 +176,8 @@ def with_small_tensors(kind, tokens, dtype, aligned):
             return matrices
         scales = matrices.scales if kind.library == "w4a16" else matrices.scales.to(dtype)
         tensors[f"{name} scales"] = scales = moved(scales, **{"row_stride": 32} if aligned else {"start": 1})
+        if matrices.zero_points is not None:
+            tensors[f"{name} zero points"] = matrices.zero_points
         whole = matrices.global_scales
         return replace(matrices, scales=scales, global_scales=whole if whole is None else spaced(name, whole))
 
@@ -148,7 +195,9 @@ def with_small_tensors(kind, tokens, dtype, aligned):
 
 def write_uncounted(tensor):
     """Changes every value in a way that torch's version counter misses."""
-    if tensor.itemsize == 1:
+    if tensor.dtype == torch.int8:  # zero points, which would otherwise give all weights one sign
+        tensor.data[:, ::7, 0] += 1
+    elif tensor.itemsize == 1:
         tensor.data.view(torch.uint8).sub_(1)
     else:
         tensor.data.mul_(0.75)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -11,8 +12,15 @@ from moe_dispatch_backends.cutlass import native
 
 SCRATCH_BYTES = 1000
 TYPES = {number: dtype for dtype, number in native.DTYPES.items()}
-FORMATS = {number: kind for kind, number in native.FORMATS.items()}
-ROUNDINGS = {"fp8": Format("e4m3", (1, 128)), "w4a8": Format("e4m3", (1, None))}
+FORMATS = {  # their groups come with each projection
+    "e4m3_blocks": Format("e4m3", (128, None)),
+    "e4m3_rows": Format("e4m3", (1, None)),
+    "int8_rows": Format("int8", (1, None)),
+    **dict.fromkeys(("int4_symmetric", "int4", "int4_any_scale"), Format("int4", (1, None))),
+    "nvfp4": Format("e2m1", (1, None), "e4m3"),
+    "mxfp4": Format("e2m1", (1, None), "e8m0"),
+}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def at(address, dtype, *shape, byte_strides=None):
@@ -38,17 +46,19 @@ def library(kind):
 def run(kind, layer, call):
     assert call.hidden % 16 == call.out % 16 == call.scratch % 16 == 0
     at(call.scratch, torch.uint8, SCRATCH_BYTES).fill_(0xFF)
-    dtype, (gate, up, down) = TYPES[call.type], layer.projections
+    dtype, (gate, up, down) = DTYPES[kind.dtype], layer.projections
 
     def rounded(rows, static):
-        if kind == "w4a8" and call.static_scales:
-            return Format("e4m3", (None, None)).round(rows, of_expert(static, 0, 1))
-        quantizes = kind in ROUNDINGS and not call.schedule.gemv
-        return ROUNDINGS[kind].round(rows) if quantizes else rows.to(dtype).float()
+        if kind.source == "w4a8":
+            given = of_expert(static, 0, 1) if call.static_scales else None
+            return Format("e4m3", (None if call.static_scales else 1, None)).round(rows, given)
+        if kind.source == "w8a8" and not call.schedule.gemv:
+            return replace(FORMATS[kind.format], block=(1, 128)).round(rows)
+        return rows.to(dtype).float()
 
     def project(rows, projection, expert, outputs):
         bias = of_expert(projection.bias, expert, outputs) if projection.bias.data else 0
-        return rows @ weights_of(kind, FORMATS[layer.format], projection, expert, outputs, rows.shape[1]).T + bias
+        return rows @ weights_of(kind, projection, expert, outputs, rows.shape[1]).T + bias
 
     experts, on_input, on_output = slots_of(layer, call)
     hidden = rounded(at(call.hidden, dtype, call.tokens, layer.hidden).float(), layer.input_scales[0])
@@ -79,20 +89,27 @@ def slots_of(layer, call):
     return [torch.cat(part, 1) for part in parts]
 
 
-def weights_of(kind, format, projection, expert, outputs, inputs):
+def weights_of(kind, projection, expert, outputs, inputs):
     """Returns one expert's matrix in fp32."""
     view = projection.weights
     assert view.data % 16 == view.expert_bytes % 16 == view.row_bytes % 16 == 0  # TMA needs it
     data = of_expert(view, expert, outputs, inputs // (2 if TYPES[view.type] == torch.uint8 else 1))
-    if format is None:
+    if kind.format == "plain":
+        assert data.dtype == DTYPES[kind.dtype]
         return data.float()
 
-    element, scale = format
-    format = Format(element, (128 if element == "e4m3" else 1, 1 << projection.scale_shift), scale)
-    assert (projection.scale_rows, projection.scale_columns) == format.grid_of(outputs, inputs)
-    values = format.decode(data, of_expert(projection.scales, expert, *format.grid_of(outputs, inputs)))
+    format = FORMATS[kind.format]
+    format = replace(format, block=(format.block[0], 1 << projection.scale_shift))
+    grid = format.grid_of(outputs, inputs)
+    assert grid == (projection.scale_rows, projection.scale_columns)
+    scales = of_expert(projection.scales, expert, *grid)
+    zero_points = of_expert(projection.zero_points, expert, *grid) if projection.zero_points.data else None
+    assert kind.format not in ("int4", "int4_symmetric") or scales.dtype == DTYPES[kind.dtype]
+    assert zero_points is None or (kind.source == "wna16" and kind.format != "int4_symmetric")
+    values = format.decode(data, scales, zero_points)
     whole = of_expert(projection.global_scales, expert, 1) if projection.global_scales.data else 1
-    return (values.bfloat16().float() if kind == "w4a16" else values) * whole
+    is_rounded = kind.source == "wna16" and data.dtype == torch.uint8
+    return (values.to(DTYPES[kind.dtype]).float() if is_rounded else values) * whole
 
 
 def activate(form, gate, up):
@@ -100,6 +117,9 @@ def activate(form, gate, up):
         return limit * torch.tanh(x / limit) if limit else x
 
     gate = gate.clamp(max=form.limit_before)
-    opened = cap(gate, form.gate_cap) * torch.sigmoid(gate * (form.linear + form.cubic * gate**2))
+    sigmoid_form = cap(gate, form.gate_cap) * torch.sigmoid(gate * (form.linear + form.cubic * gate**2))
+    opened = (sigmoid_form, torch.nn.functional.gelu(gate), gate.relu().square())[form.function]
+    if not form.gated:
+        return opened
     up = cap(up.clamp(-form.up_limit, form.up_limit), form.up_cap)
     return opened.clamp(max=form.limit_after) * (up + form.up_offset)

@@ -39,7 +39,7 @@ def test_the_fused_routing_kernel_is_used_up_to_1024_experts(all_backends, name,
 
 @every_quant
 def test_a_tiny_fp16_batch_keeps_an_intermediate_past_65504(backend, quant):
-    if backend in ("cutlass_fp8", "cutlass_w16a16"):
+    if backend.startswith("cutlass") and backend != "cutlass_w4a8":
         pytest.skip("it keeps the intermediate in fp16, as the interface allows")
     case = make_case(1, dtype=torch.float16, quant=quant)
     case.weights.w13.mul_(256), case.weights.w2.div_(256)

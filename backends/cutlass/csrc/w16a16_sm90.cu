@@ -5,7 +5,6 @@
 
 namespace moe {
 
-template <class Element, Dtype kType>
 struct PlainWeights : StagedWeights {
   using Inputs = PlainInputs;
   static constexpr int kBlockK = kPanelWidth / 2, kMaxStages = 5, kRowsPerShape = 32, kProducerRegisters = 72;
@@ -32,10 +31,10 @@ struct PlainWeights : StagedWeights {
         if constexpr (Acc::kSwapped) {
           for (int block : {0, 1}) {
             const Operand<> weights(pipeline.weights() + acc.first_weight_row(block) * kBlockKBytes);
-            Wgmma<Element, Acc::kWidth>::start(weights[k], inputs[k], acc.values[block]);
+            Wgmma<Half, Acc::kWidth>::start(weights[k], inputs[k], acc.values[block]);
           }
         } else {
-          Wgmma<Element, 2 * kHalfN>::start(inputs[k], Operand<>(pipeline.weights())[k], &acc.values[0][0]);
+          Wgmma<Half, 2 * kHalfN>::start(inputs[k], Operand<>(pipeline.weights())[k], &acc.values[0][0]);
         }
       }
       cute::warpgroup_commit_batch();
@@ -43,25 +42,16 @@ struct PlainWeights : StagedWeights {
     }
 
     template <class Acc>
-    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, int output, Acc& acc,
+                                     Staging& staging) const {
       const Activated& to = params.activated;
-      store_rows<kType, 1>(to.at<uint16_t>(tile.first_row) + tile.n_block * kHalfN, to.width, params.layer.intermediate,
-                           tile, acc, staging);
-    }
-
-    template <class Acc>
-    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
-      store_down_rows<kType>(params, tile, acc, staging);
+      store_rows<1>(to.at<uint16_t>(tile.first_row) + output, to.width, to.width - output, tile, acc, staging);
     }
   };
 };
 
-template <class Element, Dtype kType>
-constexpr auto run_plain = run_scheduled<PlainDecoder<kType>, PlainWeights<Element, kType>>;
-
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.type == Dtype::bf16) return run_plain<Bf16, Dtype::bf16>(layer, call, arena, launch);
-  run_plain<Fp16, Dtype::fp16>(layer, call, arena, launch);
+  run_scheduled<PlainWeights>(layer, call, arena, launch);
 }
 
 }  // namespace moe

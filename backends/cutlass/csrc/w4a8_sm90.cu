@@ -1,7 +1,7 @@
 // int4 weights with a scale for each row and group, times e4m3 rows with one scale each.
 // The integers become e4m3 exactly, in registers, and the group scales multiply fp32 sums.
 
-#include "sm90/formats/nibbles.cuh"
+#include "sm90/formats/register_weights.cuh"
 #include "sm90/library.cuh"
 
 namespace moe {
@@ -39,14 +39,15 @@ struct Int4ToE4m3 {
 };
 
 template <int max_rows>
-struct Int4Groups : NibbleWeights {
+struct Int4Groups : RegisterWeights {
   using Inputs = RowScaledInputs;
   static constexpr int kGroups = 2, kBlockK = kGroups * kGroupSize, kBlockKBytes = kBlockK / 2, kStepsPerStage = 1;
+  static constexpr int kWindows = 1;
   static constexpr int kMaxRows = max_rows, kMaxSwappedRows = kMaxRows, kMaxStages = kMaxRows == kBlockM ? 3 : 4;
   static constexpr int kProducerRegisters = kMaxRows == kBlockM ? 24 : 56;  // it spills, so that the consumers don't
 
   struct alignas(128) Scales {
-    uint8_t windows[kBlockN * kScaleWindow];
+    uint8_t windows[kWindowsBytes];
     float inputs[kBlockM];  // in the last stage
   };
 
@@ -71,7 +72,7 @@ struct Int4Groups : NibbleWeights {
       const Projection& like = params.layer.projections[tile.projection(0)];
       type_ = like.scales.type, byte_shift_ = like.scale_shift - (type_ == Dtype::fp32 ? 2 : 1);
       const int quad = threadIdx.x % kWarpgroup / 4;
-      own_bytes_ = nibbles_at<kGroups>(64 * warpgroup + quad / 4 * 8 + quad % 2 * 4 + (quad & 2), threadIdx.x % 4);
+      own_bytes_ = chunk_at<kBlockKBytes>(64 * warpgroup + quad / 4 * 8 + quad % 2 * 4 + (quad & 2), threadIdx.x % 4);
       keep(own_bytes_);
     }
 
@@ -94,7 +95,7 @@ struct Int4Groups : NibbleWeights {
         const int group = iter / 2, block = iter % 2;
         uint32_t words[2][4], left[4][4];
         for (int which : {0, 1}) {
-          const void* own = __cvta_shared_to_generic(first_own ^ nibbles_at<kGroups>(which, 4 * group));
+          const void* own = __cvta_shared_to_generic(first_own ^ chunk_at<kBlockKBytes>(which, 4 * group));
           load_words(static_cast<const uint8_t*>(own) + block * kHalfN * kPanelWidth, words[which]);
         }
         CUTE_UNROLL
@@ -128,9 +129,10 @@ struct Int4Groups : NibbleWeights {
 
     // As fp32, since a row's scale spans several tiles.
     template <class Acc>
-    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Acc& acc, Staging&) const {
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, int first_output, Acc& acc,
+                                     Staging&) const {
       const Activated& to = params.activated;
-      const int output = tile.n_block * kHalfN + first(), rows = output < to.width ? tile.rows : 0;
+      const int output = first_output + first(), rows = output < to.width ? tile.rows : 0;
       for_each_row(acc, rows, to.at<float>(tile.first_row) + output, to.width, [&](float* at, int i) {
         *reinterpret_cast<float2*>(at) = {acc.values[0][i], acc.values[0][i + 2]};
       });
@@ -139,27 +141,21 @@ struct Int4Groups : NibbleWeights {
     template <class Acc>
     CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Acc& acc, Staging&) const {
       uint16_t* out = params.down_rows.at(tile.n_block, tile.first_row) + first();
-      CUTE_UNROLL
-      for (int block = 0; block < 2; ++block) {
-        for_each_row(acc, tile.rows, out + block * kHalfN, params.down_rows.row_stride, [&](uint16_t* at, int i) {
-          *reinterpret_cast<uint32_t*>(at) = pack(params.call.type, acc.values[block][i], acc.values[block][i + 2]);
-        });
-      }
+      for_each_row(acc, tile.rows, out, params.down_rows.row_stride, [&](uint16_t* at, int i) {
+        for (int block : {0, 1}) {
+          *reinterpret_cast<uint32_t*>(at + block * kHalfN) = pack(acc.values[block][i], acc.values[block][i + 2]);
+        }
+      });
     }
 
    private:
     CUTE_DEVICE int first() const { return own_bytes_ / kPanelWidth; }
 
-    // Returns the scales of the thread's two rows at an input. A branch would come between the wgmma instructions.
+    // Returns the scales of the thread's two rows at an input.
     CUTE_DEVICE float2 scales_of(const Scales& scales, int block, unsigned input) const {
-      const unsigned byte = input >> byte_shift_;
-      const unsigned to_top = type_ == Dtype::fp32 ? 0x3210 : byte & 2 ? 0x3244 : 0x1044;
-      auto of_row = [&](int which) {
-        const uint8_t* window = scales.windows + (block * kHalfN + first() + which) * kScaleWindow;
-        const uint32_t bits = __byte_perm(*reinterpret_cast<const uint32_t*>(window + (byte & 12)), 0, to_top);
-        return type_ == Dtype::fp16 ? __high2float(as<__half2>(bits)) : as<float>(bits);
-      };
-      return {of_row(0), of_row(1)};
+      const uint8_t* window = scales.windows + (block * kHalfN + first()) * kWindow;
+      const unsigned byte = (input >> byte_shift_) % kWindow;
+      return {float_in(window, byte, type_), float_in(window + kWindow, byte, type_)};
     }
 
     Int4ToE4m3 decode_;

@@ -1,4 +1,4 @@
-// The gated activations, in fp32.
+// The activations, in fp32.
 #pragma once
 
 #include "arguments.cuh"
@@ -14,20 +14,34 @@ CUTE_DEVICE float soft_cap(float x, float cap) { return cap == 0.f ? x : cap * t
 // Unlike fminf, it lets a NaN through.
 CUTE_DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
 
+// Applies the activation's function alone.
+template <int kCount>
+CUTE_DEVICE void activate(const Activation& form, float (&values)[kCount]) {
+  auto each = [&](auto function) {
+    CUTE_UNROLL
+    for (float& value : values) value = function(value);
+  };
+  if (form.function == Function::relu2) return each([](float x) { return x < 0.f ? 0.f : x * x; });
+  if (form.function == Function::gelu) return each([](float x) { return 0.5f * x * (1.f + erff(0.70710678f * x)); });
+  each([&](float x) { return soft_cap(x, form.gate_cap) * sigmoid(x * (form.linear + form.cubic * x * x)); });
+}
+
 // Leaves the results in `gates`.
 template <int kCount>
-CUTE_DEVICE void activate(const Activation& form, float (&gates)[kCount], const float (&ups)[kCount]) {
-  if (form.cubic == 0.f && form.up_limit == INFINITY && form.gate_cap == 0.f && form.up_cap == 0.f) {
+CUTE_DEVICE void activate_gated(const Activation& form, float (&gates)[kCount], const float (&ups)[kCount]) {
+  const bool is_silu = form.function == Function::sigmoid_form && form.cubic == 0.f;
+  if (is_silu && form.up_limit == INFINITY && form.gate_cap == 0.f && form.up_cap == 0.f) {
     CUTE_UNROLL
     for (int i = 0; i < kCount; ++i) gates[i] *= sigmoid(form.linear * gates[i]) * (ups[i] + form.up_offset);
     return;
   }
   CUTE_UNROLL
+  for (float& gate : gates) gate = at_most(gate, form.limit_before);
+  activate(form, gates);
+  CUTE_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    const float gate = at_most(gates[i], form.limit_before);
     const float up = -at_most(-at_most(ups[i], form.up_limit), form.up_limit);
-    const float opening = soft_cap(gate, form.gate_cap) * sigmoid(gate * (form.linear + form.cubic * gate * gate));
-    gates[i] = at_most(opening, form.limit_after) * (soft_cap(up, form.up_cap) + form.up_offset);
+    gates[i] = at_most(gates[i], form.limit_after) * (soft_cap(up, form.up_cap) + form.up_offset);
   }
 }
 

@@ -5,9 +5,7 @@
 
 namespace moe {
 
-enum class Dtype : int { bf16, fp16, fp32, int32, int64, e4m3, e8m0, uint8 };
-
-enum class Format : int { plain, e4m3, int4, nvfp4, mxfp4 };  // of the weights
+enum class Dtype : int { bf16, fp16, fp32, int32, int64, e4m3, e8m0, uint8, int8 };
 
 // A tensor of [experts, rows, columns] as the caller holds it. It may lack the last axes, or be null.
 struct View {
@@ -19,22 +17,26 @@ struct View {
 
 // One projection of every expert. A row is an output, or in `scales` a block of them.
 struct Projection {
-  View weights, scales, global_scales, bias;
+  View weights, scales, zero_points, global_scales, bias;
   int scale_rows, scale_columns;
   int scale_shift;  // along the inputs, a scale lasts 2^scale_shift values
 };
 
-// min(cap(g) * sigmoid(g * (linear + cubic * g^2)), limit_after) * (cap(clamp(up)) + up_offset),
-// where g = min(gate, limit_before). An absent limit is infinite, and an absent cap is 0.
+enum class Function : int { sigmoid_form, gelu, relu2 };
+
+// min(f(g), limit_after) * (cap(clamp(up)) + up_offset), where g = min(gate, limit_before). Ungated, it is f(up).
+// The sigmoid form is cap(g) * sigmoid(g * (linear + cubic * g^2)). An absent limit is infinite, and an absent cap is
+// 0.
 struct Activation {
+  Function function;
+  int gated;
   float linear, cubic, limit_before, limit_after, up_limit, up_offset, gate_cap, up_cap;
 };
 
 struct Layer {
-  Projection projections[3];  // gate, up and down
+  Projection projections[3];  // gate, up and down; without a gate, up comes twice
   View input_scales[2];       // of `hidden` and of the activated rows, for a call with static_scales
   Activation activation;
-  Format format;
   int routed_experts, shared_experts, hidden, intermediate;
   int num_sms;  // of the device that holds it
 };
@@ -50,7 +52,7 @@ struct Schedule {
 struct Call {
   const void *hidden, *ids, *weights, *expert_map;
   void *out, *scratch;
-  Dtype type, id_type, weight_type, map_type;
+  Dtype id_type, weight_type, map_type;
   int tokens, k, mapped_ids, weight_on_input, combine, static_scales;
   float scaling_factor;
   Schedule schedule;

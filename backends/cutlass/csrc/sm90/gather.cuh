@@ -1,14 +1,10 @@
-// Scales that a kernel can't read where they lie are copied into the scratch, anew on every call.
+// Scales and zero points that a kernel can't read where they lie are copied into the scratch, anew on every call.
 #pragma once
 
 #include "../host.cuh"
 #include "slots.cuh"
 
 namespace moe {
-
-// What a kernel asks of the scales. Aligned rows are contiguous and at multiples of 16 bytes, as TMA needs them, and
-// those of gate and up have one type.
-enum class ScaleLayout { any, fp32, aligned_rows };
 
 constexpr int kGatherThreads = 512, kMaxScannedSlots = 2048;
 
@@ -30,18 +26,19 @@ CUTE_DEVICE int expert_to_gather(const Layer& layer, const Call& call) {
 
 // Fills the expert's rows of `to`, 16 bytes for each thread at a time. An Item of float widens any other float.
 template <class Item>
-CUTE_DEVICE void gather_rows(const Projection& from, const View& to, int expert) {
+CUTE_DEVICE void gather_rows(const Projection& of, const View& from, const View& to, int expert) {
+  if (to.data == from.data) return;
   constexpr int kItems = 16 / sizeof(Item);
-  const int per_row = to.row_bytes / 16, chunks = from.scale_rows * per_row;
+  const int per_row = to.row_bytes / 16, chunks = of.scale_rows * per_row;
   for (int chunk = blockIdx.x * kGatherThreads + threadIdx.x; chunk < chunks; chunk += gridDim.x * kGatherThreads) {
-    const uint8_t* row = row_of(from.scales, expert, chunk / per_row);
+    const uint8_t* row = row_of(from, expert, chunk / per_row);
     alignas(16) Item items[kItems];
     CUTE_UNROLL
     for (int i = 0; i < kItems; ++i) {
-      const int column = min(chunk % per_row * kItems + i, from.scale_columns - 1);
-      const uint8_t* at = advanced(row, column, from.scales.column_bytes);
-      if constexpr (sizeof(Item) == 4) items[i] = load_float(from.scales.type, at);
-      if constexpr (sizeof(Item) < 4) items[i] = *reinterpret_cast<const Item*>(at);
+      const int column = min(chunk % per_row * kItems + i, of.scale_columns - 1);
+      const uint8_t* at = advanced(row, column, from.column_bytes);
+      if constexpr (sizeof(Item) == 4) items[i] = load_float(from.type, at);
+      if constexpr (sizeof(Item) < 4) items[i] = from.data ? *reinterpret_cast<const Item*>(at) : 0;
     }
     ((uint4*)row_of(to, expert))[chunk] = *reinterpret_cast<const uint4*>(items);
   }
@@ -54,33 +51,36 @@ __global__ void __launch_bounds__(kGatherThreads)
   call.schedule.gemv ? cudaGridDependencySynchronize() : cudaTriggerProgrammaticLaunchCompletion();
   const int expert = expert_to_gather(given, call);
   for (int projection = 0; projection < 3 && expert >= 0; ++projection) {
-    const Projection& from = given.projections[projection];
-    const View& to = readable.projections[projection].scales;
-    if (to.data == from.scales.data) continue;
-    if (bytes_of(to.type) == 1) gather_rows<uint8_t>(from, to, expert);
-    if (bytes_of(to.type) == 2) gather_rows<uint16_t>(from, to, expert);
-    if (bytes_of(to.type) == 4) gather_rows<float>(from, to, expert);
+    const Projection &from = given.projections[projection], &to = readable.projections[projection];
+    if (bytes_of(to.scales.type) == 1) gather_rows<uint8_t>(from, from.scales, to.scales, expert);
+    if (bytes_of(to.scales.type) == 2) gather_rows<uint16_t>(from, from.scales, to.scales, expert);
+    if (bytes_of(to.scales.type) == 4) gather_rows<float>(from, from.scales, to.scales, expert);
+    if (kTakesZeroPoints) gather_rows<uint8_t>(from, from.zero_points, to.zero_points, expert);
   }
   cudaGridDependencySynchronize();
 }
 
 // Plans the copies that a layer needs, and holds the layer that reads them in place of the given scales.
+// Group scales go by TMA, so their rows must be contiguous and start at multiples of 16 bytes, and those of gate and up
+// must have one type. The grouped GEMM takes block scales in fp32. All others are read where they lie.
 class ScaleGather {
  public:
-  ScaleGather(const Layer& given, ScaleLayout layout, Arena& arena) : readable(given), given_(given) {
-    const bool halves_differ = given.projections[0].scales.type != given.projections[1].scales.type;
-    for (int projection = 0; projection < 3 && layout != ScaleLayout::any; ++projection) {
+  ScaleGather(const Layer& given, const Call& call, Arena& arena) : readable(given), given_(given) {
+    const auto& [gate, up, down] = given.projections;
+    for (int projection = 0; projection < 3; ++projection) {
       Projection& of = readable.projections[projection];
-      View& scales = of.scales;
-      const Dtype type = layout == ScaleLayout::fp32 || (halves_differ && projection < 2) ? Dtype::fp32 : scales.type;
-      const uint32_t item = bytes_of(type), row_bytes = cdiv(of.scale_columns * item, 16) * 16;
-      const bool is_aligned = (uintptr_t(scales.data) | scales.expert_bytes | scales.row_bytes) % 16 == 0 &&
-                              scales.column_bytes == item && scales.row_bytes > 0 && scales.expert_bytes > 0;
-      if (!scales.data || (type == scales.type && (is_aligned || layout == ScaleLayout::fp32))) continue;
-      const int64_t expert_bytes = int64_t(of.scale_rows) * row_bytes;
-      scales = {arena.take<uint8_t>(expert_count(given) * expert_bytes), expert_bytes, row_bytes, item, type};
-      max_chunks_ = max(max_chunks_, int(expert_bytes / 16));
+      if (kBlockScales && !call.schedule.gemv && of.scales.type != Dtype::fp32) plan(of, of.scales, Dtype::fp32, arena);
+      if (!kGroupScales) continue;
+      const Dtype type = group_scale_type(given, projection);
+      if (type != of.scales.type || !is_aligned(of.scales)) plan(of, of.scales, type, arena);
+      const bool has_zero_points = gate.zero_points.data || up.zero_points.data || down.zero_points.data;
+      if (has_zero_points && !is_aligned(of.zero_points)) plan(of, of.zero_points, Dtype::int8, arena);
     }
+  }
+
+  static Dtype group_scale_type(const Layer& layer, int projection) {
+    const bool halves_differ = layer.projections[0].scales.type != layer.projections[1].scales.type;
+    return halves_differ && projection < 2 ? Dtype::fp32 : layer.projections[projection].scales.type;
   }
 
   void start(Launcher& launch, const Call& call) const {
@@ -93,6 +93,18 @@ class ScaleGather {
   Layer readable;
 
  private:
+  static bool is_aligned(const View& view) {
+    return (uintptr_t(view.data) | view.expert_bytes | view.row_bytes) % 16 == 0 &&
+           view.column_bytes == bytes_of(view.type) && view.row_bytes > 0 && view.expert_bytes > 0;
+  }
+
+  void plan(const Projection& of, View& view, Dtype type, Arena& arena) {
+    const uint32_t item = bytes_of(type), row_bytes = cdiv(of.scale_columns * item, 16) * 16;
+    const int64_t expert_bytes = int64_t(of.scale_rows) * row_bytes;
+    view = {arena.take<uint8_t>(expert_count(given_) * expert_bytes), expert_bytes, row_bytes, item, type};
+    max_chunks_ = max(max_chunks_, int(expert_bytes / 16));
+  }
+
   const Layer& given_;
   int max_chunks_ = 0;  // of 16 bytes, in one expert's projection
 };

@@ -15,9 +15,9 @@ void run_as(const Layer& layer, const Call& call, Arena& arena, Launcher* launch
 }
 
 // Runs the kind of call that the schedule asks for.
-template <class Decoder, class Weights>
+template <class Weights>
 void run_scheduled(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  if (call.schedule.gemv) return run_as<GemvCall<Decoder>>(layer, call, arena, launch);
+  if (call.schedule.gemv) return run_as<GemvCall<DecoderOf<Dtype::fp16>>>(layer, call, arena, launch);
   run_as<GroupedCall<Weights>>(layer, call, arena, launch);
 }
 
@@ -26,7 +26,7 @@ void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* laun
 
 }  // namespace moe
 
-MOE_EXPORT check() { return moe::check_kernel(moe::combine<moe::Dtype::bf16>); }
+MOE_EXPORT check() { return moe::check_kernel(moe::combine); }
 
 MOE_VISIBLE int64_t scratch_bytes(const moe::Layer* layer, const moe::Call* call) {
   moe::Arena arena{nullptr};

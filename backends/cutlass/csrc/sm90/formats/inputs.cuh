@@ -10,7 +10,6 @@ constexpr int kInputThreads = 256;
 
 struct Conversion {
   const void* from;
-  Dtype type;
   int rows, width;
   uint8_t* to;
   float* scales;  // [rows, scales of a row]
@@ -20,9 +19,9 @@ struct Conversion {
 };
 
 // Returns four stored values in fp32.
-CUTE_DEVICE float4 widened(Dtype, float4 four) { return four; }
-CUTE_DEVICE float4 widened(Dtype type, uint2 pairs) {
-  const float2 first = unpack(type, pairs.x), second = unpack(type, pairs.y);
+CUTE_DEVICE float4 widened(float4 four) { return four; }
+CUTE_DEVICE float4 widened(uint2 pairs) {
+  const float2 first = unpack(kType, pairs.x), second = unpack(kType, pairs.y);
   return {first.x, first.y, second.x, second.y};
 }
 
@@ -38,17 +37,18 @@ struct PlainInputs {
   static CUTE_DEVICE void convert(const Conversion&, int) {}
 };
 
-// 16-bit floats in the order that masks take 4-bit weights out of their words, so that the weights can stay as stored.
-// Lane c of four reads the c'th 32 weights of a group, and takes pair p of its word w from nibbles p and p + 4.
-// So a group's inputs go 0 4 32 36 64 68 96 100, 1 5 33 37 65 69 97 101, and from the 33rd on, 8 12 40 44.
+// 16-bit floats in the order that weights are decoded, so that those can stay as stored. Lane c of four reads the c'th
+// 32 weights of a group. Of bytes it takes neighbours, and of nibbles pair p of a word is nibbles p and p + 4.
+// So for nibbles a group's inputs go 0 4 32 36 64 68 96 100, 1 5 33 37 65 69 97 101, and from the 33rd on, 8 12 40 44.
 struct ReorderedInputs {
   static constexpr int kValueBytes = 2, kLanes = kGroupSize / 8, kIters = 4;
   static constexpr Scaling kScaling = Scaling::none;
   static constexpr bool kConverted = true;
 
-  // Returns the input that goes into an element of the group's pair 16 w + 4 p + c.
+  // Returns the input that goes into an element of the group's pair 4 n + c, which is lane c's n'th.
   static CUTE_DEVICE int source(int pair, int element) {
-    return pair % 4 * 32 + pair / 16 * 8 + pair / 4 % 4 + 4 * element;
+    const int n = pair / 4;
+    return pair % 4 * 32 + (kWeightBits == 8 ? 2 * n + element : n / 4 * 8 + n % 4 + 4 * element);
   }
 
   static int parts(const Conversion& job) { return cdiv(job.rows * job.groups(), kIters * kInputThreads / kLanes); }
@@ -76,7 +76,7 @@ struct ReorderedInputs {
   }
 };
 
-// e4m3 with a scale for each group.
+// e4m3 or int8, with a scale for each group.
 struct GroupScaledInputs {
   static constexpr int kValueBytes = 1, kLanes = 8;
   static constexpr Scaling kScaling = Scaling::by_group;
@@ -97,8 +97,8 @@ struct GroupScaledInputs {
     CUTE_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint4 half = halves[i / 2];
-      fours[i] = widened(job.type, i % 2 ? uint2{half.z, half.w} : uint2{half.x, half.y});
-      largest = fmaxf(largest, largest_of(fours[i]));
+      fours[i] = widened(i % 2 ? uint2{half.z, half.w} : uint2{half.x, half.y});
+      largest = larger(largest, largest_of(fours[i]));
     }
     const auto quantize = Quantizer::fitting<kLanes>(largest);
     if (row >= job.rows) return;
@@ -150,18 +150,18 @@ struct RowScaledInputs {
     load(0, held);
     auto for_each = [&](auto use) {
       CUTE_UNROLL
-      for (int i = 0; i < kHeld; ++i) use(thread + i * kThreads, widened(job.type, held[i]));
+      for (int i = 0; i < kHeld; ++i) use(thread + i * kThreads, widened(held[i]));
       for (int first = kHeld * kThreads; first < words; first += kHeld * kThreads) {
         Four others[kHeld];
         load(first, others);
         CUTE_UNROLL
-        for (int i = 0; i < kHeld; ++i) use(first + thread + i * kThreads, widened(job.type, others[i]));
+        for (int i = 0; i < kHeld; ++i) use(first + thread + i * kThreads, widened(others[i]));
         __syncwarp();
       }
     };
 
     float largest = 0.f;
-    for_each([&](int, float4 four) { largest = fmaxf(largest, largest_of(four)); });
+    for_each([&](int, float4 four) { largest = larger(largest, largest_of(four)); });
     const View& given = job.static_scale;
     const Quantizer quantize = given.data ? Quantizer::at(load_float(given.type, given.data)) : fitting(largest);
     if (thread == 0) job.scales[row] = quantize.scale;

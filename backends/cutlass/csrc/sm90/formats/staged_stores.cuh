@@ -14,27 +14,17 @@ struct alignas(128) Staging {
 
 struct StagedWeights {
   using Staging = moe::Staging;
-  static constexpr int kBlockKBytes = kPanelWidth, kStepsPerStage = 1, kMaxRows = kBlockM, kScaleWindow = 0;
+  static constexpr int kBlockKBytes = kPanelWidth, kStepsPerStage = 1, kMaxRows = kBlockM, kWindows = 0;
   static constexpr bool kLoadsFarAhead = true;
 };
 
-struct StagedConsumer {
-  template <class Scales, class Acc>
-  CUTE_DEVICE void finish(const Scales&, Acc&) const {}
-
-  template <class Acc>
-  CUTE_DEVICE int weight_row(const Acc& acc, int block, int i) const {
-    return acc.weight_row(block, i);
-  }
-};
-
-// Stores the activated values as e4m3. A tile's row is one scale group; past the edge it holds activate(0) = 0.
+// Stores the activated values as bytes. A tile's row is one scale group; past the edge it holds activate(0) = 0.
 template <class Acc>
-CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Acc& acc, Staging& staging) {
+CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, int first_output, Acc& acc, Staging& staging) {
   const auto& values = acc.values[0];
   const int lane = threadIdx.x % 32;
-  uint8_t* out = to.at<uint8_t>(tile.first_row) + tile.n_block * kHalfN;
-  float* scales = to.scales + tile.n_block * to.scale_stride + tile.first_row;
+  uint8_t* out = to.at<uint8_t>(tile.first_row) + first_output;
+  float* scales = to.scales + first_output / kHalfN * to.scale_stride + tile.first_row;
 
   if constexpr (Acc::kSwapped) {  // a row is spread over both warpgroups, so it is put together first
     static_assert(Acc::kWidth * kHalfN * sizeof(float) <= sizeof staging);
@@ -57,7 +47,7 @@ CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Acc& acc
       float largest = 0.f;
       CUTE_UNROLL
       for (int i = first; i < Acc::kValues; i += 4)
-        largest = fmaxf(largest, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
+        largest = larger(largest, larger(fabsf(values[i]), fabsf(values[i + 1])));
       const auto quantize = Quantizer::fitting<4>(largest);
       const int row = acc.row(first);
       if (lane % 4 == 0 && row < tile.rows) scales[row] = quantize.scale;
@@ -80,15 +70,15 @@ CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, Acc& acc
   }
 }
 
-// Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, then copies.
-template <Dtype kType, int kBlocks, class Acc>
+// Stores the first kBlocks blocks in 16 bits, up to so many outputs. A warpgroup lays out 64 rows of 128 values at a
+// time, then copies.
+template <int kBlocks, class Acc>
 CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile& tile, Acc& acc, Staging& staging) {
   auto* rows = reinterpret_cast<uint8_t (*)[2 * kHalfN]>(staging.bytes[acc.warpgroup]);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   auto stage = [&](auto instruction, const float* eight, int row, int chunk) {
-    instruction.copy(pack(kType, eight[0], eight[1]), pack(kType, eight[2], eight[3]), pack(kType, eight[4], eight[5]),
-                     pack(kType, eight[6], eight[7]),
-                     *reinterpret_cast<cute::uint128_t*>(rows[row] + swizzled(row, chunk)));
+    instruction.copy(pack(eight[0], eight[1]), pack(eight[2], eight[3]), pack(eight[4], eight[5]),
+                     pack(eight[6], eight[7]), *reinterpret_cast<cute::uint128_t*>(rows[row] + swizzled(row, chunk)));
   };
 
   constexpr int kPasses = Acc::kSwapped ? cdiv(Acc::kWidth, 64) : kBlocks;
@@ -116,7 +106,7 @@ CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile
     const int first_row = Acc::kSwapped ? 64 * pass : acc.first_row(), chunk = lane % 16;
     const int block = Acc::kSwapped ? chunk / 8 : pass;
     const int in_tile = acc.first_weight_row(block) + 8 * (Acc::kSwapped ? chunk % 8 : chunk);
-    const bool inside = block < kBlocks && tile.n_block * kBlocks * kHalfN + in_tile < outputs;
+    const bool inside = block < kBlocks && in_tile < outputs;
     uint16_t* out = corner + first_row * width + in_tile;
     CUTE_UNROLL
     for (int iter = 0; iter < height / 8; ++iter) {
@@ -127,10 +117,20 @@ CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile
   }
 }
 
-template <Dtype kType, class Acc>
-CUTE_DEVICE void store_down_rows(const Params& params, const Tile& tile, Acc& acc, Staging& staging) {
-  uint16_t* corner = params.down_rows.at(tile.n_block, tile.first_row);
-  store_rows<kType, 2>(corner, params.down_rows.row_stride, params.layer.hidden, tile, acc, staging);
-}
+struct StagedConsumer {
+  template <class Scales, class Acc>
+  CUTE_DEVICE void finish(const Scales&, Acc&) const {}
+
+  template <class Acc>
+  CUTE_DEVICE int weight_row(const Acc& acc, int block, int i) const {
+    return acc.weight_row(block, i);
+  }
+
+  template <class Acc>
+  CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
+    store_rows<2>(params.down_rows.at(tile.n_block, tile.first_row), params.down_rows.row_stride,
+                  params.layer.hidden - tile.n_block * kBlockN, tile, acc, staging);
+  }
+};
 
 }  // namespace moe

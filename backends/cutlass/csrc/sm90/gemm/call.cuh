@@ -29,8 +29,7 @@ inline bool encode_map(CUtensorMap& map, const View& view, int experts, int outp
 template <class Weights>
 class GroupedCall {
  public:
-  GroupedCall(const Layer& layer, const Call& call, Arena& arena)
-      : gather_(layer, Weights::kScaleWindow ? ScaleLayout::aligned_rows : ScaleLayout::fp32, arena), call_(call) {
+  GroupedCall(const Layer& layer, const Call& call, Arena& arena) : gather_(layer, call, arena), call_(call) {
     const int experts = expert_count(layer), slots = call.tokens * slots_per_token(layer, call);
     const Schedule& schedule = call.schedule;
     params_.layer = layer_, params_.call = call;
@@ -47,8 +46,8 @@ class GroupedCall {
                        counters};
 
     auto& [gate_up, down] = params_.gemms;
-    hidden_ = converted(arena, call.hidden, call.type, call.tokens, layer.hidden, layer.input_scales[0]);
-    activated_ = converted(arena, nullptr, Dtype::fp32, slots, layer.intermediate, layer.input_scales[1]);
+    hidden_ = converted(arena, call.hidden, call.tokens, layer.hidden, layer.input_scales[0]);
+    activated_ = converted(arena, nullptr, slots, layer.intermediate, layer.input_scales[1]);
     if (!Inputs::kConverted) activated_.to = arena.take<uint8_t>(slots * int64_t(row_bytes(layer.intermediate)));
     gate_up = reading(hidden_, layer.intermediate), down = reading(activated_, layer.hidden);
 
@@ -77,7 +76,8 @@ class GroupedCall {
       job.cover(0, n_blocks), job.awaited = last, job.warps_done = counters;
       last = {counters, n_blocks * kConsumerWarps}, counters += expert_count(layer_) + 1;
     };
-    add(kGateUp, cdiv(layer_.intermediate, kHalfN));
+    const bool is_gated = layer_.activation.gated;
+    add(is_gated ? kGateUp : kUp, cdiv(layer_.intermediate, is_gated ? kHalfN : kBlockN));
     if (kConvertsRows<Weights>) add(kConversion, kConversionBlocks);
     params_.jobs[kDown].awaited = last;
 
@@ -87,9 +87,8 @@ class GroupedCall {
       params_.jobs[kDown].cover(first, count);
       params_.down_rows.first_n_block = first, params_.tiles_taken = counters++;
       launch(grouped_gemm<Weights>, Storage::kBlocksPerSm * layer_.num_sms, 3 * kWarpgroup, sizeof(Storage), params_);
-      launch_combine(launch, call_.type,
-                     {params_.down_rows, params_.routing.terms, static_cast<uint16_t*>(call_.out),
-                      activated_.rows / terms, layer_.hidden, terms, count});
+      launch_combine(launch, {params_.down_rows, params_.routing.terms, static_cast<uint16_t*>(call_.out),
+                              activated_.rows / terms, layer_.hidden, terms, count});
       for (Job& job : params_.jobs) job = {};  // later launches have only down's next split
     }
   }
@@ -107,10 +106,9 @@ class GroupedCall {
     return Inputs::kScaling == Scaling::by_group ? cdiv(width, kGroupSize) : Inputs::kScaling == Scaling::by_row;
   }
 
-  Conversion converted(Arena& arena, const void* from, Dtype type, int rows, int width, const View& scale) const {
+  Conversion converted(Arena& arena, const void* from, int rows, int width, const View& scale) const {
     auto* to = Inputs::kConverted ? arena.take<uint8_t>(int64_t(rows) * row_bytes(width)) : (uint8_t*)from;
     return {from,
-            type,
             rows,
             width,
             to,
@@ -125,7 +123,7 @@ class GroupedCall {
 
   // What L2 fetches of the weights beyond a stage's own bytes must stay until it is read, or it is fetched twice.
   static Caching caching_of(int width) {
-    const int bytes = weight_bytes<Weights>(width);
+    const int bytes = weight_bytes(width);
     // Memory is a few percent faster if lines come in pairs.
     if (Weights::kLoadsFarAhead || bytes >= 2048) return {CU_TENSOR_MAP_L2_PROMOTION_L2_256B, Weights::kLoadsFarAhead};
     if (bytes % 128 == 0) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};
@@ -145,12 +143,15 @@ class GroupedCall {
   bool describe(int projection) {
     const Projection& of = layer_.projections[projection];
     const int width = params_.gemms[projection / 2].width, outputs = params_.gemms[projection / 2].outputs;
-    const int experts = expert_count(layer_), scale_bytes = of.scale_columns * of.scales.column_bytes;
-    return encode_map(params_.maps[projection], of.weights, experts, outputs, weight_bytes<Weights>(width),
-                      Storage::kWeightRowBytes, caching_of(width).fetch) &&
-           (Weights::kScaleWindow == 0 ||
-            encode_map(params_.scale_maps[projection], of.scales, experts, outputs, scale_bytes, Weights::kScaleWindow,
-                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B));
+    auto encode = [&](Part part, const View& view, int bytes, int box_width, CUtensorMapL2promotion fetch) {
+      return encode_map(params_.maps[part][projection], view, expert_count(layer_), outputs, bytes, box_width, fetch);
+    };
+    auto encode_windows = [&](Part part, const View& view) {
+      return !kGroupScales || !view.data ||
+             encode(part, view, of.scale_columns * view.column_bytes, kWindow, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+    };
+    return encode(kWeights, of.weights, weight_bytes(width), Storage::kWeightRowBytes, caching_of(width).fetch) &&
+           encode_windows(kScales, of.scales) && encode_windows(kZeroPoints, of.zero_points);
   }
 
   const ScaleGather gather_;

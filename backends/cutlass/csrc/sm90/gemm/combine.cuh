@@ -18,7 +18,6 @@ struct Combination {
 constexpr int kCombineWarps = 8, kTermsInFlight = 10;
 
 // A warp sums one N block of one row.
-template <Dtype kType>
 __global__ void __launch_bounds__(32 * kCombineWarps) combine(const Combination job) {
   const unsigned warp = uniform(blockIdx.x * kCombineWarps + threadIdx.x / 32), lane = threadIdx.x % 32;
   const int out_row = warp / job.n_blocks, n_block = job.rows.first_n_block + warp % job.n_blocks;
@@ -55,15 +54,14 @@ __global__ void __launch_bounds__(32 * kCombineWarps) combine(const Combination 
     }
   }
   if (const int output = n_block * kBlockN + 8 * lane; output < job.width) {
-    const uint4 eight = {pack(kType, sums[0], sums[1]), pack(kType, sums[2], sums[3]), pack(kType, sums[4], sums[5]),
-                         pack(kType, sums[6], sums[7])};
+    const uint4 eight = {pack(sums[0], sums[1]), pack(sums[2], sums[3]), pack(sums[4], sums[5]),
+                         pack(sums[6], sums[7])};
     __stcs(reinterpret_cast<uint4*>(job.out + int64_t(out_row) * job.width + output), eight);
   }
 }
 
-inline void launch_combine(Launcher& launch, Dtype type, const Combination& job) {
-  launch(type == Dtype::bf16 ? combine<Dtype::bf16> : combine<Dtype::fp16>,
-         cdiv(job.out_rows * job.n_blocks, kCombineWarps), 32 * kCombineWarps, 0, job);
+inline void launch_combine(Launcher& launch, const Combination& job) {
+  launch(combine, cdiv(job.out_rows * job.n_blocks, kCombineWarps), 32 * kCombineWarps, 0, job);
 }
 
 }  // namespace moe

@@ -10,7 +10,7 @@
 //   kMaxStages             in flight, if they fit
 //   kProducerRegisters     the consumers get the rest
 //   Scales, ScaleLoader    a stage's scales in shared memory, and what copies them there
-//   kScaleWindow           the bytes of each weight row's scales that it copies by TMA; if 0, scales must be fp32
+//   kWindows               that it copies by TMA for each weight row: none, of scales, or of zero points too
 //   Staging                the shared memory of its epilogues
 //   Consumer               of one tile: adds each step to the accumulators, and stores them
 #pragma once
@@ -18,6 +18,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "../activation.cuh"
+#include "../formats/decode.cuh"
 #include "accumulators.cuh"
 #include "prefetch.cuh"
 #include "producer.cuh"
@@ -34,23 +35,42 @@ CUTE_DEVICE void weigh_inputs(const Params& params, const Tile& tile, Acc& acc) 
   }
 }
 
-template <class Consumer, class Acc>
-CUTE_DEVICE void add_bias(const Params& params, const Tile& tile, const Consumer& consumer, Acc& acc) {
-  if (params.layer.projections[tile.projection(0)].bias.data == nullptr) return;
+// Calls `use` with each of the thread's values, and its weight row's entry in a vector such as the bias, or 0 past the
+// edge. Unswapped, a thread has a quarter of the weight rows, so its warp loads them together.
+template <class Consumer, class Acc, class Function>
+CUTE_DEVICE void with_entries(const Params& params, const Tile& tile, View Projection::* vector,
+                              const Consumer& consumer, Acc& acc, Function use) {
+  constexpr int kHeld = Acc::kSwapped ? 2 : 4;
   const int outputs = params.gemms[tile.is_down()].outputs;
+  float held[2][kHeld], entries[Acc::kValues];
+  CUTE_UNROLL
+  for (int n = 0; n < 2 * kHeld; ++n) {
+    const int block = n / kHeld, j = n % kHeld;
+    const View& view = params.layer.projections[tile.projection(block)].*vector;
+    const int in_half =
+        Acc::kSwapped ? consumer.weight_row(acc, block, 2 * j) - block * kHalfN : 32 * j + threadIdx.x % 32;
+    const int output = tile.first_output(block) + in_half;
+    const float entry = load_float(view.type, row_of(view, tile.expert, min(output, outputs - 1)));
+    held[block][j] = output < outputs ? entry : 0.f;
+  }
   CUTE_UNROLL
   for (int block = 0; block < 2; ++block) {
-    const View bias = params.layer.projections[tile.projection(block)].bias;
-    const uint8_t* of_expert = row_of(bias, tile.expert);
-    const int first = tile.first_output(block) - block * kHalfN;
-    float biases[Acc::kValues];
     CUTE_UNROLL
     for (int i = 0; i < Acc::kValues; ++i) {
-      const int output = first + consumer.weight_row(acc, block, i), like = Acc::first_in_weight_row(i);
-      if (i == like) biases[i] = load_float(bias.type, advanced(of_expert, min(output, outputs - 1), bias.row_bytes));
-      acc.values[block][i] += output < outputs ? biases[like] : 0.f;
+      const int like = Acc::first_in_weight_row(i);
+      if (i == like) {
+        entries[i] =
+            Acc::kSwapped ? held[block][i / 2] : __shfl_sync(kWholeWarp, held[block][i / 16], acc.weight_row(0, i));
+      }
+      use(acc.values[block][i], entries[like]);
     }
   }
+}
+
+// Asks for the scales that the epilogue will need, a weight row's by each consumer thread.
+CUTE_DEVICE void prefetch_row_scales(const Params& params, const Tile& tile, int half) {
+  const int output = min(tile.first_output(half) + threadIdx.x % kHalfN, params.gemms[tile.is_down()].outputs - 1);
+  prefetch_to_l1(row_of(params.layer.projections[tile.projection(half)].scales, tile.expert, output));
 }
 
 template <class Weights, class Acc>
@@ -58,6 +78,7 @@ CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline
                                typename Weights::Staging& staging) {
   const int steps = params.gemms[pipeline.tile().is_down()].steps;
   const typename Weights::Consumer consumer(params, pipeline.tile(), acc.warpgroup);
+  if (kRowScales) prefetch_row_scales(params, pipeline.tile(), acc.warpgroup);
   CUTE_NO_UNROLL
   for (int step = 0;;) {
     consumer.add(pipeline, step, acc);
@@ -71,14 +92,27 @@ CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline
   pipeline.consumer_release();
 
   if (!tile.is_down()) weigh_inputs(params, tile, acc);
-  add_bias(params, tile, consumer, acc);
-  if (tile.is_down()) {
-    consumer.store_down(params, tile, acc, staging);
-  } else {
-    activate(params.layer.activation, acc.values[0], acc.values[1]);
-    consumer.store_activated(params, tile, acc, staging);
-    announce(params, kGateUp, tile.expert);
+  if (kRowScales) {
+    with_entries(params, tile, &Projection::scales, consumer, acc, [](float& value, float scale) { value *= scale; });
   }
+  if (params.layer.projections[tile.projection(0)].bias.data) {
+    with_entries(params, tile, &Projection::bias, consumer, acc, [](float& value, float bias) { value += bias; });
+  }
+  if (tile.is_down()) return consumer.store_down(params, tile, acc, staging);
+
+  if (tile.job == kGateUp) {
+    activate_gated(params.layer.activation, acc.values[0], acc.values[1]);
+  } else {
+    CUTE_UNROLL
+    for (auto& block : acc.values) activate(params.layer.activation, block);
+  }
+  consumer.store_activated(params, tile, tile.first_output(0), acc, staging);
+  if (tile.job == kUp && tile.first_output(1) < params.layer.intermediate) {
+    CUTE_UNROLL
+    for (int i = 0; i < Acc::kValues; ++i) acc.values[0][i] = acc.values[1][i];
+    consumer.store_activated(params, tile, tile.first_output(1), acc, staging);
+  }
+  announce(params, tile.job, tile.expert);
 }
 
 // Quantizes activated rows. The kConversionBlocks tiles of an M block share them out, a warp to a row.
@@ -127,24 +161,20 @@ __global__ void __launch_bounds__(3 * kWarpgroup, SharedStorage<Weights>::kBlock
   static_assert(Weights::kBlockK * Weights::Inputs::kValueBytes % kPanelWidth == 0, "a step's inputs are whole panels");
   static_assert(Weights::kMaxStages >= 2 && 2 * Storage::stage_bytes(Weights::kMaxRows) <= sizeof(Storage::stages),
                 "the producer must be able to fill one stage while the consumers read another");
-  static_assert(Weights::kScaleWindow % 16 == 0 && sizeof(typename Weights::Scales) >= kBlockN * Weights::kScaleWindow,
-                "TMA copies multiples of 16 bytes, into a window for each weight row");
+  static_assert(sizeof(typename Weights::Scales) >= Weights::kWindows * kWindowsBytes, "TMA fills the windows");
   static_assert(Storage::kBlocksPerSm * (sizeof(Storage) + 1024) <= 228 * 1024, "the blocks must fit in an SM");
 
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Storage*>(memory);
   if (threadIdx.x == 0) {
-    for (const CUtensorMap& map : params.maps) cute::prefetch_tma_descriptor(&map);
-    for (const CUtensorMap& map : params.scale_maps) {
-      if (Weights::kScaleWindow > 0) cute::prefetch_tma_descriptor(&map);
+    for (int part = kWeights; part <= min(Weights::kWindows, kScales + has_zero_points(params.layer)); ++part) {
+      for (const CUtensorMap& map : params.maps[part]) cute::prefetch_tma_descriptor(&map);
     }
     shared.initialize();
   }
   __syncthreads();
   const unsigned warp = uniform(threadIdx.x / 32);
-  if (warp == 4 && params.jobs[kGateUp].n_blocks > 0) {
-    prefetch_first_weights(params, weight_bytes<Weights>(params.layer.hidden));
-  }
+  if (warp == 4 && params.jobs[kGateUp].n_blocks + params.jobs[kUp].n_blocks > 0) prefetch_first_weights(params);
   __syncwarp();
   cudaGridDependencySynchronize();
 

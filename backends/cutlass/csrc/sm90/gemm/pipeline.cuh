@@ -17,12 +17,6 @@ CUTE_DEVICE void sync(uint32_t barrier, int threads) { cutlass::arch::NamedBarri
 template <class Weights>
 constexpr bool kConvertsRows = Weights::Inputs::kScaling == Scaling::by_row;
 
-// Returns the bytes of a weight row with so many inputs.
-template <class Weights, class Size>
-CUTE_HOST_DEVICE Size weight_bytes(Size width) {
-  return width * Weights::kBlockKBytes / Weights::kBlockK;
-}
-
 template <class Weights>
 struct SharedStorage {
   // A stage is a step or two of the tile's weights, and after them the same of its rows.

@@ -26,13 +26,15 @@ CUTE_DEVICE int low_expert(const Layer& layer, const Call& call, int rank) {
 }
 
 // A warp of each block takes some rows of gate, and the same of up. The sort has already waited for the ids.
-CUTE_DEVICE void prefetch_first_weights(const Params& params, int row_bytes) {
-  const int rows = kPrefetchedBytes / gridDim.x / 2 / row_bytes, outputs = params.layer.intermediate;
+CUTE_DEVICE void prefetch_first_weights(const Params& params) {
+  const int row_bytes = weight_bytes(params.layer.hidden), gated = params.layer.activation.gated;
+  const int rows = kPrefetchedBytes / gridDim.x / row_bytes >> gated, outputs = params.layer.intermediate;
   if (rows == 0) return;
   const int blocks_per_expert = cdiv(outputs, rows), first = blockIdx.x % blocks_per_expert * rows;
   const int expert = low_expert(params.layer, params.call, blockIdx.x / blocks_per_expert);
   const View& weights = params.layer.projections[threadIdx.x % 2].weights;
-  for (int row = first + threadIdx.x % 32 / 2; expert >= 0 && row < min(first + rows, outputs); row += 16) {
+  for (int row = first + (threadIdx.x % 32 >> gated); expert >= 0 && row < min(first + rows, outputs);
+       row += 32 >> gated) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row_of(weights, expert, row)), "r"(row_bytes));
   }
 }

@@ -68,7 +68,7 @@ class TileScheduler {
 };
 
 // Tells the schedulers that a consumer warp has stored its part of a tile that others wait for.
-CUTE_DEVICE void announce(const Params& params, JobName job, int expert) {
+CUTE_DEVICE void announce(const Params& params, int job, int expert) {
   __syncwarp();
   const int lane = threadIdx.x % 32;
   int* counter = params.jobs[job].warps_done + (lane == 0 ? expert : expert_count(params.layer));

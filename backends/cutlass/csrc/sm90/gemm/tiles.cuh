@@ -10,9 +10,13 @@
 namespace moe {
 
 // A tile of a projection is two halves of kHalfN weight rows, times up to kBlockM sorted rows.
-// The halves are a block of gate and the same one of up, or two neighbouring blocks of down.
+// The halves are a block of gate and the same one of up, or else two neighbouring blocks.
 constexpr int kBlockN = 256, kHalfN = kBlockN / 2, kBlockM = 128, kShortBlockM = 32;
 constexpr int kConsumerWarps = 8;
+
+// What TMA copies of a projection. Of scales and zero points, a stage has a window for each weight row.
+enum Part : int { kWeights, kScales, kZeroPoints };
+constexpr int kWindow = 16, kWindowsBytes = kBlockN * kWindow;
 
 // What one projection reads.
 struct Gemm {
@@ -45,8 +49,9 @@ struct DownRows {
   }
 };
 
-// The jobs, in order. No tile of gate and up sees a whole row, so rows with one scale are quantized by a job between.
-enum JobName : int { kGateUp, kConversion, kDown };
+// The jobs, in order. A layer has one of the first two. No tile of those sees a whole row, so rows with one scale are
+// quantized by a job between.
+enum JobName : int { kGateUp, kUp, kConversion, kDown };
 
 // How far the tiles of a job have come: the warps that are done with each expert's, and then with all.
 struct Progress {
@@ -64,11 +69,11 @@ struct Job {
 };
 
 struct Params {
-  CUtensorMap maps[3], scale_maps[3];
+  CUtensorMap maps[3][3];  // by part and projection
   Layer layer;
   Call call;
   SortedRouting routing;
-  Job jobs[3];
+  Job jobs[4];
   Gemm gemms[2];  // gate and up, and down
   Activated activated;
   Conversion conversion;
@@ -85,7 +90,7 @@ struct Tile {
 
   CUTE_DEVICE bool is_down() const { return job == kDown; }
   CUTE_DEVICE int projection(int half) const { return is_down() ? 2 : half; }
-  CUTE_DEVICE int first_output(int half) const { return (is_down() ? 2 * n_block + half : n_block) * kHalfN; }
+  CUTE_DEVICE int first_output(int half) const { return (job == kGateUp ? n_block : 2 * n_block + half) * kHalfN; }
 
   // Returns the row of the inputs that a row of the tile reads. Rows past the end repeat the last.
   CUTE_DEVICE int source(const Params& params, int row) const {

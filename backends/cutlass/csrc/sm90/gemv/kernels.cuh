@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   // Blocks that are left over repeat the first ones' work: on an idle SM, two blocks of down would land.
   const int blocks_per_slot = max(gridDim.x / (lane + 1), 1);
   int rank = blockIdx.x / blocks_per_slot % (lane + 1);
-  Pairs pairs = share_of(layer.intermediate, blockIdx.x % blocks_per_slot, blocks_per_slot);
+  Pairs pairs = share_of(config.pairs, blockIdx.x % blocks_per_slot, blocks_per_slot);
   keep(rank, pairs.first, pairs.end);
 
   cudaGridDependencySynchronize();
@@ -64,12 +64,13 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   const int column = __ffs(__ballot_sync(kWholeWarp, __popc(live << (31 - lane)) > rank)) - 1;
   const int expert = __shfl_sync(kWholeWarp, of_lane.expert, column), output = pairs.first + stream.thread();
 
-  float gains[2], halves[2][1];
+  float gains[2], halves[2];
   uint32_t biases[2] = {};
   for (int which : {0, 1}) {
     const Projection& of = layer.projections[which];
     gains[which] = global_scale_of(of, expert);
-    if (of.bias.data && output < pairs.end) biases[which] = load_bits(of.bias.type, row_of(of.bias, expert, output));
+    if (!of.bias.data || output >= pairs.end) continue;
+    biases[which] = load_bits(of.bias.type, row_of(of.bias, expert, output + which * config.second_row));
   }
   stream.load_inputs(row);
   stream.start(lane < 2 ? expert : -1, pairs);
@@ -78,10 +79,17 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   __syncthreads();
   if (output >= pairs.end) return;
   const float2 sums = stream.total();
-  for (int which : {0, 1}) halves[which][0] = widened(layer.projections[which].bias.type, biases[which]);
-  halves[0][0] += gains[0] * sums.x, halves[1][0] += gains[1] * sums.y;
-  activate(layer.activation, halves[0], halves[1]);
-  activated[(token * per_token + column) * layer.intermediate + output] = pack(Decoder::kType, halves[0][0], 0.f);
+  for (int which : {0, 1}) halves[which] = widened(layer.projections[which].bias.type, biases[which]);
+  halves[0] += gains[0] * sums.x, halves[1] += gains[1] * sums.y;
+  uint16_t* out = activated + (token * per_token + column) * layer.intermediate + output;
+  if (layer.activation.gated) {
+    float gate[] = {halves[0]}, up[] = {halves[1]};
+    activate_gated(layer.activation, gate, up);
+    *out = pack(gate[0], 0.f);
+  } else {
+    activate(layer.activation, halves);
+    out[0] = pack(halves[0], 0.f), out[config.second_row] = pack(halves[1], 0.f);
+  }
 }
 
 // Writes some of a row of `out`: the weighted sum of the projections of `terms` consecutive slots, whose rows count as
@@ -93,7 +101,7 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   const Projection& down = layer.projections[2];
   const int per_token = slots_per_token(layer, call), token = blockIdx.y * terms / per_token;
   const int first_column = blockIdx.y * terms % per_token, lane = threadIdx.x % 32;
-  const Pairs pairs = share_of(layer.hidden / 2, blockIdx.x, gridDim.x);
+  const Pairs pairs = share_of(config.pairs, blockIdx.x, gridDim.x);
   cudaTriggerProgrammaticLaunchCompletion();
   RowStream<Decoder, true> stream(layer, config, layer.intermediate);
   const int output = pairs.first + stream.thread();
@@ -126,15 +134,14 @@ __global__ void __launch_bounds__(kStreamThreads, 2)
   __syncthreads();
   if (output >= pairs.end) return;
   const float2 sums = stream.total();
-  static_cast<uint32_t*>(call.out)[blockIdx.y * layer.hidden / 2 + output] =
-      pack(Decoder::kType, sums.x + bias.x, sums.y + bias.y);
+  static_cast<uint32_t*>(call.out)[blockIdx.y * layer.hidden / 2 + output] = pack(sums.x + bias.x, sums.y + bias.y);
 }
 
 template <class Decoder>
 class GemvCall {
  public:
   GemvCall(const Layer& layer, const Call& call, Arena& arena)
-      : gather_(layer, Decoder::kRowsPerScale == 1 ? ScaleLayout::aligned_rows : ScaleLayout::any, arena),
+      : gather_(layer, call, arena),
         call_(call),
         per_token_(slots_per_token(layer, call)),
         activated_(arena.take<uint16_t>(int64_t(call.tokens) * per_token_ * layer.intermediate)),
@@ -150,9 +157,9 @@ class GemvCall {
       down = Down::config_for(layer_, layer_.intermediate, cdiv(terms, passes++));
     } while (down.producer_sets == 0);
 
-    const dim3 up_grid = grid(per_token_ * cdiv(layer_.intermediate, up.max_pairs()), call_.tokens);
-    const dim3 down_grid = grid(cdiv(layer_.hidden / 2, down.max_pairs()), slots / terms);
-    const double up_bytes = 2. * slots * layer_.intermediate * (up.row_bytes + up.scale_bytes);
+    const dim3 up_grid = grid(per_token_ * cdiv(up.pairs, up.max_pairs()), call_.tokens);
+    const dim3 down_grid = grid(cdiv(down.pairs, down.max_pairs()), slots / terms);
+    const double up_bytes = 2. * slots * up.pairs * up.bytes_per_row();
     const Pace pace{start_time_, int(up_bytes / bytes_per_nanosecond())};
     gather_.start(launch, call_);
     launch(gemv_gate_up<Decoder>, up_grid, up.threads(), kStreamBytes, layer_, call_, up, activated_, pace);

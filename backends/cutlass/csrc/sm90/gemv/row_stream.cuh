@@ -25,15 +25,17 @@ struct Pairs {
 
 // How a block divides its work. A stage holds `stage_pairs` pairs of weight rows, and each pair is multiplied by
 // `warps_per_pair` warps of its own, which lie side by side along the rows.
-// In shared memory, a stage has a segment for each matrix: its consecutive rows, and after those their scales.
+// In shared memory, a stage has a segment for each matrix: its consecutive rows, their scales, and their zero points.
 // No warp is only a producer. One warp refills one segment, so the warps form `producer_sets` sets, which alternate.
 // For fp8 gate and up with H = 4096, 16 warps take 4 pairs at a time, from 2 segments, and form 8 sets.
 struct GemvConfig {
+  int pairs, second_row;  // of an expert; a pair's second row lies so far after its first
   int warps_per_pair, stage_pairs, segments, stages, producer_sets;
-  int row_bytes, scale_bytes, segment_bytes, stage_bytes;
+  int row_bytes, scale_bytes, zero_point_bytes, segment_bytes, stage_bytes;
   int is_dense;  // in global memory too, so that one copy takes all of a segment
 
   CUTE_HOST_DEVICE int warps() const { return warps_per_pair * stage_pairs; }
+  CUTE_HOST_DEVICE int bytes_per_row() const { return row_bytes + scale_bytes + zero_point_bytes; }
   dim3 threads() const { return dim3(32 * warps_per_pair, stage_pairs); }
   int max_pairs() const { return min(32 * warps(), kMaxPartialSums / warps_per_pair); }
 };
@@ -46,30 +48,39 @@ struct StreamStorage {
 };
 
 // With kDown, a pair is two neighbouring rows, and each slot has a segment. Otherwise it is a row of gate and the same
-// one of up, which are the two segments.
+// one of up, which are the two segments. Without a gate, the first and the second half of up stand for those.
 template <class Decoder, bool kDown>
 class RowStream {
-  static constexpr int kChunkPairs = 4 * Decoder::kPairsPerWord, kChunkValues = 2 * kChunkPairs;  // in 16 bytes
   static constexpr int kChunks = kChunkValues == 32 ? 1 : 2, kPieceValues = 4 * kChunks * kChunkValues;
   static constexpr int kPitch = kDown ? 2 : 1;  // a segment's rows in a pair
-  static constexpr bool kRowScales = Decoder::kRowsPerScale == 1, kBlockScales = Decoder::kRowsPerScale > 1;
+  static constexpr bool kScalesSums = kBlockScales || kRowScales;
+  static constexpr int kScalesPerPair = !kScalesSums ? 0 : kDown && kBlockScales ? 1 : 2;
 
  public:
   static CUTE_HOST_DEVICE int pieces(int width) { return cdiv(width, kPieceValues); }
 
   static GemvConfig config_for(const Layer& layer, int width, int segments) {
-    const int warps_per_pair = cdiv(pieces(width) * (kDown ? segments : 1), 8);
-    const int stage_pairs = kStreamWarps / warps_per_pair;
     const Projection &like = layer.projections[kDown ? 2 : 0], &other = layer.projections[kDown ? 2 : 1];
-    const int row_bytes = width / kChunkValues * 16;
-    const int scale_bytes = kRowScales ? cdiv(like.scale_columns * like.scales.column_bytes, 16) * 16 : 0;
-    const int segment_bytes = kPitch * stage_pairs * (row_bytes + scale_bytes), stage_bytes = segments * segment_bytes;
-    const int stages = min(kMaxStreamStages, (kStreamBytes - int(sizeof(StreamStorage))) / stage_bytes);
-    auto is_dense = [&](const Projection& of) {
-      return of.weights.row_bytes == row_bytes && (!kRowScales || of.scales.row_bytes == scale_bytes);
+    auto padded = [&](const View& view) {
+      return kGroupScales ? cdiv(like.scale_columns * view.column_bytes, 16) * 16 : 0;
     };
-    return {warps_per_pair, stage_pairs, segments,      stages,      warps_per_pair * stage_pairs / segments,
-            row_bytes,      scale_bytes, segment_bytes, stage_bytes, is_dense(like) && is_dense(other)};
+    GemvConfig config{};
+    config.pairs = kDown ? layer.hidden / 2 : layer.intermediate / (layer.activation.gated ? 1 : 2);
+    config.second_row = kDown ? 1 : layer.activation.gated ? 0 : config.pairs;
+    config.warps_per_pair = cdiv(pieces(width) * (kDown ? segments : 1), 8);
+    config.stage_pairs = kStreamWarps / config.warps_per_pair;
+    config.segments = segments, config.producer_sets = config.warps() / segments;
+    config.row_bytes = weight_bytes(width);
+    config.scale_bytes = padded(like.scales), config.zero_point_bytes = padded(like.zero_points);
+    config.segment_bytes = kPitch * config.stage_pairs * config.bytes_per_row();
+    config.stage_bytes = segments * config.segment_bytes;
+    config.stages = min(kMaxStreamStages, (kStreamBytes - int(sizeof(StreamStorage))) / config.stage_bytes);
+    auto is_dense = [&](const Projection& of) {
+      return of.weights.row_bytes == config.row_bytes && of.zero_points.row_bytes == config.zero_point_bytes &&
+             (!kGroupScales || of.scales.row_bytes == config.scale_bytes);
+    };
+    config.is_dense = is_dense(like) && is_dense(other);
+    return config;
   }
 
   static CUTE_DEVICE unsigned thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
@@ -86,8 +97,10 @@ class RowStream {
       weights_at_[chunk] = first_byte + first_row * config.row_bytes + column(chunk) / kChunkValues * 16;
       keep(weights_at_[chunk]);
     }
-    scale_at_ = first_byte + kPitch * config.stage_pairs * config.row_bytes + first_row * config.scale_bytes +
-                scale_byte(projection(0), column(0));
+    const int rows = kPitch * config.stage_pairs, scales_start = first_byte + rows * config.row_bytes;
+    scale_at_ = scales_start + first_row * config.scale_bytes + scale_byte(projection(0), column(0));
+    zero_point_at_ = scales_start + rows * config.scale_bytes + first_row * config.zero_point_bytes +
+                     (column(0) >> projection(0).scale_shift);
     const int warp = uniform(thread() / 32);
     producer_set_ = warp / config.segments, filled_segment_ = warp % config.segments;
     keep(scale_at_);
@@ -114,16 +127,16 @@ class RowStream {
     const int filled = __shfl_sync(kWholeWarp, expert, filled_segment_);
     is_live_ = own_expert >= 0, is_filled_ = filled >= 0, pairs_ = pairs;
     const Projection& source = projection(filled_segment_);
-    data_ = {row_of(source.weights, filled), source.weights.row_bytes};
-    scales_ = {row_of(source.scales, filled), source.scales.row_bytes};
+    auto rows_of = [&](const View& view) {
+      return Source{row_of(view, filled, kDown ? 0 : filled_segment_ * config_.second_row), view.row_bytes};
+    };
+    data_ = rows_of(source.weights), scales_ = rows_of(source.scales), zero_points_ = rows_of(source.zero_points);
     keep(data_.start, scales_.start);
-    if constexpr (kBlockScales) {
-      for (int which = 0; which < 2 / kPitch; ++which) {
-        const Projection& of = projection(which);
-        block_scales_[which] = row_of(of.scales, max(own_expert, 0)) + scale_byte(of, column(0));
-        for (int pair : {pairs.first, pairs.end - 1}) {
-          if (pairs.first < pairs.end) asm volatile("prefetch.global.L1 [%0];" ::"l"(block_scale(which, pair)));
-        }
+    for (int which = 0; which < kScalesPerPair; ++which) {
+      const Projection& of = projection(which);
+      sum_scales_[which] = row_of(of.scales, max(own_expert, 0)) + scale_byte(of, column(0));
+      for (int pair : {pairs.first, pairs.end - 1}) {
+        if (pairs.first < pairs.end) prefetch_to_l1(sum_scale(which, pair));
       }
     }
     if (producer_set_ > 0) return;  // so that the stages arrive in order
@@ -155,20 +168,20 @@ class RowStream {
     int iters_to_fill = producer_set_ < config_.producer_sets ? config_.producer_sets - 1 - producer_set_ : INT_MAX;
     CUTE_NO_UNROLL
     for (int first = pairs_.first, stage = 0, phase = 0; first + own_pair < pairs_.end; first += config_.stage_pairs) {
+      uint32_t stored[2];
+      for (int which = 0; which < kScalesPerPair; ++which) {
+        stored[which] = load_bits(projection(which).scales.type, sum_scale(which, first + own_pair));
+      }
       shared().full[stage].wait(phase);
       asm volatile("" ::: "memory");
       float products[4] = {}, scales[2] = {weight, weight};
-      uint32_t stored[2];
-      for (int which = 0; kBlockScales && which < 2 / kPitch; ++which) {
-        stored[which] = load_bits(scale_type(which), block_scale(which, first + own_pair));
-      }
       const int ahead = first + config_.stages * config_.stage_pairs;
       add_products(shared().stages + stage * config_.stage_bytes, products, [&] {
         __syncwarp();
         if (ahead < pairs_.end && threadIdx.x % 32 == 0) shared().empty[stage].arrive();
       });
-      for (int which = 0; kBlockScales && which < 2; ++which) {
-        scales[which] *= widened(scale_type(which), stored[which / kPitch]);
+      for (int which = 0; kScalesSums && which < 2; ++which) {
+        scales[which] *= widened(projection(which).scales.type, stored[kScalesPerPair > 1 ? which : 0]);
       }
 
       // Even quads end up with the first row's sum, and odd ones with the second's. Lanes 0 and 4 keep them.
@@ -213,33 +226,30 @@ class RowStream {
 
   CUTE_DEVICE unsigned column(int chunk) const { return min(columns_[chunk], width_ - kChunkValues); }
 
-  CUTE_DEVICE Dtype scale_type(int which) const {
-    return Decoder::kFp32Scales ? Dtype::fp32 : projection(which).scales.type;
-  }
-
-  CUTE_DEVICE const uint8_t* block_scale(int which, unsigned pair) const {
-    const unsigned block = kPitch * pair / max(Decoder::kRowsPerScale, 1);
-    return advanced(block_scales_[which], block, projection(which).scales.row_bytes);
+  CUTE_DEVICE const uint8_t* sum_scale(int which, unsigned pair) const {
+    const unsigned row = kPitch * pair + which * config_.second_row;
+    return advanced(sum_scales_[which], kBlockScales ? row / kGroupSize : row, projection(which).scales.row_bytes);
   }
 
   CUTE_DEVICE void fill(int stage, int first_pair) const {
     if (!cute::elect_one_sync()) return;
     const int rows = kPitch * min(config_.stage_pairs, pairs_.end - first_pair);
-    const int bytes = config_.row_bytes + config_.scale_bytes;
     auto copy = [&](int first_row, int count) {
       uint8_t* to = shared().stages + stage * config_.stage_bytes + filled_segment_ * config_.segment_bytes;
-      auto from = [&](const Source& source, uint8_t* to, int row_bytes) {
+      auto from = [&](const Source& source, int row_bytes) {
         cute::SM90_BULK_COPY_G2S::copy(advanced(source.start, kPitch * first_pair + first_row, source.pitch),
                                        reinterpret_cast<uint64_t*>(&shared().full[stage]), to + first_row * row_bytes,
                                        count * row_bytes);
+        to += kPitch * config_.stage_pairs * row_bytes;
       };
-      from(data_, to, config_.row_bytes);
-      if (kRowScales) from(scales_, to + kPitch * config_.stage_pairs * config_.row_bytes, config_.scale_bytes);
+      from(data_, config_.row_bytes);
+      if (kGroupScales) from(scales_, config_.scale_bytes);
+      if (has_zero_points(layer_)) from(zero_points_, config_.zero_point_bytes);
     };
     if (is_filled_ && config_.is_dense) copy(0, rows);
     CUTE_NO_UNROLL
     for (int row = 0; is_filled_ && !config_.is_dense && row < rows; ++row) copy(row, 1);
-    shared().full[stage].arrive_and_expect_tx(is_filled_ ? rows * bytes : 0);
+    shared().full[stage].arrive_and_expect_tx(is_filled_ ? rows * config_.bytes_per_row() : 0);
   }
 
   // Row q of the left operand and column q of the right one both lie in quad q, so its sums are on the diagonal.
@@ -247,22 +257,17 @@ class RowStream {
   CUTE_DEVICE void add_products(const uint8_t* stage, float (&sums)[4], Function once_read) const {
     uint32_t words[2][kChunks][4];
     auto load = [&](int which) {
+      auto further = [&](int row_bytes) { return which * (kDown ? row_bytes : config_.segment_bytes); };
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        load_words(stage + which * (kDown ? config_.row_bytes : config_.segment_bytes) + weights_at_[chunk],
-                   words[which][chunk]);
+        load_words(stage + further(config_.row_bytes) + weights_at_[chunk], words[which][chunk]);
       }
-      if constexpr (kRowScales) {
-        const uint8_t* scale = stage + which * (kDown ? config_.scale_bytes : config_.segment_bytes) + scale_at_;
-        return Decoder(*reinterpret_cast<const typename Decoder::Stored*>(scale));
-      } else {
-        return Decoder();
-      }
+      return Decoder(Group{stage, further(config_.scale_bytes) + scale_at_,
+                           further(config_.zero_point_bytes) + zero_point_at_, projection(0).scales.type,
+                           has_zero_points(layer_)});
     };
     const Decoder decoders[] = {load(0), load(1)};
     once_read();
-    auto decoded = [&](int which, int n) {
-      return decoders[which](words[which][n / kChunkPairs], n / Decoder::kPairsPerWord % 4, n % Decoder::kPairsPerWord);
-    };
+    auto decoded = [&](int which, int n) { return decoders[which](words[which][n / kChunkPairs], n % kChunkPairs); };
     using Mma = std::conditional_t<Decoder::kMultiplied == Dtype::bf16, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                                    cute::SM80_16x8x16_F32F16F16F32_TN>;
     float others[4] = {};  // two chains are half as long
@@ -280,9 +285,9 @@ class RowStream {
   const int width_;
   int segment_, columns_[kChunks], producer_set_, filled_segment_;
   bool is_live_, is_filled_;
-  Source data_, scales_;
-  unsigned weights_at_[kChunks], scale_at_;  // in a stage
-  const uint8_t* block_scales_[2];
+  Source data_, scales_, zero_points_;
+  unsigned weights_at_[kChunks], scale_at_, zero_point_at_;  // in a stage
+  const uint8_t* sum_scales_[2];
   Pairs pairs_;
   uint32_t inputs_[kChunks * kChunkPairs];
 };

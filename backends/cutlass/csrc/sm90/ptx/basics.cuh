@@ -37,6 +37,8 @@ CUTE_DEVICE const uint8_t* advanced(const uint8_t* start, unsigned count, unsign
   return start;
 }
 
+CUTE_DEVICE void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+
 CUTE_DEVICE int sum_up_to_lane(int value) {
   CUTE_UNROLL
   for (int distance = 1; distance < 32; distance *= 2) {

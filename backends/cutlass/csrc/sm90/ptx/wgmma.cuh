@@ -4,6 +4,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "../formats/variant.cuh"
 #include "basics.cuh"
 
 namespace moe {
@@ -11,8 +12,7 @@ namespace moe {
 namespace gmma = cute::SM90::GMMA;
 
 using E4m3 = cutlass::float_e4m3_t;
-using Bf16 = cutlass::bfloat16_t;
-using Fp16 = cutlass::half_t;
+using Half = std::conditional_t<kIsFp16, cutlass::half_t, cutlass::bfloat16_t>;
 
 // An operand in shared memory is made of panels of eight rows of 128 bytes, whose 16-byte chunks are permuted by the
 // row's number. One instruction takes 32 bytes of each row.
@@ -39,21 +39,24 @@ class Operand {
 // Starts acc = left [64, 32 bytes] times right [kWidth, 32 bytes], plus the old acc if `adds`. It runs asynchronously.
 template <class Element, int kWidth>
 struct Wgmma {
-  static CUTE_DEVICE void start(uint64_t left, uint64_t right, float* acc, bool adds = true) {
-    issue<decltype(gmma::ss_op_selector<Element, Element, float, Shape>())>(acc, adds, Each{}, left, right);
+  using Sum = std::conditional_t<std::is_integral_v<Element>, uint32_t, float>;  // CUTLASS holds an int32 so
+
+  static CUTE_DEVICE void start(uint64_t left, uint64_t right, Sum* acc, bool adds = true) {
+    issue<decltype(gmma::ss_op_selector<Element, Element, Signed, Shape>())>(acc, adds, Each{}, left, right);
   }
 
-  static CUTE_DEVICE void start(const uint32_t (&left)[4], uint64_t right, float* acc, bool adds = true) {
-    issue<decltype(gmma::rs_op_selector<Element, Element, float, Shape>())>(acc, adds, Each{}, left[0], left[1],
-                                                                            left[2], left[3], right);
+  static CUTE_DEVICE void start(const uint32_t (&left)[4], uint64_t right, Sum* acc, bool adds = true) {
+    issue<decltype(gmma::rs_op_selector<Element, Element, Signed, Shape>())>(acc, adds, Each{}, left[0], left[1],
+                                                                             left[2], left[3], right);
   }
 
  private:
   using Shape = cute::tuple<cute::_64, cute::Int<kWidth>, cute::Int<32 / sizeof(Element)>>;
+  using Signed = std::conditional_t<std::is_integral_v<Element>, int32_t, float>;
   using Each = std::make_index_sequence<kWidth / 2>;
 
   template <class Instruction, size_t... kEach, class... Operands>
-  static CUTE_DEVICE void issue(float* acc, bool adds, std::index_sequence<kEach...>, Operands... operands) {
+  static CUTE_DEVICE void issue(Sum* acc, bool adds, std::index_sequence<kEach...>, Operands... operands) {
     Instruction::fma(operands..., acc[kEach]..., adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
 };

@@ -1,11 +1,13 @@
-// e4m3 weights with a scale for each 128x128 block, times e4m3 rows with a scale for each 128 columns.
+// e4m3 or int8 weights, times rows of the same with a scale for each 128 columns. The scale of a block of weights
+// multiplies each step's sums, and that of a row is left to the epilogue.
 
 #include "sm90/formats/staged_stores.cuh"
 #include "sm90/library.cuh"
 
 namespace moe {
 
-struct Fp8Blocks : StagedWeights {
+struct ByteWeights : StagedWeights {
+  using Element = std::conditional_t<kIsInt8, int8_t, E4m3>;
   using Inputs = GroupScaledInputs;
   static constexpr int kBlockK = kGroupSize, kMaxStages = 4, kRowsPerShape = 64, kProducerRegisters = 56;
   // Swapped, a thread needs the scales of a quarter of the rows; unswapped, of two. So full tiles are not swapped.
@@ -15,7 +17,7 @@ struct Fp8Blocks : StagedWeights {
     float inputs[kBlockM], weights[2];
   };
 
-  // Each thread copies a row's scale, and the last two also the halves'.
+  // Each thread copies a row's scale, and the last two also those of the halves' blocks.
   class ScaleLoader {
    public:
     CUTE_DEVICE ScaleLoader(const Params& params, const Tile& tile, int) {
@@ -25,13 +27,13 @@ struct Fp8Blocks : StagedWeights {
       of_row_ = gemm.input_scales + tile.source(params, threadIdx.x) * gemm.scale_row_stride;
       of_half_ = row_of(scales, tile.expert, block);
       row_stride_ = gemm.scale_step_stride, half_bytes_ = scales.column_bytes;
-      keep(of_half_, row_stride_, half_bytes_);
+      kBlockScales ? keep(of_half_, row_stride_, half_bytes_) : keep(row_stride_);
     }
 
-    CUTE_DEVICE void copy_next(const Params&, const Tile&, const Pipeline<Fp8Blocks>& pipeline, int) {
+    CUTE_DEVICE void copy_next(const Params&, const Tile&, const Pipeline<ByteWeights>& pipeline, int) {
       Scales& scales = pipeline.scales();
       copy_async<float>(of_row_, &scales.inputs[thread_]);
-      if (thread_ >= kWarpgroup - 2) copy_async<float>(of_half_, &scales.weights[thread_ % 2]);
+      if (kBlockScales && thread_ >= kWarpgroup - 2) copy_async<float>(of_half_, &scales.weights[thread_ % 2]);
       of_row_ += row_stride_, of_half_ += half_bytes_;
     }
 
@@ -48,10 +50,12 @@ struct Fp8Blocks : StagedWeights {
     CUTE_DEVICE Consumer(const Params&, const Tile&, int warpgroup)
         : first_row(opaque(Accumulators<false, kHalfN>{{}, warpgroup}.row(0))) {}
 
-    // wgmma sums fp8 products with fewer bits than fp32, so it starts from zero at every step.
+    // Sums start from zero at every step, for its scales, and because wgmma adds fp8 products with fewer bits than
+    // fp32.
     template <class Acc>
-    CUTE_DEVICE void add(const Pipeline<Fp8Blocks>& pipeline, int, Acc& acc) const {
-      float products[Acc::kValues];
+    CUTE_DEVICE void add(const Pipeline<ByteWeights>& pipeline, int, Acc& acc) const {
+      using Instruction = Wgmma<Element, Acc::kWidth>;
+      typename Instruction::Sum products[Acc::kValues];
       CUTE_UNROLL
       for (int block = 0; block < 2; ++block) {
         const Operand<> weights(pipeline.weights() + acc.first_weight_row(block) * kBlockKBytes);
@@ -60,46 +64,34 @@ struct Fp8Blocks : StagedWeights {
         cute::warpgroup_arrive();
         CUTE_UNROLL
         for (int k = 0; k < kInstructionsPerPanel; ++k) {
-          Wgmma<E4m3, Acc::kWidth>::start(Acc::kSwapped ? weights[k] : inputs[k],
-                                          Acc::kSwapped ? inputs[k] : weights[k], products, k > 0);
+          Instruction::start(Acc::kSwapped ? weights[k] : inputs[k], Acc::kSwapped ? inputs[k] : weights[k], products,
+                             k > 0);
         }
         cute::warpgroup_commit_batch();
         float scales[Acc::kValues];  // few are distinct
         CUTE_UNROLL
         for (int i = 0; i < Acc::kValues; ++i) {
           scales[i] = pipeline.scales().inputs[Acc::kSwapped ? acc.row(i) : first_row + i / 2 % 2 * 8] *
-                      pipeline.scales().weights[block];
+                      (kBlockScales ? pipeline.scales().weights[block] : 1.f);
         }
         await(products);
         CUTE_UNROLL
-        for (int i = 0; i < Acc::kValues; ++i) acc.values[block][i] += scales[i] * products[i];
+        for (int i = 0; i < Acc::kValues; ++i) {
+          acc.values[block][i] += scales[i] * (kIsInt8 ? float(int(products[i])) : products[i]);
+        }
       }
     }
 
     template <class Acc>
-    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
-      store_quantized(params.activated, tile, acc, staging);
-    }
-
-    template <class Acc>
-    CUTE_DEVICE void store_down(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
-      if (params.call.type == Dtype::bf16) return store_down_rows<Dtype::bf16>(params, tile, acc, staging);
-      store_down_rows<Dtype::fp16>(params, tile, acc, staging);
+    CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, int output, Acc& acc,
+                                     Staging& staging) const {
+      store_quantized(params.activated, tile, output, acc, staging);
     }
   };
 };
 
-template <Dtype kType>
-void run_fp8(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  for (const Projection& of : layer.projections) {
-    if (of.scales.type != Dtype::fp32)
-      return run_scheduled<E4m3Decoder<kType, false>, Fp8Blocks>(layer, call, arena, launch);
-  }
-  run_scheduled<E4m3Decoder<kType, true>, Fp8Blocks>(layer, call, arena, launch);
-}
-
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {
-  (call.type == Dtype::bf16 ? run_fp8<Dtype::bf16> : run_fp8<Dtype::fp16>)(layer, call, arena, launch);
+  run_scheduled<ByteWeights>(layer, call, arena, launch);
 }
 
 }  // namespace moe
