@@ -24,22 +24,22 @@ def demo(tokens: int, backend: str | None) -> Report:
     """Runs a layer in fp8, and shows its error and its time."""
     backend_names(backend)
     device, workload = default_device(), replace(PRESETS[MODEL], quant="fp8").workload(MODEL)
-    decision = workload.explain(tokens, device, backend)
-    backend = decision.backend or backend  # Unless one is named, `prepare` would wait for nvcc to build a faster one.
-    with progress(2) as begin:
-        begin("running a layer")
+    with progress(3) as begin:
+        begin("building its kernels")
         torch.manual_seed(0)
         floats, (hidden, topk) = PRESETS[MODEL].workload(MODEL).make(device), workload.batch(tokens, device)
         call = partial(run, hidden, floats.quantize("fp8").prepare(backend), topk, backend=backend)
+        decision = workload.explain(tokens, device, backend)
+        begin("running a layer")
         truth = run(hidden.float(), floats.dequantize(torch.float32), topk, backend="torch")
         error = float((call() - truth).norm() / truth.norm())
         begin("timing it")
-        us = take_turns({backend: eager_timer([call] * 16, device)})[backend]
+        us = take_turns({MODEL: eager_timer([call] * 16, device)})[MODEL]
     lines = [
         f"ran {tokens} tokens through a layer in {us / 1e3:.3f} ms on {decision.problem.target}, Python included",
         f"relative error: {error:.4f} against unquantized fp32 (fp8 itself costs about 0.06)",
         f"layer: {workload}, random weights",
-        f"backend: {backend}, {decision.reason}",
+        f"backend: {decision.backend}, {decision.reason}",
         f"to see why, run: moe-dispatch explain {MODEL} --quant fp8 --tokens {tokens}",
     ]
     return Report({"layer": workload.fields(), **decision_fields(decision), "error": error, "eager_us": us}, lines)
