@@ -37,8 +37,11 @@ FEATURES = {
 CONDITIONS = {
     "aligned_rows": "weight rows that are contiguous and start at multiples of 16 bytes",
     "unmixed_blocks": "scale blocks that hold rows of only gate or only up",
-    "quantized_activations": 'quantized activations: pass quant="w4a8", or use weights.quantize("w4a8")',
-    "input_scales": "input_scales (a checkpoint's, or those of .quantize(name, calibration=(hidden, topk)))",
+    "quantized_activations": 'quantized activations: give run or .quantize "fp8" for e4m3, or "w4a8" for int4',
+    "input_scales": (
+        "input_scales, with one scale for all experts' w13 (fit them by .quantize(name, calibration=(hidden, topk)), "
+        "or keep the largest by weights.input_scales = tuple(scale.max() for scale in weights.input_scales))"
+    ),
     "bf16_scales": "weight scales in bfloat16",
     "fp16_scales": "weight scales in float16",
     "clamps_only_inputs": "an activation without gate_cap, up_cap or clamp_after",

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import weakref
 from dataclasses import replace
 
@@ -450,7 +451,11 @@ def test_nvfp4_takes_a_scale_for_each_experts_intermediate_but_not_for_its_input
     case.weights.input_scales = (scale13, scale2 * torch.tensor([2.0**16, 1, 2, 1]))
     check(case)
     case.weights.input_scales = (scale13 * torch.tensor([2.0**16, 1, 2, 1]), scale2)
-    assert "input_scales" in case.explain(NAME).rejected[NAME]
+    with pytest.raises(UnsupportedError, match="one scale for all experts") as raised:
+        case.run(NAME)
+    advice = re.search(r"weights\.input_scales = .*input_scales\)", str(raised.value))
+    exec(advice[0], {"weights": case.weights})
+    assert case.explain(NAME).backend == NAME
 
 
 def test_prepared_weights_can_be_captured(monkeypatch):

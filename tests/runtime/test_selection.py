@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from dataclasses import replace
 
 import pytest
@@ -271,3 +272,14 @@ def test_torch_on_an_accelerator_warns_once(caplog):
         for tokens in (1, 2):
             assert selection.choose(replace(problem, tokens=tokens), selection.Request()).name == "torch"
     assert len(caplog.records) == 1 and "not on rocm" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("format", "quant", "backend"),
+    [(("e4m3", (128, 128)), "fp8_w8a16", "cutlass_fp8"), (("int4", (1, 128)), "w4a16", "cutlass_w4a8")],
+)
+def test_the_advice_for_quantized_activations_works(format, quant, backend):
+    weights, call = stored(*format), {"tokens": 64, "k": 2, "device": "H100", "backend": backend}
+    reason = explain(weights, quant=quant, **call).rejected[backend]
+    advised = re.search(rf'"(\w+)" for {format[0]}', reason)
+    assert advised and explain(weights, quant=advised[1], **call).backend == backend
