@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -63,13 +64,22 @@ class MoELayer(nn.Module):
         weights = self.weights
         return repr(weights) + (f", k={weights.router.k}" if weights.router else "")
 
+    def __getattr__(self, name: str) -> Any:
+        if _is_setting(self, name) and name not in self._buffers:
+            return getattr(self.weights, name)
+        return super().__getattr__(name)
+
     def __setattr__(self, name: str, value: Any) -> None:
         """Passes on what is assigned to a tensor or a setting of the layer, which would otherwise have no effect."""
         if name in vars(self).get("_held", ()):
             self._buffers[name] = value  # even a Parameter
-        elif "_weights" in vars(self) and _is_setting(self._weights, name, value):
+        elif name in ("router_bias", "router_logit_bias") and self.weights.router:
+            self.router = replace(self.weights.router, **{name.removeprefix("router_"): value})
+        elif _is_setting(self, name, value):
             changed = copy.copy(self.weights)
             setattr(changed, name, Activation(value) if name == "activation" and isinstance(value, str) else value)
+            if name == "quant" and changed.scheme(value) and not changed.format:
+                raise InvalidInputError("quant needs packed weights, but these are floats; use .weights.quantize(name)")
             self._hold(changed)
         else:
             super().__setattr__(name, value)
@@ -150,11 +160,11 @@ class MoELayer(nn.Module):
             self._hold(copied.prepare() if current.prepared else copied)
 
 
-def _is_setting(weights: ExpertWeights, name: str, value: Any) -> bool:
-    """Tells a change to the layer from a subclass's own attribute, such as a module called `shared` or `router`."""
-    if name == "router":
-        return isinstance(value, Router)
-    return name == "activation" or (name in vars(weights) and name != "quant" and not isinstance(value, nn.Module))
+def _is_setting(layer: MoELayer, name: str, value: Any = None) -> bool:
+    """Tells a setting of the layer from a subclass's own attribute, such as a module called `shared` or `router`."""
+    if "_weights" not in vars(layer) or name not in ("router", *vars(vars(layer)["_weights"])):
+        return False
+    return name == "activation" or not (isinstance(value, nn.Module) or name in vars(layer)["_modules"])
 
 
 @torch.no_grad()

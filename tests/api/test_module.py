@@ -340,6 +340,52 @@ def test_a_wrong_setting_is_refused_and_a_subclasss_own_modules_are_not_settings
     assert same_bits(layer(hidden), wanted) and "shared.weight" in layer.state_dict()
 
 
+def test_an_assigned_quant_takes_effect_or_is_refused(hidden):
+    layer = make_layer("fp8")
+    before, wanted = layer(hidden), layer(hidden, quant="fp8_w8a16")
+    layer.quant = "fp8_w8a16"
+    assert same_bits(layer(hidden), wanted) and not same_bits(wanted, before)
+    for wrong in ("int8", "fp9", 8):
+        with pytest.raises(InvalidInputError, match="quant"):
+            layer.quant = wrong
+    assert same_bits(MoELayer.from_state_dict(layer.state_dict())(hidden), wanted)
+    with pytest.raises(InvalidInputError, match=r"floats.*\.quantize\("):
+        make_layer().quant = "fp8"
+
+
+def test_a_router_can_be_taken_away_but_not_replaced_by_a_function(hidden):
+    layer = make_layer()
+    with pytest.raises(InvalidInputError, match=r"must be a moe_dispatch\.Router"):
+        layer.router = lambda hidden: None
+    layer.router = None
+    with pytest.raises(InvalidInputError, match="no router"):
+        layer(hidden)
+    assert not [name for name in (*layer.state_dict(), *dict(layer.named_buffers())) if "router" in name]
+
+
+@pytest.mark.parametrize("name", ["bias", "logit_bias"])
+def test_a_router_takes_a_bias_that_it_lacked(name, hidden):
+    weights, router = make_weights(), make_router()
+    layer = MoELayer(weights, replace(router, **{name: None}))
+    setattr(layer, f"router_{name}", getattr(router, name))
+    assert same_bits(layer(hidden), MoELayer(weights, router)(hidden)) and f"router_{name}" in layer.state_dict()
+
+
+def test_an_assigned_setting_can_be_read_back(hidden):
+    layer, router = make_layer(), make_router()
+    layer.router, layer.activation = router, "gelu"
+    assert layer.router is router and layer.activation == Activation("gelu") and not hasattr(layer, "gain")
+    assert layer.to("meta").router.weight.is_meta
+
+
+def test_a_subclass_can_drop_its_own_module_of_a_settings_name(hidden):
+    layer = make_layer()
+    wanted = layer(hidden)
+    layer.router = torch.nn.Linear(H, H)
+    layer.router = None
+    assert same_bits(layer(hidden), wanted) and not list(layer.parameters())
+
+
 def test_a_layer_from_a_state_owns_its_tensors(hidden, tmp_path):
     source, other, path = make_layer("fp8", bias=True), make_layer("fp8", bias=True), tmp_path / "layer.safetensors"
     wanted = source(hidden)
