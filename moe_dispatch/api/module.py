@@ -46,7 +46,7 @@ class MoELayer(nn.Module):
 
     @property
     def weights(self) -> ExpertWeights:
-        """The buffers as `ExpertWeights`, with the router as their `.router`."""
+        """Returns the buffers as `ExpertWeights`, with the router as their `.router`."""
         if assigned := [name for name, tensor in self._held.items() if self._buffers[name] is not tensor]:
             self._hold(self._weights.map_tensors(lambda name, old: getattr(self, name) if name in assigned else old))
         return self._weights

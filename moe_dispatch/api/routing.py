@@ -21,7 +21,7 @@ SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class TopK(NamedTuple):
-    """Each token's chosen experts, best first."""
+    """Holds each token's chosen experts, best first."""
 
     weights: Tensor  # fp32 [..., K]
     ids: Tensor  # int32 [..., K]

@@ -20,7 +20,7 @@ Module = Annotated[str, Meta(pattern=r"^\w+$")]  # a top-level one
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """What a backend can run. What is not listed is not supported."""
+    """Declares what a backend can run. What is not listed is not supported."""
 
     architectures: Collection[str] | None  # such as "sm90" or "cpu"; None for every device
     dtypes: Collection[torch.dtype]  # of `hidden`

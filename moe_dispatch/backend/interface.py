@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 
 
 class Backend(ABC):
-    """One way to run the experts. Import heavy modules inside the methods, not beside the declaration."""
+    """Runs the experts in one way. Import heavy modules inside the methods, not beside the declaration."""
 
     name: str
     priority: int  # of those that can run a problem, the highest does

@@ -50,7 +50,7 @@ CONDITIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """All that selection knows of a call: no tensors, so it can be hashed and can describe an absent GPU."""
+    """Describes a call for selection. It holds no tensors, so it can be hashed and can describe an absent GPU."""
 
     target: Target
     dtype: torch.dtype
@@ -83,13 +83,13 @@ class Problem:
 
     @property
     def rows_per_expert(self) -> float:
-        """The rows that a routed expert gets on average."""
+        """Returns the rows that a routed expert gets on average."""
         return self.tokens * self.k / (self.all_experts or self.experts)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Call:
-    """One call's tensors: checked, contiguous, on the current device, and of at least one token.
+    """Holds one call's tensors: checked, contiguous, on the current device, and of at least one token.
 
     `out` may be `hidden` itself, and overlaps no other input.
     """
@@ -126,7 +126,7 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Tuning:
-    """What `moe-dispatch tune` offers a backend's search.
+    """Holds what `moe-dispatch tune` offers a backend's search.
 
     `fastest(part, call, candidates)` takes a name for what is being chosen, one of `calls`, and a function that runs a
     call for each choice, the present choice first. It leaves out those that raise or differ from the reference, times
@@ -153,6 +153,6 @@ class RouterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RoutingRule(RouterSettings):
-    """The checked options of `route`, and where it runs."""
+    """Holds the checked options of `route`, and where it runs."""
 
     target: Target

@@ -19,7 +19,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Activation:
-    """`f(gate) * (up + up_offset)`, or `f(up)` without a gate, where `name` is f.
+    """Computes `f(gate) * (up + up_offset)`, or `f(up)` without a gate, where `name` is f.
 
     gated: by default True, except for relu2.
     alpha: silu becomes x * sigmoid(alpha * x).

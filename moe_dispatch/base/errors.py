@@ -11,7 +11,7 @@ ID_DTYPES = (torch.int32, torch.int64)
 
 
 class MoEDispatchError(Exception):
-    """The base of every error that this library raises."""
+    """Catches every error that this library raises."""
 
 
 class InvalidInputError(MoEDispatchError, ValueError):

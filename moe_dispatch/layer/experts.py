@@ -25,7 +25,7 @@ MATRICES = ("w13", "gate", "up", "w2")  # the names of their tensors begin with 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Projection:
-    """One linear map of every expert: a view of the caller's weights."""
+    """Holds one linear map of every expert, as a view of the caller's weights."""
 
     weight: Matrices  # [experts, outputs, inputs]
     bias: Tensor | None  # [experts, outputs]
@@ -100,12 +100,12 @@ class Experts:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The float type that the weights have or, if quantized, stand for."""
+        """Returns the float type that the weights have or, if quantized, stand for."""
         return self.w2.dtype
 
     @property
     def format(self) -> Format | None:
-        """The format of quantized weights, or None for floats."""
+        """Returns the format of quantized weights, or None for floats."""
         return format_of(self.w2)
 
     @property

@@ -10,7 +10,7 @@ E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 @dataclass(frozen=True)
 class Element:
-    """One stored number. Encoding rounds to the nearest, ties to even, and saturates."""
+    """Encodes and decodes one kind of number. Encoding rounds to the nearest, ties to even, and saturates."""
 
     storage: torch.dtype
     largest: float
@@ -30,7 +30,7 @@ class Int8(Element):
 
 
 class Int4(Element):
-    """-8 to 7, each stored plus 8, as in compressed-tensors and GPTQ."""
+    """Stores -8 to 7, each plus 8, as in compressed-tensors and GPTQ."""
 
     def encode(self, values: Tensor) -> Tensor:
         return _pack((values.round().clamp(-8, 7) + 8).to(torch.uint8))
@@ -40,7 +40,7 @@ class Int4(Element):
 
 
 class E2m1(Element):
-    """A sign bit, and three that index the magnitudes."""
+    """Stores a sign bit, and three that index the magnitudes."""
 
     def encode(self, values: Tensor) -> Tensor:
         size = values.abs().clamp(max=self.largest)

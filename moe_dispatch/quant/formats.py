@@ -14,7 +14,7 @@ SCALE_DTYPES = {"float": FLOAT_DTYPES, "e4m3": (torch.float8_e4m3fn,), "e8m0": (
 
 @dataclass(frozen=True)
 class Format:
-    """A kind of number, the block of (rows, columns) that shares one scale, and the kind of that scale.
+    """Names a kind of number, the block of (rows, columns) that shares one scale, and the kind of that scale.
 
     None spans the whole axis. Blocks at the edges may be partial.
     A scale is a "float"; a power of two, "e8m0"; or an "e4m3" that a matrix's global scale multiplies.
@@ -70,7 +70,7 @@ class Format:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        """The type of the scales that `encode` gives."""
+        """Returns the type of the scales that `encode` gives."""
         return ELEMENTS[self.element].scale_dtype if self.scale == "float" else SCALE_DTYPES[self.scale][0]
 
     def scale_for(self, largest: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ Preference = str | Sequence[str] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Decision:
-    """Which backend runs a problem, and why no other does."""
+    """Says which backend runs a problem, and why no other does."""
 
     problem: Problem
     backend: str | None  # None if nothing can run
@@ -42,7 +42,7 @@ class Decision:
 
 
 class Request(NamedTuple):
-    """The backends that the caller named, in order, and where."""
+    """Holds the backends that the caller named, in order, and where."""
 
     names: tuple[str, ...] = ()
     source: str = ""

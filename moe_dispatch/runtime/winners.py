@@ -45,7 +45,7 @@ class StoredTable(Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Entry:
-    """A measured layer, or a rule for the layers that are not listed."""
+    """Holds a measured layer, or a rule for the layers that are not listed."""
 
     path: Path
     format: Format | None
