@@ -31,6 +31,7 @@ ROUNDS = 7
 SUSTAINED_FROM_TOKENS = 1024
 SUSTAINED_US = 250_000
 COMPILE_SECONDS = 200
+NAMED_ONLY = ("flashinfer_colonels", "sonic_moe")  # they compile for minutes, and have no baseline
 CONTENDING = 1.02  # a peer that is never this close to the best in the baseline runs only when named
 
 
@@ -64,6 +65,8 @@ def ours(backend, bf16_as=None):
 
 
 def contends(name, who):
+    if who in NAMED_ONLY:
+        return False
     cells = [rows for (workload, _), rows in score.baseline().items() if workload == name and who in rows]
     return not cells or any(
         float(rows[who]["us"]) <= CONTENDING * min(float(row["us"]) for row in rows.values()) for rows in cells
@@ -168,7 +171,7 @@ def measure(name, args, ceilings):
                 times[who].append(elapsed_us(graph.replay) / len(batches))
         us = {who: statistics.median(values) for who, values in times.items()}
         close = {who: graph for who, (graph, _) in graphs.items() if us[who] < 1.5 * min(us.values()) or who == "ours"}
-        long = tokens >= SUSTAINED_FROM_TOKENS
+        long = tokens >= SUSTAINED_FROM_TOKENS and not args.bursts_only
         sustained = sustained_us(close, {who: us[who] * len(batches) for who in close}) if long else {}
         truth = true_output(w13, w2, *batches[0])
         floor = statistics.mean(floor_us(w, ids, ceilings) for *_, ids in batches)
@@ -211,6 +214,9 @@ def main():
     )
     parser.add_argument("--jobs", type=int, default=12, help="compiling processes; 0 for none")
     parser.add_argument("--bf16-as", metavar="QUANT", help="our side converts bf16 layers to this; the peers don't")
+    parser.add_argument(
+        "--bursts-only", action="store_true", help="leave sustained_us out, which takes most of the time"
+    )
     parser.add_argument("--compile-only", action="store_true", help="fill the caches; time later with --jobs 0")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args(namespace=argparse.Namespace(crashed=set()))

@@ -22,6 +22,7 @@ DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 FP8_BLOCKS = Format("e4m3", (128, 128))
 FP8_ROWS, INT8_ROWS = ((Format(element, (1, None)), Format(element, (None, None))) for element in ("e4m3", "int8"))
 INT4 = tuple(Format("int4", (1, group)) for group in (32, 64, 128, 256, 512, 1024, None))
+INT8_GROUPS = tuple(Format("int8", (1, group)) for group in (128, 256, 512, 1024))
 NVFP4, MXFP4 = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0")
 
 ON_HOPPER = Capabilities(
@@ -34,6 +35,7 @@ ON_HOPPER = Capabilities(
     most_experts=4096,  # the sort counts in shared memory
 )
 QUANTIZING = replace(ON_HOPPER, needs=("aligned_rows", "quantized_activations"), size_multiple=16)
+FOR_BLOCKS = {FP8_BLOCKS: replace(ON_HOPPER, formats=(FP8_BLOCKS,), needs=("unmixed_blocks",))}
 ON_BLACKWELL = replace(
     QUANTIZING,
     formats=(FP8_BLOCKS,),
@@ -85,7 +87,7 @@ class CutlassBackend(Backend):
 
     def activation_format(self, problem: Problem) -> Format | None:
         plan = self._schedule(problem)
-        if problem.format is None or "quantized_activations" not in self.capabilities.needs or (plan and plan.gemv):
+        if problem.format is None or not self._quantizes() or (plan and plan.gemv):
             return None
         return Format(problem.format.element, (1, ACTIVATION_GROUP))
 
@@ -100,7 +102,12 @@ class CutlassBackend(Backend):
             return "int4" if "zero_points" in problem.features or problem.dtype == torch.float16 else "int4_symmetric"
         if problem.format in (*FP8_ROWS, *INT8_ROWS):
             return f"{problem.format.element}_rows"
-        return {None: "plain", FP8_BLOCKS: "e4m3_blocks", NVFP4: "nvfp4", MXFP4: "mxfp4"}[problem.format]
+        if problem.format in (FP8_BLOCKS, *INT8_GROUPS):
+            return f"{problem.format.element}_{'blocks' if self._quantizes() else 'groups'}"
+        return {None: "plain", NVFP4: "nvfp4", MXFP4: "mxfp4"}[problem.format]
+
+    def _quantizes(self) -> bool:
+        return "quantized_activations" in self.capabilities.needs
 
     def _libraries_for(self, target: Target) -> list[Library]:
         return [library for library in self.libraries if library.architecture == target.architecture]
@@ -131,10 +138,7 @@ class CutlassFp8(CutlassBackend):
         on_trial=("sm100",),
         formats=(FP8_BLOCKS, *FP8_ROWS),
         requires=("triton",),
-        narrower={
-            "sm100": ON_BLACKWELL,
-            FP8_BLOCKS: replace(ON_HOPPER, formats=(FP8_BLOCKS,), needs=("unmixed_blocks",)),
-        },
+        narrower={"sm100": ON_BLACKWELL, **FOR_BLOCKS},
     )
 
 
@@ -162,8 +166,10 @@ class CutlassW8a16(CutlassBackend):
     name = "cutlass_w8a16"
     priority = 65  # below those that quantize activations, whose weights it takes too
     kernels = Kernels(weight_bytes=1, max_gemv_width=16384, short_tiles=((32, 32),))
-    libraries = _on_hopper("wna16", "e4m3_rows", "int8_rows")
-    capabilities = replace(ON_HOPPER, formats=(*FP8_ROWS, *INT8_ROWS), size_multiple=32)
+    libraries = _on_hopper("wna16", "e4m3_rows", "int8_rows", "e4m3_groups", "int8_groups")
+    capabilities = replace(
+        ON_HOPPER, formats=(FP8_BLOCKS, *FP8_ROWS, *INT8_ROWS, *INT8_GROUPS), size_multiple=32, narrower=FOR_BLOCKS
+    )
 
 
 class CutlassW4a16(CutlassBackend):

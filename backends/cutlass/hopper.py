@@ -86,7 +86,8 @@ def _projection(projection: Projection) -> native.Projection:
     height, group = weight.format.block
     scales = weight.scales if height else weight.scales.expand(-1, outputs, -1)  # one for all is read as each row's
     views = map(view, (weight.data, scales, weight.zero_points, weight.global_scales))
-    return native.Projection(*views, bias, *scales.shape[1:], ((group or inputs) - 1).bit_length())
+    shifts = ((size - 1).bit_length() for size in (group or inputs, height or 1))
+    return native.Projection(*views, bias, *scales.shape[1:], *shifts)
 
 
 def _activation(activation: Activation) -> native.Activation:

@@ -30,7 +30,7 @@ class View(Structure):
 class Projection(Structure):
     _fields_ = (
         *_fields(View, "weights scales zero_points global_scales bias"),
-        *_fields(c_int, "scale_rows scale_columns scale_shift"),
+        *_fields(c_int, "scale_rows scale_columns scale_shift scale_row_shift"),
     )
 
 

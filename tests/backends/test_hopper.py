@@ -1,6 +1,7 @@
 """Every path through the sm90 CUTLASS kernels, with scales that differ by row, block and group."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -134,7 +135,7 @@ def test_ungated_experts(kind, intermediate):
     check_all(kind, case, [*at_every_tile_height(kind, case), first_tokens(case, 1), first_tokens(case, 5)])
 
 
-@kinds("bf16", "fp8", "fp8_channel", "int8", "w8a16", "w4a8", "awq", "mxfp4")
+@kinds("bf16", "fp8", "fp8_channel", "int8", "w8a16", "weight_only_blocks", "int8_g128", "w4a8", "awq", "mxfp4")
 def test_a_batch_that_fills_the_card(kind):
     check(kind, layer(kind, 8192, 2048, 768, experts=32, k=4))
 
@@ -195,12 +196,12 @@ def test_the_most_experts(kind):
 
 @pytest.mark.parametrize(
     ("name", "group"),
-    [*(("w4a8", group) for group in (128, 256, 1024, None)), *(("awq", group) for group in (32, 64, 256, 1024, None))],
+    [*product(["w4a8", "int8_g128"], (128, 256, 1024, None)), *product(["awq"], (32, 64, 256, 1024, None))],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_groups_in_every_type_of_scale(name, group, dtype):
     """The long rows span several windows of scales."""
-    kind = KINDS[name]._replace(format=Format("int4", (1, group)), scale_dtype=dtype)
+    kind = KINDS[name]._replace(format=Format("int8" if name == "int8_g128" else "int4", (1, group)), scale_dtype=dtype)
     check(kind, layer(kind, 200, 9248, 1056), 1, 40)
 
 

@@ -241,8 +241,10 @@ def test_explanations_read_well():
         "not flashinfer_fp4: does not support weights of e4m3 in 128x128 blocks",
         *(
             f"not cutlass_{name}: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks"
-            for name in ("int8", "w4a8", "w16a16", "w8a16", "w4a16")
+            for name in ("int8", "w4a8", "w16a16")
         ),
+        "not cutlass_w8a16: runs on sm90, not on sm100",
+        "not cutlass_w4a16: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
         "not triton: has a lower priority than cutlass_fp8",
         "not torch: has a lower priority than cutlass_fp8",
         "note: cutlass_fp8 is compiled, not run on hardware, for sm100",

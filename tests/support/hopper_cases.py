@@ -46,6 +46,10 @@ KINDS = {
         for suffix, dtype in (("", torch.bfloat16), ("_fp16", torch.float16))
     },
     "fp8_tensor": Kind("fp8", "fp8_tensor"),
+    "weight_only_blocks": Kind("w8a16", "fp8_w8a16", format=Format("e4m3", (128, 128))),
+    "weight_only_blocks_fp16": Kind("w8a16", "fp8_w8a16", torch.float16, Format("e4m3", (128, 128)), torch.bfloat16),
+    "int8_g128": Kind("w8a16", "w8a16", torch.float16, Format("int8", (1, 128)), torch.float16),
+    "int8_g256": Kind("w8a16", "w8a16", format=Format("int8", (1, 256))),
     **{f"int4_g{group}": int4(group) for group in (32, 64, 128)},
     "gptq": int4(128, torch.float16, torch.float16),
     "awq": int4(128, torch.float16, torch.float16, zero_points=True),
@@ -62,7 +66,17 @@ def kinds(*names):
 every_kind = kinds(*KINDS)
 each_decoder = kinds("bf16", "fp8", "fp8_channel", "int8", "w8a16", "w4a8", "int4_g64", "awq", "nvfp4", "mxfp4")
 each_kind_of_scale = kinds(
-    "fp8", "fp8_channel", "w8a16", "w4a8", "int4_g32", "int4_g64", "int4_g128", "awq", "awq_bf16", "nvfp4", "mxfp4"
+    "fp8",
+    "fp8_channel",
+    "w8a16",
+    "weight_only_blocks",
+    "int8_g128",
+    "w4a8",
+    "int4_g32",
+    "int4_g128",
+    "awq",
+    "nvfp4",
+    "mxfp4",
 )
 ACTIVATIONS = {
     "gelu": Activation("gelu"),
@@ -109,7 +123,9 @@ def layer(kind, tokens, hidden, intermediate, *, experts=4, k=2, shared=0, bias=
     biases = {"bias13": uneven(held, outputs) / 2, "bias2": uneven(held, hidden) / 4} if bias else {}
     form = {name: options.pop(name) for name in ("activation", "interleaved") if name in options}
     if kind.format:
-        w13, w2 = stored_as(kind, w13), stored_as(kind, w2)
+        halves = w13.split(intermediate, 1) if kind.format.block[0] > 1 else ()  # a block must not span both
+        w13 = tuple(stored_as(kind, half) for half in halves) if len(halves) == 2 else stored_as(kind, w13)
+        w2 = stored_as(kind, w2)
     weights = ExpertWeights(w13, w2, shared=shared, **biases, **form)
     weights = weights.quantize(kind.quant) if kind.quant else weights
     return Case(uneven(tokens, hidden).to(kind.dtype), weights, *make_topk(tokens, experts, k), kind.quant, options)

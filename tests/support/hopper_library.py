@@ -16,6 +16,8 @@ FORMATS = {  # their groups come with each projection
     "e4m3_blocks": Format("e4m3", (128, None)),
     "e4m3_rows": Format("e4m3", (1, None)),
     "int8_rows": Format("int8", (1, None)),
+    "e4m3_groups": Format("e4m3", (128, None)),
+    "int8_groups": Format("int8", (1, None)),
     **dict.fromkeys(("int4_symmetric", "int4", "int4_any_scale"), Format("int4", (1, None))),
     "nvfp4": Format("e2m1", (1, None), "e4m3"),
     "mxfp4": Format("e2m1", (1, None), "e8m0"),
@@ -99,7 +101,8 @@ def weights_of(kind, projection, expert, outputs, inputs):
         return data.float()
 
     format = FORMATS[kind.format]
-    format = replace(format, block=(format.block[0], 1 << projection.scale_shift))
+    assert format.block[0] == 1 << projection.scale_row_shift
+    format = replace(format, block=(1 << projection.scale_row_shift, 1 << projection.scale_shift))
     grid = format.grid_of(outputs, inputs)
     assert grid == (projection.scale_rows, projection.scale_columns)
     scales = of_expert(projection.scales, expert, *grid)
@@ -108,7 +111,7 @@ def weights_of(kind, projection, expert, outputs, inputs):
     assert zero_points is None or (kind.source == "wna16" and kind.format != "int4_symmetric")
     values = format.decode(data, scales, zero_points)
     whole = of_expert(projection.global_scales, expert, 1) if projection.global_scales.data else 1
-    is_rounded = kind.source == "wna16" and data.dtype == torch.uint8
+    is_rounded = kind.source == "wna16" and not kind.format.endswith("rows")
     return (values.to(DTYPES[kind.dtype]).float() if is_rounded else values) * whole
 
 

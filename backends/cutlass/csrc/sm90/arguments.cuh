@@ -19,7 +19,7 @@ struct View {
 struct Projection {
   View weights, scales, zero_points, global_scales, bias;
   int scale_rows, scale_columns;
-  int scale_shift;  // along the inputs, a scale lasts 2^scale_shift values
+  int scale_shift, scale_row_shift;  // a scale lasts 2^scale_shift inputs, and 2^scale_row_shift outputs
 };
 
 enum class Function : int { sigmoid_form, gelu, relu2 };

@@ -12,6 +12,9 @@ CUTE_HOST_DEVICE int bytes_of(Dtype type) {
   return type == Dtype::fp32 ? 4 : type == Dtype::bf16 || type == Dtype::fp16 ? 2 : 1;
 }
 
+// Returns the rows of a copy, as a shift of the given ones. With group scales, each weight row needs its own.
+CUTE_HOST_DEVICE int repeat_shift(const Projection& of) { return kGroupScales ? of.scale_row_shift : 0; }
+
 // Returns the expert whose scales this block copies, or -1. The grid has a row for each slot or for each expert,
 // whichever are fewer. A batch that is too long to scan is taken to use every expert.
 CUTE_DEVICE int expert_to_gather(const Layer& layer, const Call& call) {
@@ -29,9 +32,9 @@ template <class Item>
 CUTE_DEVICE void gather_rows(const Projection& of, const View& from, const View& to, int expert) {
   if (to.data == from.data) return;
   constexpr int kItems = 16 / sizeof(Item);
-  const int per_row = to.row_bytes / 16, chunks = of.scale_rows * per_row;
+  const int per_row = to.row_bytes / 16, chunks = (of.scale_rows << repeat_shift(of)) * per_row;
   for (int chunk = blockIdx.x * kGatherThreads + threadIdx.x; chunk < chunks; chunk += gridDim.x * kGatherThreads) {
-    const uint8_t* row = row_of(from, expert, chunk / per_row);
+    const uint8_t* row = row_of(from, expert, chunk / per_row >> repeat_shift(of));
     alignas(16) Item items[kItems];
     CUTE_UNROLL
     for (int i = 0; i < kItems; ++i) {
@@ -72,7 +75,7 @@ class ScaleGather {
       if (kBlockScales && !call.schedule.gemv && of.scales.type != Dtype::fp32) plan(of, of.scales, Dtype::fp32, arena);
       if (!kGroupScales) continue;
       const Dtype type = group_scale_type(given, projection);
-      if (type != of.scales.type || !is_aligned(of.scales)) plan(of, of.scales, type, arena);
+      if (type != of.scales.type || !is_aligned(of.scales) || repeat_shift(of) > 0) plan(of, of.scales, type, arena);
       const bool has_zero_points = gate.zero_points.data || up.zero_points.data || down.zero_points.data;
       if (has_zero_points && !is_aligned(of.zero_points)) plan(of, of.zero_points, Dtype::int8, arena);
     }
@@ -100,7 +103,7 @@ class ScaleGather {
 
   void plan(const Projection& of, View& view, Dtype type, Arena& arena) {
     const uint32_t item = bytes_of(type), row_bytes = cdiv(of.scale_columns * item, 16) * 16;
-    const int64_t expert_bytes = int64_t(of.scale_rows) * row_bytes;
+    const int64_t expert_bytes = int64_t(of.scale_rows << repeat_shift(of)) * row_bytes;
     view = {arena.take<uint8_t>(expert_count(given_) * expert_bytes), expert_bytes, row_bytes, item, type};
     max_chunks_ = max(max_chunks_, int(expert_bytes / 16));
   }

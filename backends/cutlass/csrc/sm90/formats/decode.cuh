@@ -2,7 +2,6 @@
 // the type kMultiplied and kGain times too small.
 #pragma once
 
-#include <tuple>
 #include <type_traits>
 
 #include "numbers.cuh"
@@ -28,6 +27,7 @@ struct Group {
     return *reinterpret_cast<const Stored*>(aligned + scale_at);
   }
 
+  CUTE_DEVICE float float_scale() const { return float_in(aligned, scale_at, scale_type); }
   CUTE_DEVICE int zero_point() const { return has_zero_point ? int8_t(aligned[zero_point_at]) : 0; }
 };
 
@@ -80,6 +80,19 @@ struct ByteDecoder : PlainDecoder {
     }
     return as<float>(unit);
   }
+};
+
+// Gives e4m3 or int8 times its group's scale, rounded once.
+struct ScaledByteDecoder : PlainDecoder {
+  CUTE_DEVICE explicit ScaledByteDecoder(const Group& group) : scale_(group.float_scale()) {}
+
+  CUTE_DEVICE uint32_t operator()(const Chunk& words, int n) const {
+    const float2 values = unpack(Dtype::fp16, ByteDecoder<Dtype::fp16>()(words, n));
+    return pack(values.x * scale_, values.y * scale_);
+  }
+
+ private:
+  float scale_;
 };
 
 // The 4-bit decoders give a group's weights times its scale, rounded once. Pair p of a word is nibbles p and p + 4.
@@ -135,7 +148,7 @@ struct Int4Decoder : NibbleDecoder {
     offsets_[0] = both((-8 - group.zero_point()) * kUnit - (kIsFp16 ? 1024 * kUnit : 0));
     offsets_[1] = kIsFp16 ? offsets_[0] + both((1024 - 64) * kUnit) : offsets_[0];
     if constexpr (kSplitsScale) {
-      const float scale = float_in(group.aligned, group.scale_at, group.scale_type) / (kUnit * kGain);
+      const float scale = group.float_scale() / (kUnit * kGain);
       scale_ = both(scale), rest_ = both(scale - __low2float(scale_));
     } else {
       scale_ = as<Pair>(__byte_perm(group.scale<uint16_t>(), 0, 0x1010));
@@ -196,12 +209,20 @@ struct Mxfp4Decoder : E2m1Decoder {
   Pair scale_;
 };
 
-// The decoder of this library's format. Bytes can become either type, and fp16 is the nearer.
 template <Dtype kBytesAs>
-using DecoderOf =
-    std::tuple_element_t<int(kFormat),
-                         std::tuple<PlainDecoder, ByteDecoder<kBytesAs>, ByteDecoder<kBytesAs>, ByteDecoder<kBytesAs>,
-                                    SymmetricInt4Decoder, Int4Decoder, Int4Decoder, Nvfp4Decoder, Mxfp4Decoder>>;
+CUTE_DEVICE auto decoder_of(const Group& group) {
+  if constexpr (kFormat == Format::plain) return PlainDecoder();
+  if constexpr (kRowScales || kBlockScales) return ByteDecoder<kBytesAs>();
+  if constexpr (kWeightBits == 8 && kGroupScales) return ScaledByteDecoder(group);
+  if constexpr (kFormat == Format::int4_symmetric) return SymmetricInt4Decoder(group);
+  if constexpr (kTakesZeroPoints) return Int4Decoder(group);
+  if constexpr (kFormat == Format::nvfp4) return Nvfp4Decoder(group);
+  if constexpr (kFormat == Format::mxfp4) return Mxfp4Decoder(group);
+}
+
+// The decoder of this library's format. Unscaled bytes can become either type, and fp16 is the nearer.
+template <Dtype kBytesAs>
+using DecoderOf = decltype(decoder_of<kBytesAs>({}));
 
 // Returns where an input's scale lies in its row.
 CUTE_HOST_DEVICE unsigned scale_byte(const Projection& of, int input) {

@@ -10,6 +10,8 @@ enum class Format {
   e4m3_blocks,     // with a scale for each 128x128 block
   e4m3_rows,       // with a scale for each row, or one for all
   int8_rows,       // the same
+  e4m3_groups,     // with a scale for each group, or a block's for each of its rows
+  int8_groups,     // the same
   int4_symmetric,  // with bf16 scales and `hidden`, and no zero points
   int4,            // with scales in the type of `hidden`, and zero points or none
   int4_any_scale,  // the same, with scales in any float type
@@ -19,12 +21,12 @@ enum class Format {
 
 constexpr Format kFormat = Format::MOE_FORMAT;
 constexpr Dtype kType = Dtype::MOE_DTYPE;
-constexpr bool kIsFp16 = kType == Dtype::fp16, kIsInt8 = kFormat == Format::int8_rows;
-constexpr int kWeightBits = kFormat == Format::plain ? 16 : kFormat <= Format::int8_rows ? 8 : 4;
+constexpr bool kIsFp16 = kType == Dtype::fp16, kIsInt8 = kFormat == Format::int8_rows || kFormat == Format::int8_groups;
+constexpr int kWeightBits = kFormat == Format::plain ? 16 : kFormat <= Format::int8_groups ? 8 : 4;
 
 // Where a format's scales are applied: to each group of decoded weights, or to the sums of a block or a whole row.
-constexpr bool kGroupScales = kWeightBits == 4, kBlockScales = kFormat == Format::e4m3_blocks;
-constexpr bool kRowScales = kWeightBits == 8 && !kBlockScales;
+constexpr bool kGroupScales = kFormat >= Format::e4m3_groups, kBlockScales = kFormat == Format::e4m3_blocks;
+constexpr bool kRowScales = kFormat == Format::e4m3_rows || kFormat == Format::int8_rows;
 constexpr bool kTakesZeroPoints = kFormat == Format::int4 || kFormat == Format::int4_any_scale;
 
 }  // namespace moe
