@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 
 from moe_dispatch import Format, hookimpl
-from moe_dispatch.backend import Backend, Call as Call, Capabilities, Experts as Experts, Problem, Target as Target
-from moe_dispatch.ops.sizes import ACTIVATION_GROUP as ACTIVATION_GROUP
+from moe_dispatch.backend import Backend, Capabilities, Problem
 
 from .backend import DTYPES, FP8_BLOCKS, FP8_ROWS, INT4, INT8_GROUPS, INT8_ROWS, MXFP4, NVFP4, CutlassBackend
 from .builder import Library

@@ -4,6 +4,7 @@ import importlib.resources
 import json
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def read_config(path: Path, version: int) -> dict[str, Any]:
     try:
         if (size := path.stat().st_size) > MAX_BYTES:
             raise ValueError(f"a table is at most {MAX_BYTES} bytes, got {size}")
-        decoded = json.loads(path.read_bytes())
+        decoded = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except (OSError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"{path}: can't read it as JSON: {error}") from error
     table = validate(decoded, dict[str, Any], path)
@@ -92,3 +93,10 @@ def _in_lines(table: dict[str, Any]) -> str:
         return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]" if is_list else json.dumps(value)
 
     return "{\n" + ",\n".join(f"  {json.dumps(key)}: {shown(value)}" for key, value in table.items()) + "\n}\n"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f'"{key}" appears {count} times in one object')
+    return dict(pairs)

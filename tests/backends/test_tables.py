@@ -106,6 +106,7 @@ def test_files_as_windows_saves_them(write, encoding):
 MALFORMED = {
     "can't read it as JSON: Expecting": b'{"1": {},}',
     "can't read it as JSON: Expecting value": b"",
+    '"1" appears 2 times': b'{"1": {}, "1": {}}',
     "at most 1048576 bytes": b" " * (1 << 21),
     "Expected `object`, got `array`": [entry()],
     "the token counts: Expected `object` of length >= 1": {},
