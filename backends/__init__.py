@@ -1,1 +1,1 @@
-"""The built-in backends. Installed as `moe_dispatch_backends`; not a public interface."""
+"""Holds the built-in backends. It installs as `moe_dispatch_backends`, and is not a public interface."""

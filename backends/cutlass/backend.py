@@ -1,4 +1,4 @@
-"""What the CUTLASS backends share: finding the library for a problem, and running it."""
+"""Finds a CUTLASS backend's library for a problem, and runs it."""
 
 import copy
 import functools

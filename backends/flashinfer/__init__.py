@@ -1,4 +1,4 @@
-"""The declaration of `flashinfer_fp4`. It has never run on its hardware: only against stand-ins for the kernels."""
+"""Declares `flashinfer_fp4`. It has never run on its hardware: only against stand-ins for the kernels."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""One layer's calls into flashinfer."""
+"""Makes one layer's calls into flashinfer."""
 
 from dataclasses import replace
 from typing import Any, cast

@@ -1,4 +1,4 @@
-"""The order in which the kernels read weights, and the way back. It only moves bytes, on any device."""
+"""Puts weights in the order that the kernels read, and back. It only moves bytes, on any device."""
 
 from collections.abc import Sequence
 

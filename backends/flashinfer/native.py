@@ -1,4 +1,4 @@
-"""flashinfer's native modules: their limits, whether they are built, and building them."""
+"""Finds and builds flashinfer's native modules, and states their limits."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The `torch` backend: it runs anywhere, and is what every other backend is compared with."""
+"""Declares the `torch` backend, which runs anywhere, and is what every other backend is compared with."""
 
 import torch
 

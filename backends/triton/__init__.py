@@ -1,4 +1,4 @@
-"""The `triton` backend's declaration. Triton itself is imported at the first launch."""
+"""Declares the `triton` backend. Triton itself is imported at the first launch."""
 
 from pathlib import Path
 from typing import Any

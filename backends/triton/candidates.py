@@ -1,4 +1,4 @@
-"""The configs that a search tries."""
+"""Lists the configs that a search tries."""
 
 from collections.abc import Iterator
 from itertools import product

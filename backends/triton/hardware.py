@@ -1,4 +1,4 @@
-"""What differs between the architectures."""
+"""Says what differs between the architectures."""
 
 from moe_dispatch.backend import Target
 

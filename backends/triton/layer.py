@@ -1,4 +1,4 @@
-"""The launches that make up one call."""
+"""Lists the launches that make up one call."""
 
 import functools
 from collections.abc import Iterable, Iterator

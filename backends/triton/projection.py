@@ -1,4 +1,4 @@
-"""One projection's weights, in the forms that kernels take."""
+"""Puts one projection's weights in the forms that kernels take."""
 
 import functools
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""Tile tables, with the file names and keys of vLLM's and SGLang's."""
+"""Reads and writes tile tables, which have the file names and keys of vLLM's and SGLang's."""
 
 import functools
 import os

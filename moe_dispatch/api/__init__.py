@@ -1,1 +1,1 @@
-"""What users call. `moe_dispatch` exports it."""
+"""Holds what users call. `moe_dispatch` exports it."""

@@ -1,4 +1,4 @@
-"""`run` as torch.compile sees it: one op, with selection and the prepared state inside it."""
+"""Shows `run` to torch.compile as one op, with selection and the prepared state inside it."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A layer's router and experts as a `torch.nn.Module`."""
+"""Wraps a layer's router and experts as a `torch.nn.Module`."""
 
 import copy
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""A layer's own router."""
+"""Holds a layer's own router."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""From router logits to each token's experts and their weights."""
+"""Turns router logits into each token's experts and their weights."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The public calls on a layer: `run` and `explain`."""
+"""Defines the public calls on a layer: `run` and `explain`."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""A layer's `state_dict`. This is a stored format: every later release must read each version."""
+"""Writes and reads a layer's `state_dict`. This is a stored format: every later release must read each version."""
 
 import json
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""The experts of one layer, as users hold them."""
+"""Defines the experts of one layer, as users hold them."""
 
 import copy
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""What the author of a backend may use."""
+"""Exports what the author of a backend may use."""
 
 from ..base.devices import Target, target_of
 from ..base.log import warn_once

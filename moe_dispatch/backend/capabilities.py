@@ -1,4 +1,4 @@
-"""What a backend declares, and the one function that turns a declaration into reasons."""
+"""Defines what a backend declares, and turns a declaration into reasons to decline."""
 
 import importlib.util
 from collections.abc import Collection, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The methods of a backend."""
+"""Defines the methods of a backend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable

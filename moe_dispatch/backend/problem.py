@@ -1,4 +1,4 @@
-"""The records that the core hands to a backend."""
+"""Defines the records that the core hands to a backend."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

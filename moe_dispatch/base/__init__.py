@@ -1,1 +1,1 @@
-"""What every other package may use: errors, devices, activations and table files."""
+"""Holds what every other package may use: errors, devices, activations and table files."""

@@ -1,4 +1,4 @@
-"""The function between an expert's two projections."""
+"""Defines the function between an expert's two projections."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass

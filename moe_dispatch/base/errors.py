@@ -1,4 +1,4 @@
-"""The errors that this library raises, and the checks that several modules share."""
+"""Defines the errors that this library raises, and the checks that several modules share."""
 
 import math
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""The library's logger."""
+"""Holds the library's logger."""
 
 import functools
 import logging

@@ -1,4 +1,4 @@
-"""Where tables of measurements are found, how they are written, and what they all have in common."""
+"""Finds, reads and writes tables of measurements, whatever their kind."""
 
 import importlib.resources
 import json

@@ -1,1 +1,1 @@
-"""A layer's tensors and settings, as data."""
+"""Holds a layer's tensors and settings, as data."""

@@ -1,4 +1,4 @@
-"""The experts of one layer, as data."""
+"""Holds the experts of one layer, as data."""
 
 import copy
 import functools

@@ -1,4 +1,4 @@
-"""The one description of a layer: with its tensors, all that it takes to build it again."""
+"""Describes a layer. With its tensors, that is all that it takes to build it again."""
 
 import ast
 import functools

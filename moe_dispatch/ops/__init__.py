@@ -1,4 +1,4 @@
-"""The steps around a grouped GEMM, for backends of your own. They run as kernels on NVIDIA GPUs, else in torch.
+"""Offers backends the steps around a grouped GEMM. They run as kernels on NVIDIA GPUs, else in torch.
 
 A slot is one use of an expert by a token: each token has its K routed slots, then one for each shared expert.
 No step waits for the GPU, so every result has room for all the slots; past the last expert's rows it is undefined.

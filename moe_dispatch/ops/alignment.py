@@ -1,4 +1,4 @@
-"""The order of a batch's slots, once they are sorted by expert."""
+"""Holds the order of a batch's slots, once they are sorted by expert."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The installed Triton, and the cards that it can compile for. This must not import Triton."""
+"""Tells which cards the installed Triton can compile for. This must not import Triton."""
 
 import functools
 import importlib.metadata

@@ -1,4 +1,4 @@
-"""The layer in plain torch and fp32, one expert at a time."""
+"""Computes the layer in plain torch and fp32, one expert at a time."""
 
 from dataclasses import dataclass
 

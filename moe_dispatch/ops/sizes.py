@@ -1,4 +1,4 @@
-"""Sizes and limits. The planning code uses them too, so this must not import Triton."""
+"""States sizes and limits. The planning code uses them too, so this must not import Triton."""
 
 from torch import Tensor
 

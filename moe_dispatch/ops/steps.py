@@ -1,4 +1,4 @@
-"""The launches of the shared steps. Nothing is checked here: `moe_dispatch.ops` does that for plugins."""
+"""Makes the launches of the shared steps. Nothing is checked here: `moe_dispatch.ops` does that for plugins."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""`moe_dispatch.ops` in plain torch: the twins of the kernels. Like them, they never wait for the device."""
+"""Does `moe_dispatch.ops` in plain torch. Like the kernels, it never waits for the device."""
 
 import torch
 from torch import Tensor

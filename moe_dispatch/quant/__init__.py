@@ -1,1 +1,1 @@
-"""Quantized formats, and the tensors that are stored in them."""
+"""Defines quantized formats, and the tensors that are stored in them."""

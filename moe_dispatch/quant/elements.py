@@ -1,4 +1,4 @@
-"""The kinds of number that quantized data is stored in."""
+"""Defines the kinds of number that quantized data is stored in."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Quantized formats: how values are stored and scaled."""
+"""Defines how quantized values are stored and scaled."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What each `quant` name means."""
+"""Says what each `quant` name means."""
 
 from dataclasses import dataclass
 

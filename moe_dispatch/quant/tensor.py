@@ -1,4 +1,4 @@
-"""A stack of quantized matrices, one per expert."""
+"""Holds a stack of quantized matrices, one per expert."""
 
 import math
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""The way of a call: check, describe, select, prepare and launch."""
+"""Takes a call through its steps: check, describe, select, prepare and launch."""

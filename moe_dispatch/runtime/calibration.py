@@ -1,4 +1,4 @@
-"""Static activation scales from a sample batch."""
+"""Fits static activation scales to a sample batch."""
 
 import copy
 from typing import Any

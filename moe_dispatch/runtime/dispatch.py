@@ -1,4 +1,4 @@
-"""The way of one checked call, eager or compiled: describe it, select a backend, get its view, launch."""
+"""Runs one checked call, eager or compiled: describes it, selects a backend, gets its view, and launches."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""The work behind `ExpertWeights.prepare`."""
+"""Does the work behind `ExpertWeights.prepare`."""
 
 import copy
 import functools

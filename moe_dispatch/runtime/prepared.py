@@ -1,4 +1,4 @@
-"""The one owner of what is kept about a layer between calls.
+"""Owns all that is kept about a layer between calls.
 
 It is found by the layer's spec and by where its tensors lie, and so holds for whatever values are written there.
 A plain pair, the custom op and an integration can thus make new `ExpertWeights` for every call, and still find it.

@@ -1,4 +1,4 @@
-"""Winner tables: the backend that measured fastest, by card, format, shape and batch size."""
+"""Reads winner tables, which name the fastest backend by card, format, shape and batch size."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The backend's kernels, which follow the conventions of `moe_dispatch.ops.kernels`."""
+"""Holds the backend's kernels, which follow the conventions of `moe_dispatch.ops.kernels`."""
 
 from . import gemv, grouped, route
 

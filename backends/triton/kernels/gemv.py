@@ -1,4 +1,4 @@
-"""The GEMV kernels of tiny batches. Each slot streams its expert's weights past one vector, unsorted and in fp32."""
+"""Runs tiny batches by GEMV. Each slot streams its expert's weights past one vector, unsorted and in fp32."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The two grouped GEMMs, over rows sorted by expert."""
+"""Runs the two grouped GEMMs, over rows sorted by expert."""
 
 import triton
 import triton.language as tl

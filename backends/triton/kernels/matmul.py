@@ -1,4 +1,4 @@
-"""The main loop of both grouped GEMMs: some rows of activations times a tile of one expert's weights."""
+"""Multiplies some rows of activations by a tile of one expert's weights. It is the main loop of both grouped GEMMs."""
 
 import triton
 import triton.language as tl

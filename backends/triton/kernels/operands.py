@@ -1,4 +1,4 @@
-"""Weights as kernels take them, and how they are read."""
+"""Describes weights as kernels take them, and reads them."""
 
 from typing import NamedTuple
 

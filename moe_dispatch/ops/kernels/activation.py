@@ -1,4 +1,4 @@
-"""The activations, in fp32. A NaN goes through every clamp."""
+"""Computes the activations, in fp32. A NaN goes through every clamp."""
 
 from typing import NamedTuple
 

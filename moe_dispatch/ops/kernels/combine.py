@@ -1,4 +1,4 @@
-"""The weighted sum over each token's slots."""
+"""Computes the weighted sum over each token's slots."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""What a server needs of a backend on the GPU: graphs, streams, threads, bounded scratch and no waiting."""
+"""Tests what a server needs of a backend on the GPU: graphs, streams, threads, bounded scratch and no waiting."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
