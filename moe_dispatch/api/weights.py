@@ -39,14 +39,18 @@ class ExpertWeights(Experts):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgrade_weights(state) | {"prepared": False})
 
-    def quantize(self, name: str, *, calibration: Any = None) -> Self:
+    def quantize(self, name: str, *, group_size: int | None = None, calibration: Any = None) -> Self:
         """Returns a quantized copy, which runs as `quant=name`. Weights already of that kind are not copied.
 
+        group_size: how many columns share a scale, for the formats that let you choose.
         calibration: a sample `(hidden, topk)`, whose largest activations give the `input_scales`.
         """
         scheme = None if name is None else self.scheme(name)
         if scheme is None:
             raise InvalidInputError('quantize needs the name of a format, such as "fp8", got None')
+        format = scheme.grouped(group_size)
+        if group_size is not None and self.format not in (None, format):
+            raise InvalidInputError(f"group_size is {group_size}, but the weights are {self.format}; dequantize them")
         if calibration is None and self.format and self.scheme(None) == scheme:
             return self
         result = copy.copy(self)
@@ -56,7 +60,7 @@ class ExpertWeights(Experts):
                 raise InvalidInputError(f"calibration must be None for {name}; only {able} use static scales")
             result.input_scales = fit_input_scales(self, calibration, scheme.static)
         if self.format is None:
-            result = result.with_own_matrices([quantize(m, scheme.weights) for m in self.floats_for(scheme.weights)])
+            result = result.with_own_matrices([quantize(m, format) for m in self.floats_for(format)])
         result.quant = scheme.name
         return result
 

@@ -1,5 +1,7 @@
-"""Reads one layer of a safetensors checkpoint."""
+"""Reads and writes the experts of a checkpoint, packed."""
 
+from .checkpoint import Checkpoint
 from .loader import load, read_config
+from .writer import quantization_config, write_experts
 
-__all__ = ["load", "read_config"]
+__all__ = ["Checkpoint", "load", "quantization_config", "read_config", "write_experts"]

@@ -1,6 +1,6 @@
 """Copies the chosen experts of a layer into `ExpertWeights`, one matrix at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -20,12 +20,12 @@ RELEASES_PER_PROJECTION = 8  # This bounds the mapped pages. Each release costs 
 class ExpertReader:
     tensors: LayerTensors
     quantization: Quantization
-    activation: Activation
+    activation: Activation | Callable[[Tensor], Tensor]
     interleaved: bool
     dtype: torch.dtype  # what quantized weights stand for
 
     def read(self, experts: list[int], with_shared: bool, device: torch.device) -> ExpertWeights:
-        roles = ("gate_up",) if self.interleaved else ("gate", "up") if self.activation.gated else ("up",)
+        roles = ("gate_up",) if self.interleaved else ("gate", "up") if self.tensors.has_gate else ("up",)
         sample = self._routed(experts[0], "down")
         (hidden, intermediate), kind, format, quant = sample.shape, sample.kind, sample.format, sample.quant
         like = f"{sample.name.rpartition(' ')[2]} is {kind}"
@@ -52,7 +52,7 @@ class ExpertReader:
                 stack.put(local_expert, role, matrix)
                 del matrix
                 if local_expert % max(1, held // RELEASES_PER_PROJECTION) == 0:
-                    self.tensors.files.release()
+                    self.tensors.source.release()
         weights = self._assemble(stacks, shared)
         return weights.quantize(quant) if quant else weights
 

@@ -148,16 +148,24 @@ def language_config(outer: Config) -> Config:
     return replace(text, values=text.values | {"model_type": text.get("model_type", str) or name})
 
 
+def family_name(config: Config) -> str:
+    return (config.get("model_type", str) or "").removesuffix("_text")
+
+
+def listed_family(config: Config) -> Family:
+    return FAMILIES.get(family_name(config), UNLISTED)
+
+
 def find_family(config: Config, outer: Config, is_fused: bool) -> Family:
     """Returns the family. An unlisted one is taken at its config's word, unless there is a sign of more."""
-    name = (config.get("model_type", str) or "").removesuffix("_text")
+    name = family_name(config)
     if name.startswith(WITH_POST_EXPERT_NORM):
         raise config.unsupported("model_type", "its experts end in a norm, which can't be loaded")
     if name.startswith(WITH_OWN_ACTIVATION):
         raise config.unsupported("model_type", "its activation is clamped or fixed, and is not read from the config")
     if is_fused and name not in FAMILIES:
         raise config.unsupported("model_type", "the order of gate and up rows in its fused tensors is not known")
-    family = FAMILIES.get(name, UNLISTED)
+    family = listed_family(config)
     applied = {key: config.values.get(key) for key in family.modifiers}
     for level in (config, outer):
         for key, value in level.values.items():

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -12,14 +12,16 @@ from torch import Tensor
 
 from ..base.errors import InvalidInputError, UnsupportedError, summary
 from .config import Config
+from .source import Source
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+MODELOPT = "hf_quant_config.json"
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 PICKLES = ("*model*.bin", "*.pt", "*.pth")
 NO_PICKLES = "pickled weights can run code and are never read, so convert them to safetensors"
 
 
-class Files:
+class Files(Source, Mapping[str, Tensor]):
     """Downloads and opens a file only when it is needed. On the hub, `folder` is one commit's in the cache."""
 
     def __init__(self, folder_or_hub_name: Any, revision: Any) -> None:
@@ -38,10 +40,16 @@ class Files:
             self.folder = Path(self._download(CONFIG, revision)).parent
         if not self.has(CONFIG):
             raise InvalidInputError(f"{name} has no {CONFIG}, which tells the activation and the quantization")
-        self.config = Config.read(self.folder / CONFIG)
+        super().__init__(name, Config.read(self.folder / CONFIG), self)
 
-    def __str__(self) -> str:
-        return self.name
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.file_of)
+
+    def __len__(self) -> int:
+        return len(self.file_of)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.file_of
 
     def has(self, file: str, is_optional: bool = True) -> bool:
         """Tells whether the checkpoint has this file, which is then in `folder`."""
@@ -60,16 +68,17 @@ class Files:
             raise UnsupportedError(f"{self} has only {min(pickles)}; {NO_PICKLES}")
         raise InvalidInputError(f"{self} has neither {SINGLE} nor {INDEX}; pickled weights are never read")
 
-    def read(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Tensor:
         """Returns a view of the mapped file, so that only what the caller then copies is read from disk."""
-        if name not in self.file_of:
-            raise InvalidInputError(f"{self}: the tensor {name} is missing")
         file = self.file_of[name]
         try:
             tensor: Tensor = self._open(file).get_tensor(name)
         except SafetensorError as error:
             raise InvalidInputError(f"{self}: {file} does not give the tensor {name}: {error}") from error
         return tensor
+
+    def modelopt_config(self) -> Config | None:
+        return Config.read(self.folder / MODELOPT) if self.has(MODELOPT) else None
 
     def check_listed(self, matters: Callable[[str], bool]) -> None:
         """Raises for a tensor that a shard on this machine holds and the index omits. transformers would read it."""

@@ -37,6 +37,13 @@ class Matrix:
         stored = f"{self.format} ({dtype_name(self.parts['scales'].dtype)} scales)"
         return ", ".join([stored, *(f"with {extra}" for extra, present in extras.items() if present)])
 
+    def decode(self) -> Tensor:
+        """Returns the weight in fp32, or as it is if it is stored as floats."""
+        if self.format is None:
+            return self.parts["data"]
+        values = self.format.decode(self.parts["data"], self.parts["scales"], self.parts.get("zero_points"))
+        return values.mul_(self.parts["global_scales"]) if "global_scales" in self.parts else values
+
     def split(self, count: int, axis: int) -> list["Matrix"]:
         """Returns views of `count` equal runs of rows (axis 0) or columns (axis 1)."""
         if count == 1:

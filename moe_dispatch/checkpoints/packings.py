@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..base.errors import FLOAT_DTYPES, UnsupportedError, summary
 from ..quant.elements import ELEMENTS
-from ..quant.formats import Format
+from ..quant.formats import SCALE_DTYPES, Format
 from .tensors import Stored
 
 Parts = dict[str, Tensor]
@@ -64,7 +64,7 @@ def gptq(stored: Stored, format: Format, *, is_v1: bool, is_symmetric: bool) -> 
     if "g_idx" in stored:
         columns = 2 * data.shape[1]
         groups = stored.take("g_idx", torch.int32, torch.int64)
-        if not torch.equal(groups.long(), torch.arange(columns, device="cpu") // (format.block[1] or columns)):
+        if not torch.equal(groups.long(), torch.arange(columns, device=groups.device) // (format.block[1] or columns)):
             raise stored.wrong("g_idx", "is out of order: act-order (desc_act) can't be loaded", UnsupportedError)
     scales, zeros = _grids_by_group(stored, format, data)
     zero_points = _signed_nibbles(zeros).mT
@@ -110,6 +110,16 @@ def mxfp4(stored: Stored, format: Format) -> Parts:
         raise stored.wrong(suffix, "must hold powers of two for mxfp4")
     scales = scales.view(E8M0) if scales.dtype == torch.uint8 else scales.to(E8M0)
     return {"data": data, "scales": _scales(stored, suffix, scales, format, data)}
+
+
+def plain(stored: Stored, format: Format) -> Parts:
+    """Reads our own form, which is a `QuantizedTensor`'s."""
+    data = stored.take("weight_packed", ELEMENTS[format.element].storage, dims=2)
+    scales = _scales(stored, "weight_scale", stored.take("weight_scale", *SCALE_DTYPES[format.scale]), format, data)
+    parts = {"data": data, "scales": scales}
+    if "weight_zero_point" in stored:
+        parts["zero_points"] = _shaped(stored, "weight_zero_point", torch.int8, (len(scales), scales.shape[1]))
+    return parts | ({"global_scales": scalar(stored, "weight_scale_2")} if format.has_global_scale else {})
 
 
 def scalar(stored: Stored, suffix: str) -> Tensor:

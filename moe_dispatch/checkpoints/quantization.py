@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, cast
 
-import torch
-
 from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, dtype_name
 from ..quant.formats import Format
 from ..quant.schemes import MXFP4, NVFP4, PER_TENSOR, PER_TOKEN, SCHEMES
 from . import packings
 from .config import BlockSide, Config
-from .files import Files
 from .matrices import Matrix
+from .source import Source
 from .targets import ConfigGroups, spellings
-from .tensors import Stored
+from .tensors import WEIGHTS, Stored
 
 Block: Any = tuple[BlockSide, BlockSide]
 INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
 FP8_QUANTS = {PER_TENSOR: "fp8_tensor", PER_TOKEN: "fp8_channel"}
+OWN_METHOD, OWN_VERSION = "moe_dispatch", 1  # This is a stored format: every later release must read each version.
+WITH_GROUPS = ("compressed-tensors", OWN_METHOD)
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,19 @@ class Recipe:
     is_static: bool | None = None  # None if the config leaves it to the tensors
 
 
+@dataclass(frozen=True)
+class OwnWeights:
+    element: str
+    block: tuple[BlockSide | None, BlockSide | None]
+    scale: str
+
+
 class Quantization:
-    def __init__(self, files: Files, *configs: Config) -> None:
+    def __init__(self, source: Source, *configs: Config) -> None:
         """Takes the first `quantization_config` of these configs, or else ModelOpt's own file."""
         self._config = next(filter(None, (config.section("quantization_config") for config in configs)), None)
         method = None
-        if self._config is None and files.has("hf_quant_config.json"):
-            file = Config.read(files.folder / "hf_quant_config.json")
+        if self._config is None and (file := source.modelopt_config()):
             self._config, method = file.section("quantization") or file, "modelopt"
         if self._config is None:
             return
@@ -47,21 +53,23 @@ class Quantization:
         values = {key: value for key, value in (*outer, *self._config.values.items()) if value is not None}
         self._config = replace(self._config, values=values)
         self._method = self._config.choice("quant_method", tuple(METHODS), method)
+        if self._method == OWN_METHOD and self._config.need("version", int) != OWN_VERSION:
+            raise self._config.unsupported("version", f"this release reads {OWN_VERSION}, so upgrade moe_dispatch")
         if self._config.section("transform_config"):
             raise self._config.unsupported("transform_config", "rotated weights can't be loaded")
 
     def read(self, stored: Stored) -> Matrix:
-        name = f"{stored.files}: {stored.module}"
-        suffix = stored.first("weight", "weight_packed", "qweight", "blocks")
+        name = f"{stored.source}: {stored.module}"
+        suffix = stored.first(*WEIGHTS)
         if suffix not in stored:
             raise InvalidInputError(f"{name} has {', '.join(stored.names)}, but its weights are missing")
-        if _weight_dtype(stored) in FLOAT_DTYPES:  # Configs list exclusions in many ways, so the tensor decides.
+        if stored.holds_floats():  # Configs list exclusions in many ways, so the tensor decides.
             matrix = Matrix(name, None, {"data": stored.take("weight", dims=2)})
         elif self._config is None:
             found = dtype_name(stored.take(suffix).dtype)
             raise stored.wrong(suffix, f"is {found}, but config.json has no quantization_config to say how to read it")
         else:
-            config = self._groups.find(stored.module) if self._method == "compressed-tensors" else self._config
+            config = self._groups.find(stored.module) if self._method in WITH_GROUPS else self._config
             recipe = METHODS[self._method](config, stored)
             parts = recipe.unpack(stored, recipe.format)
             matrix = Matrix(name, recipe.format, parts, _input_scale(stored, recipe), recipe.quant)
@@ -76,10 +84,6 @@ class Quantization:
     @cached_property
     def _groups(self) -> ConfigGroups:
         return ConfigGroups(cast(Config, self._config))
-
-
-def _weight_dtype(stored: Stored) -> torch.dtype | None:
-    return stored.files.read(stored.name("weight")).dtype if "weight" in stored else None
 
 
 def _input_scale(stored: Stored, recipe: Recipe) -> float | None:
@@ -99,7 +103,7 @@ def _fp8(config: Config, stored: Stored) -> Recipe:
         is_w4a4 = config.need("moe_quant_algo", str, "nvfp4").lower() == "nvfp4"
         return Recipe(packings.nvfp4, NVFP4, "nvfp4" if is_w4a4 else None)
     is_fp4 = config.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
-    if is_fp4 and _weight_dtype(stored) != packings.E4M3:  # Its shared experts stay fp8.
+    if is_fp4 and stored.weight_dtype() != packings.E4M3:  # Its shared experts stay fp8.
         return Recipe(packings.mxfp4, MXFP4)
     is_static = config.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
     format = Format("e4m3", config.get("weight_block_size", Block) or PER_TENSOR.block)
@@ -112,7 +116,7 @@ def _fp8_in_groups(width: int | None) -> str:
 
 
 def _w4afp8(config: Config, stored: Stored) -> Recipe:
-    if _weight_dtype(stored) == packings.E4M3:  # Only routed experts have 4 bits.
+    if stored.weight_dtype() == packings.E4M3:  # Only routed experts have 4 bits.
         return Recipe(packings.fp8, SCHEMES["fp8"].weights, "fp8")
     return Recipe(packings.twos_complement_int4, Format("int4", (1, config.need("group_size", BlockSide, 128))), "w4a8")
 
@@ -126,7 +130,7 @@ def _modelopt(config: Config, stored: Stored) -> Recipe:
     if algorithm == "mixed_precision" and "weight_scale_inv" in stored:
         recipe = _w4afp8(config, stored)
         return replace(recipe, quant="fp8_w8a16" if recipe.quant == "fp8" else None) if is_weight_only else recipe
-    if algorithm == "fp8" or (algorithm == "mixed_precision" and _weight_dtype(stored) == packings.E4M3):
+    if algorithm == "fp8" or (algorithm == "mixed_precision" and stored.weight_dtype() == packings.E4M3):
         # Its activations are static, so it writes no scale only where it leaves them unquantized.
         is_w8a8 = stored.first(*INPUT_SCALES) in stored and not is_weight_only
         return Recipe(packings.fp8, PER_TENSOR, "fp8_tensor" if is_w8a8 else "fp8_w8a16")
@@ -178,6 +182,15 @@ def _compressed_tensors(group: Config, stored: Stored) -> Recipe:
     return Recipe(unpack, format, "w4a8", is_static) if is_w4a8 else Recipe(unpack, format)
 
 
+def _own(group: Config, stored: Stored) -> Recipe:
+    """Returns the recipe of a group of our own method, whose other groups are compressed-tensors'."""
+    if group.get("format", str) != OWN_METHOD:
+        return _compressed_tensors(group, stored)
+    weights = group.need("weights", OwnWeights)
+    format = Format(weights.element, weights.block, weights.scale)
+    return Recipe(packings.plain, format, group.choice("quant", tuple(SCHEMES)))
+
+
 def _number(arguments: Config) -> str:
     return f"{arguments.choice('type', ('int', 'float'), 'int')}{arguments.need('num_bits', int, 8)}"
 
@@ -201,6 +214,7 @@ def _int4_groups(config: Config) -> Format:
 METHODS: dict[str, Callable[[Config, Stored], Recipe]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
+    OWN_METHOD: _own,
     "modelopt": _modelopt,
     "w4afp8": _w4afp8,
     "gptq": _gptq,

@@ -27,7 +27,7 @@ class Rule:
 
 def read_router(rule: Rule, config: Config, tensors: LayerTensors) -> Router | None:
     weight, has_groups = tensors.find(*WEIGHT_NAMES), rule.has_groups
-    if not weight or tensors.files.read(weight).dtype not in FLOAT_DTYPES or tensors.find("gate.tid2eid"):
+    if not weight or tensors.source.read(weight).dtype not in FLOAT_DTYPES or tensors.find("gate.tid2eid"):
         return None  # The weight is absent or quantized, or the layer routes by token id.
     renormalize = rule.norm_topk_prob is not False
     if rule.norm_topk_prob is not None and "norm_topk_prob" in config.values:
@@ -63,8 +63,8 @@ def read_router(rule: Rule, config: Config, tensors: LayerTensors) -> Router | N
 
 
 def _read(tensors: LayerTensors, spellings: tuple[str, ...], dims: int = 1) -> Tensor:
-    tensor = tensors.files.read(name := tensors.find(*spellings) or tensors.block + spellings[-1])
+    tensor = tensors.source.read(name := tensors.find(*spellings) or tensors.block + spellings[-1])
     if tensor.dim() != dims or len(tensor) != tensors.count or tensor.dtype not in FLOAT_DTYPES:
         wanted = f"floats for the config's {tensors.count} experts"
-        raise InvalidInputError(f"{tensors.files}: the tensor {name} must hold {wanted}, got {summary(tensor)}")
+        raise InvalidInputError(f"{tensors.source}: the tensor {name} must hold {wanted}, got {summary(tensor)}")
     return tensor.clone()

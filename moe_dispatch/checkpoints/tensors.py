@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..base.errors import InvalidInputError, UnsupportedError, dtype_name, summary
+from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, dtype_name, summary
 from .config import Config
-from .files import Files
+from .source import Source
 
 ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 FUSED_ROLES = {"gate_up_proj": "gate_up", "input_linear": "gate_up", "output_linear": "down"} | ROLES
@@ -17,6 +17,11 @@ FUSED_OWNER, SHARED_OWNER = "experts", "shared_experts"
 COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 SHARED_SIZE_KEYS = re.compile("shared.*(size|experts)$")
 LOOKALIKES = re.compile("mtp|vision|visual|audio|shared_mlp")  # other stacks of layers, and Granite's shared expert
+LAYER = re.compile(r"(?:.*\.)?\blayers\.(\d{1,9})\.")
+BLOCK = re.compile(r"((?:.*?\.)?layers\.\d{1,9}\.(?:\w+\.)?)(?:experts|input_linear|output_linear)\.")
+ROUTED = re.compile(r"\.experts\.|moe\.(in|out)put_linear\.")
+WEIGHTS = ("weight", "weight_packed", "qweight", "blocks")
+BESIDE_WEIGHTS = ("bias", "k_scale", "v_scale", "k_bias", "v_bias")  # ModelOpt files the KV cache's under k_proj.
 SEPARATE = re.compile(rf"(experts\.\d+|shared_experts?)\.({'|'.join(ROLES)})\.(.+)")
 FUSED = re.compile(rf"(?:experts\.|(?=\w+_linear))({'|'.join(FUSED_ROLES)})(?:[._](.+))?")
 # Within a layer, this matches a shared expert, or any dense MLP beside the experts.
@@ -27,7 +32,7 @@ SHARED = re.compile(r"(?!.*(attn|attention|router|\bexperts\.)).*\b(shared?_(?!h
 class Stored:
     """Gives the tensors of one projection by suffix, and keeps count so that none is left unread."""
 
-    files: Files
+    source: Source
     module: str
     names: dict[str, str] = field(default_factory=dict)
     fused_at: tuple[int, int] | None = None  # (expert, of how many) within fused tensors
@@ -44,8 +49,14 @@ class Stored:
     def name(self, suffix: str) -> str:
         return self.names.get(suffix, f"{self.module}.{suffix}")
 
+    def weight_dtype(self) -> torch.dtype | None:
+        return self.source.read(self.name("weight")).dtype if "weight" in self else None
+
+    def holds_floats(self) -> bool:
+        return self.weight_dtype() in FLOAT_DTYPES
+
     def take(self, suffix: str, *dtypes: torch.dtype, dims: int | None = None) -> Tensor:
-        tensor = self.files.read(self.name(suffix))
+        tensor = self.source.read(self.name(suffix))
         self.taken.add(suffix)
         if dtypes and tensor.dtype not in dtypes:
             raise self.wrong(suffix, f"must be {' or '.join(map(dtype_name, dtypes))}, got {dtype_name(tensor.dtype)}")
@@ -59,15 +70,39 @@ class Stored:
         return tensor
 
     def wrong(self, suffix: str, cause: str, kind: type[Exception] = InvalidInputError) -> Exception:
-        return kind(f"{self.files}: the tensor {self.name(suffix)} {cause}")
+        return kind(f"{self.source}: the tensor {self.name(suffix)} {cause}")
+
+
+class Index:
+    """Sorts a checkpoint's names by layer, once, since it may have a hundred thousand."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.names: dict[int, list[str]] = {}
+        self.blocks: dict[int, set[str]] = {}  # the prefixes of experts' names
+        for layer, name in sorted((int(match[1]), name) for name in source.tensors if (match := LAYER.match(name))):
+            self.names.setdefault(layer, []).append(name)
+            if (block := BLOCK.match(name)) and not LOOKALIKES.search(block[1]):
+                self.blocks.setdefault(layer, set()).add(block[1])
+
+    def block(self, layer: int) -> str:
+        if len(blocks := sorted(self.blocks.get(layer, ()))) == 1:
+            return blocks[0]
+        if blocks:
+            both = " and ".join(blocks)
+            raise UnsupportedError(f"{self._source}: layer {layer} is ambiguous: {both} both have experts")
+        exists = layer in self.names
+        cause = f"layer {layer} is dense, or in no known layout" if exists else f"there is no layer {layer}"
+        others = ", ".join(map(str, self.blocks)) or "none"
+        raise InvalidInputError(f"{self._source}: {cause}. Layers with experts in a known layout: {others}")
 
 
 class LayerTensors:
     """Sorts a layer's tensors by expert and role. Fused experts are stacked in one tensor, with gate and up joined."""
 
-    def __init__(self, files: Files, config: Config, layer: int) -> None:
-        self.files = files
-        self.block = _find_block(files, layer)  # the prefix of the experts' names, with the final dot
+    def __init__(self, source: Source, config: Config, index: Index, layer: int) -> None:
+        self.source = source
+        self.block = index.block(layer)  # the prefix of the experts' names, with the final dot
         self._layer = "".join(self.block.rpartition(f"layers.{layer}.")[:2])
         count_key = config.first(*COUNT_KEYS)
         if config.values.get(count_key) is None:
@@ -75,19 +110,28 @@ class LayerTensors:
         self.count = config.count(count_key)
         self._count_claim = f"{count_key} is {self.count}"
         self._projections: dict[tuple[str, str], Stored] = {}  # by owner and role
-        for name in sorted(name for name in files.file_of if name.startswith(self.block)):
-            self._enter(name)
-        self._shared = set(filter(self._is_shared, files.file_of))
+        self._unknown: list[str] = []
+        for name in index.names[layer]:
+            if name.startswith(self.block):
+                self._enter(name)
+        self._shared = set(filter(self._is_shared, index.names[layer]))
         self.roles = {role for owner, role in self._projections if owner != SHARED_OWNER}
         self.is_fused = any(owner == FUSED_OWNER for owner, _ in self._projections)
+        self.has_gate = bool(self.roles & {"gate", "gate_up"})
+        if not self.roles or any(re.search(r"experts\.\d", name) for name in self._unknown):
+            self.check_all_known()
         self._check_owners()
 
     def __str__(self) -> str:
-        return f"{self.files}: {self.block}experts"
+        return f"{self.source}: {self.block}experts"
 
     def find(self, *spellings: str) -> str | None:
         """Returns the full name of the first of these tensors that lies beside the experts."""
-        return next((self.block + name for name in spellings if self.block + name in self.files.file_of), None)
+        return next((self.block + name for name in spellings if self.block + name in self.source.tensors), None)
+
+    def routed_names(self) -> list[str]:
+        routed = (stored for (owner, _), stored in self._projections.items() if owner != SHARED_OWNER)
+        return [name for stored in routed for name in stored.names.values()]
 
     def is_part(self, name: str) -> bool:
         """Tells whether a tensor of this name belongs to the layer's experts or router."""
@@ -96,12 +140,18 @@ class LayerTensors:
     def has_shared(self, config: Config) -> bool:
         """Tells whether the layer has shared experts. transformers saves empty tensors where their size is 0."""
         may_be_empty = any(value == 0 for key, value in config.values.items() if SHARED_SIZE_KEYS.search(key))
-        return any(not may_be_empty or self.files.read(name).numel() for name in self._shared)
+        return any(not may_be_empty or self.source.read(name).numel() for name in self._shared)
+
+    def check_all_known(self) -> None:
+        if self._unknown:
+            raise UnsupportedError(
+                f"{self.source}: the tensor {self._unknown[0]} is part of no known layout of experts"
+            )
 
     def check_shared_are(self, *roles: str) -> None:
         known = {name for role in roles for name in self.stored(SHARED_OWNER, role).names.values()}
         if left := sorted(self._shared - known):
-            raise UnsupportedError(f"{self.files}: shared=True would leave out the tensor {left[0]}")
+            raise UnsupportedError(f"{self.source}: shared=True would leave out the tensor {left[0]}")
 
     def routed(self, expert: int, role: str) -> Stored:
         if not self.is_fused:
@@ -119,10 +169,11 @@ class LayerTensors:
         elif match := FUSED.fullmatch(rest):
             key, suffix, module = (FUSED_OWNER, FUSED_ROLES[match[1]]), match[2] or "weight", rest[: match.end(1)]
         elif rest.startswith("experts."):
-            raise UnsupportedError(f"{self.files}: the tensor {name} is part of no known layout of experts")
+            self._unknown.append(name)
+            return
         else:
             return
-        stored = self._projections.setdefault(key, Stored(self.files, self.block + module))
+        stored = self._projections.setdefault(key, Stored(self.source, self.block + module))
         if stored.names.setdefault(suffix, name) != name:
             raise stored.wrong(suffix, f"and {name} name the same tensor")
         if suffix != "input_scale":  # W4AFP8 files those under w1, w2 and w3.
@@ -133,7 +184,7 @@ class LayerTensors:
         for (owner, _), stored in self._projections.items():
             if owner != SHARED_OWNER and owner not in expected:
                 cause = "the experts are also stored fused" if self.is_fused else self._count_claim
-                raise InvalidInputError(f"{self.files} has {stored.module}, but {cause}")
+                raise InvalidInputError(f"{self.source} has {stored.module}, but {cause}")
         if "gate_up" in self.roles and self.roles & {"gate", "up"}:
             raise InvalidInputError(f"{self} have gate or up alone, and also joined")
         self.routed(self.count - 1, min(self.roles - {"down"}, default="down"))  # It must exist, read or not.
@@ -144,7 +195,7 @@ class LayerTensors:
             others = (stored.module for (_, found), stored in self._projections.items() if found == role)
             spelling = next(others, f"{role}_proj").rpartition(".")[2]
             missing = f"the tensors of {self.block}{owner}.{spelling} are missing"
-            raise InvalidInputError(f"{self.files}: {missing}, and {self._count_claim}")
+            raise InvalidInputError(f"{self.source}: {missing}, and {self._count_claim}")
         return self._projections[owner, role]
 
     @cached_property
@@ -152,20 +203,18 @@ class LayerTensors:
         """Tells from both shapes, since either can be square: the outputs span 2I x H, the inputs only H x I."""
         if "gate_up" not in self.roles or "weight" not in self.stored(FUSED_OWNER, "gate_up"):
             return False
-        first, down = (self.files.read(self.stored(FUSED_OWNER, role).name("weight")) for role in ("gate_up", "down"))
+        first, down = (self.source.read(self.stored(FUSED_OWNER, role).name("weight")) for role in ("gate_up", "down"))
         return first.dim() == down.dim() == 3 and first.shape[1] * down.shape[1] < first.shape[2] * down.shape[2]
 
 
-def _find_block(files: Files, layer: int) -> str:
-    pattern = re.compile(r"((?:.*?\.)?layers\.(\d{1,9})\.(?:\w+\.)?)(?:experts|input_linear|output_linear)\.")
-    matches = filter(None, map(pattern.match, files.file_of))
-    layer_of = {match[1]: int(match[2]) for match in matches if not LOOKALIKES.search(match[1])}
-    blocks = sorted(block for block, number in layer_of.items() if number == layer)
-    if len(blocks) > 1:
-        raise UnsupportedError(f"{files}: layer {layer} is ambiguous: {' and '.join(blocks)} both have experts")
-    if blocks:
-        return blocks[0]
-    exists = any(f".layers.{layer}." in f".{name}" for name in files.file_of)
-    cause = f"layer {layer} is dense, or in no known layout" if exists else f"there is no layer {layer}"
-    others = ", ".join(map(str, sorted(set(layer_of.values())))) or "none"
-    raise InvalidInputError(f"{files}: {cause}. Layers with experts in a known layout: {others}")
+def find_linears(source: Source) -> dict[str, Stored]:
+    """Returns the quantized linears, except for routed experts."""
+    modules: dict[str, Stored] = {}
+    for name in source.tensors:
+        module, _, suffix = name.rpartition(".")
+        if not ROUTED.search(name) and suffix not in BESIDE_WEIGHTS:
+            modules.setdefault(module, Stored(source, module)).names[suffix] = name
+    scaled = (stored for stored in modules.values() if any("scale" in suffix for suffix in stored.names))
+    return {
+        stored.module: stored for stored in scaled if stored.first(*WEIGHTS) in stored and not stored.holds_floats()
+    }

@@ -33,7 +33,7 @@ class Int4(Element):
     """Stores -8 to 7, each plus 8, as in compressed-tensors and GPTQ."""
 
     def encode(self, values: Tensor) -> Tensor:
-        return _pack((values.round().clamp(-8, 7) + 8).to(torch.uint8))
+        return pack_nibbles((values.round().clamp(-8, 7) + 8).to(torch.uint8))
 
     def decode(self, data: Tensor) -> Tensor:
         return _unpack(data).float() - 8
@@ -47,7 +47,7 @@ class E2m1(Element):
         codes = torch.where(
             size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
         )
-        return _pack((codes + 8 * (values < 0)).to(torch.uint8))
+        return pack_nibbles((codes + 8 * (values < 0)).to(torch.uint8))
 
     def decode(self, data: Tensor) -> Tensor:
         magnitudes = torch.tensor(E2M1_MAGNITUDES, dtype=torch.float32, device=data.device)
@@ -62,7 +62,7 @@ ELEMENTS = {
 }
 
 
-def _pack(nibbles: Tensor) -> Tensor:
+def pack_nibbles(nibbles: Tensor) -> Tensor:
     """Packs two nibbles to a byte, the even column in the low half."""
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 

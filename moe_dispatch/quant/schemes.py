@@ -1,13 +1,14 @@
 """Says what each `quant` name means."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..base.errors import InvalidInputError, check_choice
+from ..base.errors import InvalidInputError, check_choice, check_count
 from .formats import Format
 
 PER_TOKEN, PER_TENSOR = Format("e4m3", (1, None)), Format("e4m3", (None, None))
 NVFP4, MXFP4 = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0")
 INT8_ROWS = Format("int8", (1, None))
+WITH_GROUP_SIZE = ("w4a16", "w4a8", "w8a16", "fp8_w8a16")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,16 @@ class Scheme:
     def matches(self, stored: Format, has_zero_points: bool) -> bool:
         same_kind = (stored.element, stored.scale) == (self.weights.element, self.weights.scale)
         return same_kind and (self.any_block or stored == self.weights) and has_zero_points <= self.takes_zero_points
+
+    def grouped(self, group_size: int | None) -> Format:
+        """Returns what float weights are converted to, with a scale for each `group_size` columns if that is given."""
+        if group_size is None:
+            return self.weights
+        check_count("group_size", group_size, 1)
+        if self.name not in WITH_GROUP_SIZE and group_size != self.weights.block[1]:
+            able = ", ".join(WITH_GROUP_SIZE)
+            raise InvalidInputError(f"group_size must be None for {self.name}, as only {able} take one")
+        return replace(self.weights, block=(self.weights.block[0], group_size))
 
 
 # Unless the caller names one, stored weights run by the first that matches them and can use their input scales.
