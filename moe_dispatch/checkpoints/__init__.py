@@ -2,6 +2,6 @@
 
 from .checkpoint import Checkpoint
 from .loader import load, read_config
-from .writer import quantization_config, write_experts
+from .writer import quantization_config, quantize_to_save, write_experts
 
-__all__ = ["Checkpoint", "load", "quantization_config", "read_config", "write_experts"]
+__all__ = ["Checkpoint", "load", "quantization_config", "quantize_to_save", "read_config", "write_experts"]

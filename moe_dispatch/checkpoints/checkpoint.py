@@ -57,6 +57,7 @@ class Checkpoint:
         self.source, self.tensors = source, source.tensors
         self._config = language_config(source.config)
         self._quantization = Quantization(source, source.config, self._config)
+        self.is_quantized = self._quantization.is_described
         self._dtype = _float_dtype(source.config, self._config)
         self._layers: dict[int, LayerTensors] = {}
 
@@ -71,6 +72,9 @@ class Checkpoint:
 
     def is_packed(self, layer: int) -> bool:
         return not self._layer(layer).routed(0, "down").holds_floats()
+
+    def is_fused(self, layer: int) -> bool:
+        return self._layer(layer).is_fused
 
     def read_experts(
         self,

@@ -27,7 +27,7 @@ class ExpertReader:
     def read(self, experts: list[int], with_shared: bool, device: torch.device) -> ExpertWeights:
         roles = ("gate_up",) if self.interleaved else ("gate", "up") if self.tensors.has_gate else ("up",)
         sample = self._routed(experts[0], "down")
-        (hidden, intermediate), kind, format, quant = sample.shape, sample.kind, sample.format, sample.quant
+        (hidden, intermediate), kind, format = sample.shape, sample.kind, sample.format
         like = f"{sample.name.rpartition(' ')[2]} is {kind}"
         del sample  # It keeps its file mapped.
         shared = self._count_shared(roles, intermediate) if with_shared else 0
@@ -54,6 +54,9 @@ class ExpertReader:
                 if local_expert % max(1, held // RELEASES_PER_PROJECTION) == 0:
                     self.tensors.source.release()
         weights = self._assemble(stacks, shared)
+        quant, *others = {quant for stack in stacks for quant in stack.quants}
+        if others:  # The matrices differ in their activations, so none are quantized.
+            quant = "fp8_w8a16" if format and format.element == "e4m3" else None
         return weights.quantize(quant) if quant else weights
 
     def _matrices(self, role: str, experts: list[int], shared: int) -> Iterator[Matrix]:

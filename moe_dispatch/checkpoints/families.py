@@ -21,8 +21,8 @@ ACTIVATIONS = {
 ACTIVATION_KEYS = re.compile(r"((mlp|moe|experts?|ffn|hidden)_)+act(ivation)?(_fn|_func|_function|_type)?")
 MODIFIER_KEYS = re.compile(r"swiglu|(mlp|moe|expert|ffn|hidden_act|activation).*(clamp|clip|limit|softcap)")
 WITH_POST_EXPERT_NORM = ("ergo", "muse_spark")
-WITH_OWN_ACTIVATION = ("aria", "glm5_next", "hy_v4", "inkling2", "lfm2_moe", "minimax_m3", "openai_privacy_filter")
-WITH_TEXT_CONFIG = ("gemma4", "llama4", "qwen3_5_moe", "qwen3_vl_moe")
+WITH_OWN_ACTIVATION = ("aria", "glm5_next", "hy_v4", "inkling2", "openai_privacy_filter")
+WITH_TEXT_CONFIG = ("gemma4", "llama4", "minimax_m3_vl", "qwen3_5_moe", "qwen3_vl_moe", "qwen4_exp")
 
 
 def _named_activation(config: Config, key: str = "hidden_act", default: str | None = "silu") -> Activation:
@@ -44,7 +44,7 @@ def _unlisted_activation(config: Config) -> Activation:
 
 
 def _gpt_oss_activation(config: Config) -> Activation:
-    """Returns gpt-oss's clamped form, although its config says silu."""
+    """Returns gpt-oss's clamped form, whatever `hidden_act` says."""
     alpha, limit = config.need("swiglu_alpha", float, 1.702), config.need("swiglu_limit", float, 7.0)
     return Activation(alpha=alpha, limit=limit, up_offset=1.0)
 
@@ -87,40 +87,41 @@ DEEPSEEK_V3 = Family(
     router=Rule(scoring="sigmoid", bias=(GATE_BIAS,), norm_topk_prob=True, is_scaled=True, has_groups=True),
     shared_key="n_shared_experts",
 )
+DEEPSEEK_V4 = Family(activation=_deepseek_v4_activation, modifiers=("swiglu_limit",), shared_key="n_shared_experts")
+CLAMPED = Family(
+    activation=_gpt_oss_activation, modifiers=("swiglu_alpha", "swiglu_limit"), intermediate_key="intermediate_size"
+)
 UNLISTED = Family(
     activation=_unlisted_activation,
     hidden_keys=("moe_latent_size", "routed_expert_hidden_size", "hidden_size"),
     intermediate_key=None,
 )
 FAMILIES = {
+    "deepseek_ref": DEEPSEEK_V4,
     "deepseek_v2": replace(
         DEEPSEEK_V3, router=Rule(norm_topk_prob=False, is_scaled=True, has_groups=True, has_topk_method=True)
     ),
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v32": DEEPSEEK_V3,
     "deepseek_v4": replace(
-        DEEPSEEK_V3,
-        activation=_deepseek_v4_activation,
-        modifiers=("swiglu_limit",),
-        router=Rule(scoring="sqrtsoftplus", bias=("gate.bias", GATE_BIAS), is_scaled=True),
+        DEEPSEEK_V4, router=Rule(scoring="sqrtsoftplus", bias=("gate.bias", GATE_BIAS), is_scaled=True)
     ),
+    "deepseek_v41": DEEPSEEK_V4,
     "gemma4": Family(activation=partial(_named_activation, key="hidden_activation", default="gelu_pytorch_tanh")),
     "glm4_moe": DEEPSEEK_V3,
     "glm4_moe_lite": DEEPSEEK_V3,
     "glm_moe_dsa": DEEPSEEK_V3,
-    "gpt_oss": Family(
-        activation=_gpt_oss_activation,
-        modifiers=("swiglu_alpha", "swiglu_limit"),
-        router=Rule(logit_bias=("router.bias",)),
-        interleaved=True,
-        intermediate_key="intermediate_size",
-    ),
+    "gpt_oss": replace(CLAMPED, router=Rule(logit_bias=("router.bias",)), interleaved=True),
     "granitemoe": MIXTRAL,  # A softmax of the best logits is a renormalized softmax of all.
     "granitemoehybrid": MIXTRAL,
     "granitemoeshared": MIXTRAL,
     "kimi_k2": DEEPSEEK_V3,
+    "lfm2_moe": Family(activation=lambda config: Activation("silu")),
     "llama4": Family(weight_on_input=True, intermediate_key="intermediate_size", shared_key="intermediate_size"),
     "minimax_m2": replace(MIXTRAL, router=Rule(scoring="sigmoid", bias=("e_score_correction_bias",))),
+    "minimax_m3": CLAMPED,
+    "minimax_m3_vl": CLAMPED,
+    "mistral4": Family(shared_key="n_shared_experts"),
     "mixtral": MIXTRAL,
     "nemotron_h": Family(
         activation=lambda config: replace(_named_activation(config, "mlp_hidden_act", "relu2"), gated=False),
@@ -134,6 +135,7 @@ FAMILIES = {
     "qwen3_moe": QWEN,
     "qwen3_next": Family(router=Rule(norm_topk_prob=True)),
     "qwen3_vl_moe": Family(router=Rule()),
+    "qwen4_exp": Family(router=Rule(norm_topk_prob=True)),
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -18,6 +19,7 @@ CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.i
 MODELOPT = "hf_quant_config.json"
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 PICKLES = ("*model*.bin", "*.pt", "*.pth")
+WEIGHT_FILES = ("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx*")
 NO_PICKLES = "pickled weights can run code and are never read, so convert them to safetensors"
 
 
@@ -90,6 +92,22 @@ class Files(Source, Mapping[str, Tensor]):
             self.release()
             if name := next((name for name in names if name not in self.file_of and matters(name)), None):
                 raise InvalidInputError(f"{self}: {file} holds {name}, which {INDEX} does not list")
+
+    def copy_others(self, target: Path) -> None:
+        """Copies the files that hold no weights and aren't hidden, such as the tokenizer's."""
+        if self._is_on_hub:
+            import huggingface_hub
+
+            try:
+                huggingface_hub.snapshot_download(self.name, revision=self.folder.name, ignore_patterns=[*WEIGHT_FILES])
+            except Exception as error:  # as in `_download`
+                raise InvalidInputError(f"the hub did not give the other files of {self}: {error}") from error
+        for path in sorted(self.folder.rglob("*")):
+            name = path.relative_to(self.folder)
+            is_hidden = any(part.startswith(".") for part in name.parts)
+            if path.is_file() and not is_hidden and not any(map(name.match, WEIGHT_FILES)):
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target / name)
 
     def release(self) -> None:
         """Unmaps the files, whose pages count as this process's memory once they have been read."""

@@ -29,13 +29,8 @@ class Matrix:
         """Describes what the matrices of a layer must have in common."""
         if self.format is None:
             return dtype_name(self.parts["data"].dtype)
-        extras = {
-            "zero points": "zero_points" in self.parts,
-            "an input scale": self.input_scale is not None,
-            f"{self.quant} activations": self.quant is not None,
-        }
         stored = f"{self.format} ({dtype_name(self.parts['scales'].dtype)} scales)"
-        return ", ".join([stored, *(f"with {extra}" for extra, present in extras.items() if present)])
+        return stored + ", with zero points" * ("zero_points" in self.parts)
 
     def decode(self) -> Tensor:
         """Returns the weight in fp32, or as it is if it is stored as floats."""
@@ -66,6 +61,7 @@ class Stack:
         self.parts: dict[str, Tensor] = {}
         self.input_scales = torch.zeros(experts, len(roles), dtype=torch.float32, device="cpu")
         self.needs_zero_points = False
+        self.quants: set[str | None] = set()
 
     def put(self, local_expert: int, role: str, matrix: Matrix) -> None:
         if not self.parts:
@@ -78,8 +74,11 @@ class Stack:
         for key, part in matrix.parts.items():
             self.parts[key][place] = part
         self.input_scales[place] = matrix.input_scale or 0.0
-        if "zero_points" in matrix.parts:
-            self.needs_zero_points |= bool(matrix.parts["zero_points"].any())
+        self.quants.add(matrix.quant)
+        if "zero_points" in matrix.parts and matrix.parts["zero_points"].any():
+            if matrix.format and matrix.format.element != "int4":
+                raise UnsupportedError(f"{matrix.name} is {matrix.kind}; only int4 experts can have those")
+            self.needs_zero_points = True
 
     def weight(self, dtype: torch.dtype, with_zero_points: bool) -> Tensor | QuantizedTensor:
         if self.format is None:

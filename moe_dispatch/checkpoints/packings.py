@@ -60,18 +60,24 @@ def twos_complement_int4(stored: Stored, format: Format) -> Parts:
 
 
 def gptq(stored: Stored, format: Format, *, is_v1: bool, is_symmetric: bool) -> Parts:
+    per_item = ELEMENTS[format.element].per_item
     data = _bytes_of(stored.take("qweight", torch.int32, dims=2).mT)
     if "g_idx" in stored:
-        columns = 2 * data.shape[1]
+        columns = per_item * data.shape[1]
         groups = stored.take("g_idx", torch.int32, torch.int64)
         if not torch.equal(groups.long(), torch.arange(columns, device=groups.device) // (format.block[1] or columns)):
             raise stored.wrong("g_idx", "is out of order: act-order (desc_act) can't be loaded", UnsupportedError)
     scales, zeros = _grids_by_group(stored, format, data)
-    zero_points = _signed_nibbles(zeros).mT
-    if is_v1:  # It stores each zero point less one, so that the lowest wraps around to 15.
-        zero_points = (zero_points + 9) % 16 - 8
-    if is_symmetric and zero_points.any():
-        raise stored.wrong("qzeros", "is off centre, but the config says sym; is its checkpoint_format right?")
+    if format.element == "int4":
+        stored_zeros = _signed_nibbles(zeros).mT
+        zero_points = (stored_zeros + 9) % 16 - 8 if is_v1 else stored_zeros  # v1 stores each less one, and wraps.
+    else:
+        data, stored_zeros = (data ^ 0x80).view(torch.int8), (_bytes_of(zeros) ^ 0x80).view(torch.int8).mT
+        zero_points = stored_zeros + is_v1
+    if is_symmetric:  # Writers store the centre with or without v1's offset, whichever version the config names.
+        if stored_zeros.any() and (stored_zeros != -1).any():
+            raise stored.wrong("qzeros", "is off centre, but the config says sym")
+        zero_points = torch.zeros_like(zero_points)
     return {"data": data, "scales": scales, "zero_points": zero_points}
 
 
@@ -142,7 +148,8 @@ def _scales(stored: Stored, suffix: str, scales: Tensor, format: Format, data: T
     shape = (len(data), data.shape[1] * ELEMENTS[format.element].per_item)
     grid = format.grid_of(*shape)
     is_flattened = scales.dim() < 2 and grid == (scales.numel(), 1)
-    if scales.shape != grid and not is_flattened:
+    is_padded = scales.shape == (grid[0], 1, grid[1], 1)  # as ModelOpt leaves its blocks
+    if scales.shape != grid and not (is_flattened or is_padded):
         raise stored.wrong(suffix, f"must be {list(grid)} for {list(shape)} of {format}, got {list(scales.shape)}")
     scales = scales.reshape(grid)
     if not all(rows.float().isfinite().all() for rows in scales.split(4 * ROWS_AT_ONCE)):
@@ -169,11 +176,12 @@ def _trimmed_words(stored: Stored, format: Format) -> Tensor:
 
 
 def _grids_by_group(stored: Stored, format: Format, data: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns GPTQ's or AWQ's scales as [rows, groups], and the zero points, still packed as [groups, rows / 8]."""
+    """Returns GPTQ's or AWQ's scales as [rows, groups], and the zero points, still packed as [groups, words]."""
     scales = _scales(stored, "scales", stored.take("scales", *FLOAT_DTYPES, dims=2).mT, format, data)
-    if len(data) % 8:
-        raise stored.wrong("qweight", f"must have a multiple of 8 outputs, got {len(data)}")
-    return scales, _shaped(stored, "qzeros", torch.int32, (scales.shape[1], len(data) // 8))
+    per_word = 4 * ELEMENTS[format.element].per_item
+    if len(data) % per_word:
+        raise stored.wrong("qweight", f"must have a multiple of {per_word} outputs, got {len(data)}")
+    return scales, _shaped(stored, "qzeros", torch.int32, (scales.shape[1], len(data) // per_word))
 
 
 def _bytes_of(words: Tensor) -> Tensor:

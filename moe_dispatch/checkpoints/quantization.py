@@ -12,11 +12,14 @@ from . import packings
 from .config import BlockSide, Config
 from .matrices import Matrix
 from .source import Source
-from .targets import ConfigGroups, spellings
+from .targets import ConfigGroups, Overrides, spellings
 from .tensors import WEIGHTS, Stored
 
 Block: Any = tuple[BlockSide, BlockSide]
 INPUT_SCALES = ("input_scale", "input_global_scale", "activation_scale")
+EXPERT_DTYPES = ("expert_dtype", "store_dtype", "routed_experts_quant_method")
+ROTATIONS = ("transform_config", "rotation_config", "spinquant_config")
+MXFP8_BLOCKS = Format("e4m3", (1, 32))
 FP8_QUANTS = {PER_TENSOR: "fp8_tensor", PER_TOKEN: "fp8_channel"}
 OWN_METHOD, OWN_VERSION = "moe_dispatch", 1  # This is a stored format: every later release must read each version.
 WITH_GROUPS = ("compressed-tensors", OWN_METHOD)
@@ -28,6 +31,15 @@ class Recipe:
     format: Format
     quant: str | None = None  # the scheme; None is the format's default, without static scales
     is_static: bool | None = None  # None if the config leaves it to the tensors
+
+
+MODELOPT_FP8 = {
+    "fp8_per_channel_per_token": Recipe(packings.fp8, PER_TOKEN, "fp8_channel", is_static=False),
+    "fp8_block_scales": Recipe(packings.fp8, SCHEMES["fp8"].weights, "fp8"),
+    "fp8_pb_wo": Recipe(packings.fp8, SCHEMES["fp8"].weights, "fp8_w8a16"),
+    "w8a16_fp8": Recipe(packings.fp8, PER_TENSOR, "fp8_w8a16"),
+    "mxfp8": Recipe(packings.fp8, MXFP8_BLOCKS, "fp8_w8a16"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,19 +56,20 @@ class Quantization:
         method = None
         if self._config is None and (file := source.modelopt_config()):
             self._config, method = file.section("quantization") or file, "modelopt"
+        self.is_described = self._config is not None
         if self._config is None:
             return
         if "quant_algo" in self._config.values:
             method = "modelopt"
         # DeepSeek-V4 says this outside of its quantization_config. Writers put null for what they don't use.
-        outer = [("expert_dtype", config.values.get("expert_dtype")) for config in configs]
+        outer = [(key, config.values.get(key)) for config in configs for key in EXPERT_DTYPES]
         values = {key: value for key, value in (*outer, *self._config.values.items()) if value is not None}
         self._config = replace(self._config, values=values)
         self._method = self._config.choice("quant_method", tuple(METHODS), method)
         if self._method == OWN_METHOD and self._config.need("version", int) != OWN_VERSION:
             raise self._config.unsupported("version", f"this release reads {OWN_VERSION}, so upgrade moe_dispatch")
-        if self._config.section("transform_config"):
-            raise self._config.unsupported("transform_config", "rotated weights can't be loaded")
+        if key := next((key for key in ROTATIONS if self._config.values.get(key)), None):
+            raise self._config.unsupported(key, "rotated weights can't be loaded")
 
     def read(self, stored: Stored) -> Matrix:
         name = f"{stored.source}: {stored.module}"
@@ -69,8 +82,7 @@ class Quantization:
             found = dtype_name(stored.take(suffix).dtype)
             raise stored.wrong(suffix, f"is {found}, but config.json has no quantization_config to say how to read it")
         else:
-            config = self._groups.find(stored.module) if self._method in WITH_GROUPS else self._config
-            recipe = METHODS[self._method](config, stored)
+            recipe = METHODS[self._method](self._by_module.find(stored.module), stored)
             parts = recipe.unpack(stored, recipe.format)
             matrix = Matrix(name, recipe.format, parts, _input_scale(stored, recipe), recipe.quant)
         if "bias" in stored:
@@ -82,8 +94,8 @@ class Quantization:
         return matrix
 
     @cached_property
-    def _groups(self) -> ConfigGroups:
-        return ConfigGroups(cast(Config, self._config))
+    def _by_module(self) -> ConfigGroups | Overrides:
+        return (ConfigGroups if self._method in WITH_GROUPS else Overrides)(cast(Config, self._config))
 
 
 def _input_scale(stored: Stored, recipe: Recipe) -> float | None:
@@ -97,16 +109,16 @@ def _input_scale(stored: Stored, recipe: Recipe) -> float | None:
     return scale if recipe.is_static is not False and recipe.quant and SCHEMES[recipe.quant].static else None
 
 
-def _fp8(config: Config, stored: Stored) -> Recipe:
-    """Returns the recipe of the method fp8, which also heads DeepSeek-V4's 4-bit experts."""
+def _fp8(config: Config, stored: Stored, default: Format = PER_TENSOR) -> Recipe:
+    """Returns the recipe of the method fp8, which also heads the 4-bit experts of DeepSeek-V4 and others."""
     if "weight_scale_2" in stored:
         is_w4a4 = config.need("moe_quant_algo", str, "nvfp4").lower() == "nvfp4"
         return Recipe(packings.nvfp4, NVFP4, "nvfp4" if is_w4a4 else None)
-    is_fp4 = config.choice("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
+    is_fp4 = config.choice(config.first(*EXPERT_DTYPES), ("fp8", "fp4", "mxfp4"), "fp8") != "fp8"
     if is_fp4 and stored.weight_dtype() != packings.E4M3:  # Its shared experts stay fp8.
         return Recipe(packings.mxfp4, MXFP4)
     is_static = config.choice("activation_scheme", ("dynamic", "static"), "dynamic") == "static"
-    format = Format("e4m3", config.get("weight_block_size", Block) or PER_TENSOR.block)
+    format = Format("e4m3", config.get("weight_block_size", Block) or default.block)
     return Recipe(packings.fp8, format, FP8_QUANTS.get(format) or _fp8_in_groups(format.block[1]), is_static)
 
 
@@ -122,10 +134,12 @@ def _w4afp8(config: Config, stored: Stored) -> Recipe:
 
 
 def _modelopt(config: Config, stored: Stored) -> Recipe:
-    algorithm = config.choice("quant_algo", ("fp8", "nvfp4", "w4a16_nvfp4", "mixed_precision"))
+    algorithm = config.choice("quant_algo", ("fp8", "nvfp4", "w4a16_nvfp4", "mixed_precision", *MODELOPT_FP8))
     layers = config.section("quantized_layers") or Config({}, "")
     names = [name.rsplit(".", cut)[0] for name in spellings(stored.module) for cut in range(name.count(".") + 1)]
     own = next(filter(None, map(layers.section, names)), config).need("quant_algo", str).lower()
+    if own in MODELOPT_FP8:
+        return MODELOPT_FP8[own]
     is_weight_only = "a16" in own or "a16" in algorithm
     if algorithm == "mixed_precision" and "weight_scale_inv" in stored:
         recipe = _w4afp8(config, stored)
@@ -138,7 +152,7 @@ def _modelopt(config: Config, stored: Stored) -> Recipe:
 
 
 def _gptq(config: Config, stored: Stored) -> Recipe:
-    format = _int4_groups(config)
+    format = _int_groups(config, 4, 8)
     if config.get("desc_act", bool) and format.block[1] and not config.get("static_groups", bool):
         raise config.unsupported("desc_act", "act-order scatters each group's columns, and can't be loaded")
     version = config.choice(config.first("checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
@@ -147,7 +161,17 @@ def _gptq(config: Config, stored: Stored) -> Recipe:
 
 def _awq(config: Config, stored: Stored) -> Recipe:
     config.choice(config.first("version", "format"), ("gemm",), "gemm")
-    return Recipe(packings.awq, _int4_groups(config))
+    return Recipe(packings.awq, _int_groups(config, 4))
+
+
+def _auto_round(config: Config, stored: Stored) -> Recipe:
+    """Returns the recipe of AutoRound's integers, which are packed as GPTQ's or as AWQ's."""
+    config.choice("data_type", ("int",), "int")
+    v1, awq, *v2 = "auto_round:auto_gptq", "auto_round:auto_awq", "auto_round", "auto_round:gptqmodel"
+    if (packing := config.choice("packing_format", (v1, awq, *v2), v1)) == awq:
+        return Recipe(packings.awq, _int_groups(config, 4))
+    unpack = partial(packings.gptq, is_v1=packing == v1, is_symmetric=bool(config.get("sym", bool)))
+    return Recipe(unpack, _int_groups(config, 4, 8))
 
 
 def _compressed_tensors(group: Config, stored: Stored) -> Recipe:
@@ -204,20 +228,22 @@ def _strategy(weights: Config, element: str) -> Format:
     return Format(element, (1 if strategy == "channel" else None, None))
 
 
-def _int4_groups(config: Config) -> Format:
-    if config.need("bits", int) != 4:
-        raise config.unsupported("bits", "only 4 can be loaded")
+def _int_groups(config: Config, *known_bits: int) -> Format:
+    if (bits := config.need("bits", int)) not in known_bits:
+        raise config.unsupported("bits", f"only {' or '.join(map(str, known_bits))} can be loaded")
     is_by_row = config.need("group_size", int) == -1
-    return Format("int4", (1, None if is_by_row else config.need("group_size", BlockSide)))
+    return Format(f"int{bits}", (1, None if is_by_row else config.need("group_size", BlockSide)))
 
 
 METHODS: dict[str, Callable[[Config, Stored], Recipe]] = {
     "fp8": _fp8,
+    "mxfp8": partial(_fp8, default=MXFP8_BLOCKS),
     "compressed-tensors": _compressed_tensors,
     OWN_METHOD: _own,
     "modelopt": _modelopt,
     "w4afp8": _w4afp8,
     "gptq": _gptq,
     "awq": _awq,
+    "auto-round": _auto_round,
     "mxfp4": lambda config, stored: Recipe(packings.mxfp4, MXFP4),
 }

@@ -11,7 +11,8 @@ from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, dty
 from .config import Config
 from .source import Source
 
-ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
+LONG, SHORT = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+ROLES = dict(zip(LONG + SHORT, ("gate", "up", "down") * 2, strict=True))
 FUSED_ROLES = {"gate_up_proj": "gate_up", "input_linear": "gate_up", "output_linear": "down"} | ROLES
 FUSED_OWNER, SHARED_OWNER = "experts", "shared_experts"
 COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")

@@ -12,15 +12,14 @@ from torch import Tensor
 from ..api.weights import ExpertWeights
 from ..base.errors import InvalidInputError, summary
 from ..layer.experts import Projection
-from ..quant.schemes import MXFP4
-from ..quant.tensor import QuantizedTensor
+from ..quant.schemes import MXFP4, NVFP4
+from ..quant.tensor import QuantizedTensor, quantize
 from .config import Config
 from .families import family_name, language_config
 from .forms import Form
 from .quantization import OWN_METHOD, OWN_VERSION
-from .tensors import LOOKALIKES
+from .tensors import LONG, LOOKALIKES, SHORT
 
-LONG, SHORT = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 # These families' files have the short names, within this module. transformers and vLLM know them by no others.
 WITH_SHORT_NAMES = {
     "deepseek_v4": "ffn",
@@ -33,6 +32,15 @@ WITH_SHORT_NAMES = {
 GRIDS = {"scales", "zero_points"}
 BLOCK = re.compile(r"((?:.*\.)?layers\.(\d+)\.)(?:\w+\.)?")
 GPT_OSS_FLOATS = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
+
+
+def quantize_to_save(weights: ExpertWeights, quant: str, group_size: int | None = None) -> ExpertWeights:
+    """Quantizes as `ExpertWeights.quantize` does, but gives nvfp4's gate and up one global scale, as vLLM needs."""
+    if weights.format is None and quant in ("nvfp4", "fp4"):
+        *w13, w2 = cast(list[Tensor], weights.matrices())
+        joined = torch.stack(w13, 2 if weights.interleaved else 1).flatten(1, 2) if len(w13) == 2 else w13[0]
+        weights = weights.with_own_matrices([quantize(matrices, NVFP4) for matrices in (joined, w2)])
+    return weights.quantize(quant, group_size=group_size)
 
 
 def write_experts(weights: ExpertWeights, block: str, config: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -80,7 +88,7 @@ def quantization_config(layers: Mapping[str, ExpertWeights], config: Mapping[str
         experts = _experts_pattern([layer for layer in forms if forms[layer] == form])
         groups[f"group_{index}"] = {"targets": [rf"re:{experts}\.\d+\.\w+$"], **form.describe()}
     names = {form.name for form in forms.values()}
-    if OWN_METHOD in names:
+    if OWN_METHOD in names or any(map(_has_two_global_scales, layers.values())):
         return {"quant_method": OWN_METHOD, "version": OWN_VERSION, "config_groups": groups}
     return {
         "quant_method": "compressed-tensors",
@@ -120,6 +128,14 @@ def _form(weights: ExpertWeights, block: str) -> Form:
     format = replace(weights.format, block=(height, width))
     is_static = bool(weights.input_scales and scheme.static)
     return Form(format, scheme, (hidden, intermediate), weights.has_zero_points(), is_static)
+
+
+def _has_two_global_scales(weights: ExpertWeights) -> bool:
+    """Tells whether gate's and up's may differ. vLLM would then apply gate's to both, with no more than a warning."""
+    if not isinstance(weights.w13, tuple):
+        return False
+    gate, up = (cast(QuantizedTensor, half).global_scales for half in weights.w13)
+    return gate is not None and up is not None and (gate.is_meta or not torch.equal(gate, up))
 
 
 def _matrices(projection: Projection, form: Form) -> list[dict[str, Tensor]]:

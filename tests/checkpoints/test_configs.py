@@ -114,7 +114,7 @@ def nested(checkpoint, outer, inner):
         ({"model_type": "qwen3_5_moe"}, {"swiglu_limit": 0.5, "model_type": None}, "text_config.swiglu_limit is 0.5"),
         ({"model_type": "novel", "swiglu_limit": 0.5}, {"model_type": "deepseek_v3"}, "json: swiglu_limit is 0.5"),
         ({"model_type": "novel", "swiglu_limit": 0.5}, {"model_type": "deepseek_v4"}, "json: swiglu_limit is 0.5"),
-        ({"model_type": "minimax_m3_vl"}, {"model_type": "minimax_m2"}, "activation is"),
+        ({"model_type": "glm5_next"}, {"model_type": "minimax_m2"}, "activation is"),
     ],
 )
 def test_a_clamp_is_not_lost_between_a_config_and_its_text_config(tmp_path, small, outer, inner, message):
@@ -146,7 +146,7 @@ def test_no_family_of_transformers_is_given_an_activation_that_its_code_does_not
     """Each family whose experts do more than apply `hidden_act` is listed or refused."""
     # These clamp only if a list in the config says so, which is refused. Beam's only widens to fp32.
     plain_by_default = {"bailing_hybrid", "step3p7", "beam"}
-    tested = {case.split()[0] for case in MODELS} | {"gemma4", "diffusion_gemma"}
+    tested = {case.split()[0] for case in MODELS} | {"gemma4", "diffusion_gemma", "lfm2_moe", "minimax_m3_vl"}
     own = []
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
         for body in re.findall(r"^class \w+Experts\(nn.Module\):\n(?:(?: .*)?\n)+", path.read_text(), re.MULTILINE):

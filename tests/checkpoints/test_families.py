@@ -63,6 +63,7 @@ MODELS = {
     "qwen3_moe": QWEN,
     "qwen3_moe normalized": QWEN | {"norm_topk_prob": True},
     "qwen3_next": QWEN_SHARED,
+    "qwen4_exp_text": QWEN_SHARED | {"layer_types": ["linear_attention"] * 2},
     "qwen3_vl_moe_text": QWEN | {"head_dim": 16},
 }
 
@@ -76,7 +77,7 @@ def no_grad():
 def saved_layer(folder, model_type, options, **saving):
     """Saves a tiny model, and returns its layer 1."""
     config = AutoConfig.for_model(model_type, **SIZES | options)
-    kind = AutoModel if model_type == "qwen3_vl_moe_text" else AutoModelForCausalLM
+    kind = AutoModel if model_type in ("qwen3_vl_moe_text", "mistral4") else AutoModelForCausalLM
     model = kind.from_config(config, experts_implementation="eager", dtype=torch.float32).eval()
     layer = getattr(model, "model", model).layers[1]
     for name, tensor in layer.state_dict().items():

@@ -18,6 +18,7 @@ from tests.support.shards import assert_shards_hold_the_layer
 
 ROWS, WHOLE, BLOCKS = (Format("e4m3", block) for block in ((1, None), (None, None), (128, 128)))
 NVFP4, MXFP4, INT8 = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0"), Format("int8", (1, None))
+MXFP8 = Format("e4m3", (1, 32))
 CHANNEL = {"strategy": "channel", "group_size": None}
 STATIC_FP8 = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 STATIC_INT8 = {"num_bits": 8, "type": "int", "strategy": "tensor"}
@@ -33,6 +34,28 @@ def static_fp8():
 
 def nvfp4(quantization=None):
     return writers.by_matrix(writers.nvfp4_matrix, quantization)
+
+
+def described(checkpoint, **keys):
+    checkpoint.config["quantization_config"] |= keys
+    return checkpoint
+
+
+def modelopt_blocks(quantization):
+    checkpoint = compressed("FP8_BLOCK")
+    checkpoint.config["quantization_config"] = quantization
+    checkpoint.tensors |= {name: t[:, None, :, None] for name, t in checkpoint.tensors.items() if "scale" in name}
+    return checkpoint
+
+
+def mixed(algorithm):
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"model.layers": {"quant_algo": algorithm}}}
+
+
+def mxfp4_under_fp8(key):
+    return writers.by_matrix(
+        writers.mxfp4_matrix, {"quant_method": "fp8", "weight_block_size": [128, 128], key: "mxfp4"}
+    )
 
 
 # How it is written, its format, the quant that runs it, and whether it has static activation scales.
@@ -56,6 +79,34 @@ CASES = {
     "fp8 tensor, static": (static_fp8, WHOLE, "fp8_tensor", True),
     "ModelOpt fp8": (lambda: writers.modelopt(static_fp8(), "FP8"), WHOLE, "fp8_tensor", True),
     "ModelOpt mixed, fp8": (lambda: writers.modelopt(static_fp8(), "MIXED_PRECISION"), WHOLE, "fp8_tensor", True),
+    "ModelOpt fp8 channel": (
+        lambda: writers.modelopt(compressed("FP8_DYNAMIC"), "FP8_PER_CHANNEL_PER_TOKEN"),
+        ROWS,
+        "fp8_channel",
+        False,
+    ),
+    "ModelOpt fp8 blocks": (lambda: modelopt_blocks({"quant_algo": "fp8_pb_wo"}), BLOCKS, "fp8_w8a16", False),
+    "ModelOpt mixed, fp8 blocks": (lambda: modelopt_blocks(mixed("FP8_BLOCK_SCALES")), BLOCKS, "fp8", False),
+    "ModelOpt mxfp8": (
+        lambda: writers.by_matrix(writers.mxfp8_matrix, {"quant_algo": "MXFP8"}),
+        MXFP8,
+        "fp8_w8a16",
+        False,
+    ),
+    "ModelOpt mixed, mxfp8": (
+        lambda: writers.by_matrix(writers.mxfp8_matrix, mixed("MXFP8")),
+        MXFP8,
+        "fp8_w8a16",
+        False,
+    ),
+    "mxfp8": (
+        lambda: writers.by_matrix(
+            lambda weight: writers.mxfp8_matrix(weight, "weight_scale_inv"), {"quant_method": "mxfp8"}
+        ),
+        MXFP8,
+        "fp8_w8a16",
+        False,
+    ),
     "CT fp8 tensor": (lambda: compressed("FP8"), WHOLE, "fp8_tensor", True),
     "CT fp8 channel": (lambda: compressed("FP8_DYNAMIC"), ROWS, "fp8_channel", False),
     "CT fp8 channel, static": (lambda: compressed("FP8_DYNAMIC", inputs=STATIC_FP8), ROWS, "fp8_channel", True),
@@ -95,6 +146,39 @@ CASES = {
     "GPTQ": (writers.gptq, int4(32), "w4a16", False),
     "GPTQ, symmetric rows": (lambda: writers.gptq(-1, sym=True), int4(None), "w4a16", False),
     "GPTQ v2": (lambda: writers.gptq(checkpoint_format="gptq_v2"), int4(32), "w4a16", False),
+    "GPTQ, symmetric, with v2's zeros": (
+        lambda: described(writers.gptq(sym=True, checkpoint_format="gptq_v2"), checkpoint_format="gptq"),
+        int4(32),
+        "w4a16",
+        False,
+    ),
+    "GPTQ v2, symmetric, with v1's zeros": (
+        lambda: described(writers.gptq(sym=True), checkpoint_format="gptq_v2"),
+        int4(32),
+        "w4a16",
+        False,
+    ),
+    "GPTQ, 8 bits": (lambda: writers.gptq(sym=True, bits=8), Format("int8", (1, 32)), "w8a16", False),
+    "GPTQ, by module": (
+        lambda: described(writers.gptq(), group_size=128, dynamic={"-:.*attn": {}, "+:.*_proj": {"group_size": 32}}),
+        int4(32),
+        "w4a16",
+        False,
+    ),
+    "AutoRound": (lambda: writers.auto_round(writers.gptq(sym=True), "auto_round:auto_gptq"), int4(32), "w4a16", False),
+    "AutoRound, v1's zeros": (
+        lambda: writers.auto_round(writers.gptq(), "auto_round:auto_gptq"),
+        int4(32),
+        "w4a16",
+        False,
+    ),
+    "AutoRound, bare": (
+        lambda: writers.auto_round(writers.gptq(checkpoint_format="gptq_v2"), "auto_round"),
+        int4(32),
+        "w4a16",
+        False,
+    ),
+    "AutoRound as AWQ": (lambda: writers.auto_round(writers.awq(), "auto_round:auto_awq"), int4(64), "w4a16", False),
     "AWQ": (writers.awq, int4(64), "w4a16", False),
     "ModelOpt nvfp4": (lambda: nvfp4({"quant_method": "modelopt", "quant_algo": "NVFP4"}), NVFP4, "nvfp4", True),
     "ModelOpt nvfp4, own file": (lambda: writers.modelopt(nvfp4(), "NVFP4"), NVFP4, "nvfp4", True),
@@ -112,6 +196,9 @@ CASES = {
     "CT nvfp4": (lambda: compressed("NVFP4"), NVFP4, "nvfp4", True),
     "CT nvfp4 weights": (lambda: compressed("NVFP4A16"), NVFP4, "nvfp4", False),
     "CT mxfp4": (lambda: compressed("MXFP4A16"), MXFP4, "mxfp4", False),
+    "MiMo mxfp4": (lambda: mxfp4_under_fp8("store_dtype"), MXFP4, "mxfp4", False),
+    "Ling mxfp4": (lambda: mxfp4_under_fp8("routed_experts_quant_method"), MXFP4, "mxfp4", False),
+    "ERNIE mxfp4": (lambda: mxfp4_under_fp8("expert_dtype"), MXFP4, "mxfp4", False),
     "DeepSeek-V4 fp4": (writers.deepseek_v4_fp4, MXFP4, "mxfp4", False),
 }
 # The largest relative rounding of an activation; int8's is relative to the row's largest.

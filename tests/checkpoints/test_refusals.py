@@ -39,7 +39,8 @@ WRITERS = {
     "fused": fused_fp8,
     "fp8": writers.transformers_fp8,
     "gptq": writers.gptq,
-    "symmetric": lambda: writers.gptq(sym=True),
+    "8 bits": lambda: writers.gptq(bits=8),
+    "auto-round": lambda: writers.auto_round(writers.gptq(), "auto_round:auto_gptq"),
     "awq": writers.awq,
     "v4": writers.deepseek_v4_fp4,
     "nvfp4": lambda: writers.by_matrix(writers.nvfp4_matrix, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
@@ -71,7 +72,19 @@ def set_key(checkpoint, path, value):
         ("float", "n_routed_experts", None, InvalidInputError, "number of experts is missing"),
         ("float", "n_routed_experts", "3", InvalidInputError, "n_routed_experts: Expected `int`"),
         ("float", "swiglu_limit", 0.5, UnsupportedError, "swiglu_limit is 0.5; how the family"),
-        ("symmetric", "quantization_config.checkpoint_format", "gptq_v2", InvalidInputError, "qzeros is off centre"),
+        ("gptq", "quantization_config.sym", True, InvalidInputError, "qzeros is off centre"),
+        ("auto-round", "quantization_config.data_type", "mx_fp", UnsupportedError, 'data_type is "mx_fp"'),
+        ("auto-round", "quantization_config.packing_format", "gguf", UnsupportedError, 'packing_format is "gguf"'),
+        (
+            "auto-round",
+            "quantization_config.rotation_config",
+            {"size": 32},
+            UnsupportedError,
+            "rotation_config.*rotated",
+        ),
+        ("auto-round", "quantization_config.extra_config", {UP: {"bits": 2}}, UnsupportedError, f"{UP}.bits is 2"),
+        ("auto-round", "quantization_config.extra_config", {"(": {}}, InvalidInputError, "extra_config has the bad"),
+        ("8 bits", "quantization_config.sym", False, UnsupportedError, "gate_proj is int8.*only int4 experts"),
         ("float", "model_type", "muse_spark", UnsupportedError, "end in a norm"),
         ("float", "model_type", "hy_v4", UnsupportedError, "activation is clamped"),
         ("float", "model_type", "nemotron_h", UnsupportedError, "have a gate projection"),
@@ -142,6 +155,8 @@ def test_any_tensor_missing_or_misshapen(tmp_path, kind):
         for damage in damages if name.startswith(UP) else ():
             if name.endswith(("g_idx", "weight_shape")) and not damage:
                 continue  # they only confirm the others
+            if kind.lower() == "nvfp4" and "input_" in name and not damage:
+                continue  # as for an expert that calibration never reached
             checkpoint = written(kind)
             del checkpoint.tensors[name]
             if damage and (damaged := damage(tensor)).numel() == tensor.numel():

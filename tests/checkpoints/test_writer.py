@@ -10,7 +10,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import save_file
 
 from moe_dispatch import ExpertWeights, Format, InvalidInputError, QuantizedTensor, UnsupportedError, load, route
-from moe_dispatch.checkpoints import Checkpoint, quantization_config, write_experts
+from moe_dispatch.checkpoints import Checkpoint, quantization_config, quantize_to_save, write_experts
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.quant.tensor import quantize
 from tests.checkpoints import writers
@@ -105,6 +105,14 @@ def test_the_config_targets_only_the_experts_that_are_given():
     others = ["lm_head", f"{BLOCK}gate", f"{BLOCK}shared_experts.up_proj", "model.layers.11.mlp.experts.0.w1"]
     for name in (*ours, *others, "mtp.layers.1.mlp.experts.0.up_proj"):
         assert bool(re.match(target[3:], name)) == (name in ours) != bool(re.match(ignored[3:], name))
+
+
+def test_nvfp4_is_called_compressed_tensors_only_if_gate_and_up_share_a_global_scale(tmp_path):
+    weights = floats()
+    weights.w13[:, :I] *= 3
+    assert quantization_config({BLOCK: weights.quantize("nvfp4")}, CONFIG)["quant_method"] == "moe_dispatch"
+    assert assert_read_back(quantize_to_save(weights, "nvfp4"), tmp_path)[1]["quant_method"] == "compressed-tensors"
+    assert quantization_config({BLOCK: load(tmp_path, 1)}, CONFIG)["quant_method"] == "compressed-tensors"
 
 
 def test_mixtral_gets_its_own_names():

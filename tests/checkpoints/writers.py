@@ -188,19 +188,19 @@ def w4afp8():
     return checkpoint
 
 
-def gptq(group_size=32, sym=False, checkpoint_format="gptq"):
+def gptq(group_size=32, sym=False, checkpoint_format="gptq", bits=4):
     module = "qlinear_torch_zp" if checkpoint_format == "gptq" else "qlinear_torch"
     packer = _from_auto_round(f"auto_round_extension.torch.{module}").QuantLinear
 
     def write(weight):
         rows, columns = weight.shape
-        packed = packer(4, group_size, columns, rows, False)
+        packed = packer(bits, group_size, columns, rows, False)
         packed.device = "cpu"  # the second version's packer reads it, and nothing sets it
-        packed.pack(_linear(weight.half()), *_int4_grids(weight, group_size, sym))
-        groups = packer(4, group_size, columns, rows, False, g_idx=True).g_idx  # its forward then needs a square
+        packed.pack(_linear(weight.half()), *_int_grids(weight, group_size, sym, bits))
+        groups = packer(bits, group_size, columns, rows, False, g_idx=True).g_idx  # its forward then needs a square
         return packed.state_dict() | {"g_idx": groups}, packed(torch.eye(columns)).T.half()
 
-    config = {"bits": 4, "group_size": group_size, "sym": sym, "checkpoint_format": checkpoint_format}
+    config = {"bits": bits, "group_size": group_size, "sym": sym, "checkpoint_format": checkpoint_format}
     return by_matrix(write, {"quant_method": "gptq", "desc_act": False} | config)
 
 
@@ -208,13 +208,30 @@ def awq(group_size=64, **sizes):
     library = _from_auto_round("auto_round.export.export_to_awq.utils")
 
     def write(weight):
-        scales, zeros = (grid.T.contiguous() for grid in _int4_grids(weight, group_size, sym=False))
+        scales, zeros = (grid.T.contiguous() for grid in _int_grids(weight, group_size, sym=False))
         packed = library.WQLinear_GEMM.from_linear(_linear(weight.half()), 4, group_size, scales=scales, zeros=zeros)
         values = library.dequantize_gemm(packed.qweight, packed.qzeros, packed.scales, 4, group_size)
         return packed.state_dict(), values.T
 
     config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True, "version": "GEMM"}
     return by_matrix(write, config, **sizes)
+
+
+def auto_round(checkpoint, packing_format):
+    """Describes GPTQ's or AWQ's tensors as AutoRound's own format does."""
+    given = checkpoint.config["quantization_config"]
+    described = {key: given.get(key, False) for key in ("bits", "group_size", "sym")} | {"data_type": "int"}
+    checkpoint.config["quantization_config"] = described | {
+        "quant_method": "auto-round",
+        "packing_format": packing_format,
+    }
+    checkpoint.tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if "g_idx" not in name}
+    return checkpoint
+
+
+def mxfp8_matrix(weight, suffix="weight_scale"):
+    packed = MXTensor.to_mx(weight, torch.float8_e4m3fn, 32)
+    return {"weight": packed.qdata, suffix: packed.scale.view(torch.uint8)}, packed.dequantize(torch.float32)
 
 
 def _from_auto_round(module):
@@ -239,10 +256,10 @@ def _input_scale(reach=448):
     return 9 * (1 + torch.rand(())) / reach
 
 
-def _int4_grids(weight, group_size, sym):
-    arguments = QuantizationArgs(num_bits=4, group_size=group_size, symmetric=sym)
+def _int_grids(weight, group_size, sym, bits=4):
+    arguments = QuantizationArgs(num_bits=bits, group_size=group_size, symmetric=sym)
     scales, zeros = calculate_qparams(*_ranges(weight.half(), arguments), arguments)
-    return scales, zeros.int() + 8
+    return scales, zeros.int() + 2 ** (bits - 1)
 
 
 def _ranges(weight, arguments):
