@@ -5,10 +5,20 @@ import sys
 import click
 
 from ..base.errors import MoEDispatchError
-from . import bench, build, demo, explain, info, parity, presets, tune
+from . import bench, build, demo, explain, info, parity, presets, quantize, tune
 from .measure import is_out_of_memory
 
-COMMANDS = (demo.demo, info.info, presets.presets, explain.explain, parity.parity, bench.bench, tune.tune, build.build)
+COMMANDS = (
+    demo.demo,
+    info.info,
+    presets.presets,
+    explain.explain,
+    parity.parity,
+    bench.bench,
+    tune.tune,
+    build.build,
+    quantize.quantize,
+)
 app = click.Group(commands=COMMANDS, help="Runs a Mixture-of-Experts layer on the fastest backend that fits.")
 
 
@@ -21,5 +31,7 @@ def main() -> None:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        print("error: out of memory; try fewer --tokens, or one rank's share with --tp or --ep", file=sys.stderr)
+        smaller = "fewer --tokens, or one rank's share with --tp or --ep"
+        advice = "it needs room for one layer on --device" if sys.argv[1:2] == ["quantize"] else f"try {smaller}"
+        print(f"error: out of memory; {advice}", file=sys.stderr)
         sys.exit(2)

@@ -74,8 +74,7 @@ def find_workload(
     """Returns the first rank's share of the layer that the options name, as a layer of its own."""
     given = {name: value for name, value in overrides.items() if value is not None}
     if "quant" in given:
-        usual = [ours for theirs, ours in QUANT_SPELLINGS.items() if re.fullmatch(theirs, given["quant"].lower())]
-        check_known("--quant", given["quant"], [*SCHEMES, "fp4", FLOATS], close=usual)
+        check_quant(given["quant"], [*SCHEMES, "fp4", FLOATS])
         given["quant"] = None if given["quant"] == FLOATS else given["quant"]
     if layer is None and revision is None:
         workload = _random_workload(model, given, shared, tp, ep)
@@ -90,6 +89,11 @@ def find_workload(
     if calibrate and workload.quant not in static:
         raise InvalidInputError(f"--calibrate needs --quant {' or '.join(static)}, got {workload.quant or FLOATS}")
     return workload.calibrated() if calibrate else workload
+
+
+def check_quant(name: str, known: Collection[str]) -> None:
+    usual = [ours for theirs, ours in QUANT_SPELLINGS.items() if re.fullmatch(theirs, name.lower())]
+    check_known("--quant", name, known, close=[ours for ours in usual if ours.split()[0] in known])
 
 
 def _random_workload(model: str | None, given: dict[str, Any], shared: bool, tp: int, ep: int) -> Workload:
