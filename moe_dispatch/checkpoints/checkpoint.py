@@ -87,7 +87,7 @@ class Checkpoint:
         """Reads a layer's routed experts, still packed. The meta device gives their sizes, from the first expert's.
 
         activation, interleaved: what the model's code says, in place of what its family is known for. The caller then
-            also answers for any tensor of the experts' module that is no projection.
+            also answers for the sizes, and for any tensor of the experts' module that is no projection.
         """
         device, tensors = find_device(device, 'pass "cpu"'), self._layer(layer)
         family = self._family(tensors) if activation is None else listed_family(self._config)
@@ -165,6 +165,7 @@ class Checkpoint:
         with_shared: bool = False,
         activation: Activation | Callable[[Tensor], Tensor] | None = None,
     ) -> ExpertWeights:
+        is_by_family = activation is None
         activation = family.activation(self._config) if activation is None else activation
         if isinstance(activation, Activation) and activation.gated and not tensors.has_gate:
             raise InvalidInputError(f"{tensors} have no gate projection, but this family's {activation.name} is gated")
@@ -174,7 +175,8 @@ class Checkpoint:
         reader = ExpertReader(tensors, self._quantization, activation, interleaved, self._dtype)
         weights = reader.read(list(experts), with_shared, device)
         self.source.release()
-        family.check_sizes(self._config, weights.w2.shape[1], weights.w2.shape[2], weights.shared)
+        if is_by_family:
+            family.check_sizes(self._config, weights.w2.shape[1], weights.w2.shape[2], weights.shared)
         weights.weight_on_input = family.weight_on_input
         return weights
 

@@ -48,7 +48,7 @@ def test_shared_experts_are_linears_and_the_meta_device_counts_the_routed():
 
 def test_the_callers_activation_stands_in_for_an_unknown_familys():
     written = writers.unquantized()
-    written.config |= {"model_type": "novel", "swiglu_limit": 3.0}
+    written.config |= {"model_type": "novel", "swiglu_limit": 3.0, "hidden_size": 8}
     checkpoint = in_memory(written)
     assert not checkpoint.is_packed(1)
     with pytest.raises(UnsupportedError, match="swiglu_limit"):
