@@ -7,11 +7,13 @@ except ImportError as error:
     error.add_note("moe_dispatch.transformers needs transformers 5.17 or later: pip install 'transformers>=5.17'")
     raise
 
+from . import overrides  # noqa: F401  Importing it installs them.
 from .conversion import quantize_experts
 from .hook import experts_forward
+from .quantizer import MoEDispatchConfig
 from .reading import NAME
 
-__all__ = ["quantize_experts"]
+__all__ = ["MoEDispatchConfig", "quantize_experts"]
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, experts_forward)

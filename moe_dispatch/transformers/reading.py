@@ -11,7 +11,7 @@ from . import fp8
 from .activation import activation_of
 
 NAME = "moe_dispatch"
-CONVERTED = "quantized"  # the child in which `quantize_experts` leaves a module's weights
+CONVERTED = "quantized"  # the child that holds the weights of a packed module
 STATIC_SCALES = ("gate_up_proj_activation_scale", "down_proj_activation_scale")  # so named even without a gate
 
 
@@ -20,14 +20,23 @@ def uses_hook(module: torch.nn.Module) -> bool:
     return {"config", "has_gate", "has_bias", "is_transposed", "is_concatenated"} <= vars(module).keys()
 
 
-def tensors_of(module: Any) -> dict[str, Tensor]:
-    """Returns all that `read_weights` reads, by attribute."""
+def layer_number(path: str) -> int:
+    """Returns the last number in a module's path, or -1."""
+    return next((int(step) for step in reversed(path.split(".")) if step.isdigit()), -1)
+
+
+def tensor_names(module: Any) -> list[str]:
+    """Returns the attributes that hold the weights of a module that is not packed."""
     projections = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
     names = projections + [f"{name}_bias" for name in projections if module.has_bias]
     if "activation_scheme" in vars(module):
         names += [f"{name}_scale_inv" for name in projections]
         names += STATIC_SCALES if module.activation_scheme == "static" else ()
-    tensors = {name: getattr(module, name) for name in names}
+    return names
+
+
+def tensors_of(module: Any) -> dict[str, Tensor]:
+    tensors = {name: getattr(module, name) for name in tensor_names(module)}
     for name, tensor in tensors.items():
         if hasattr(type(tensor), "__tensor_flatten__"):  # it wraps others, and has no memory of its own
             raise UnsupportedError(
@@ -43,7 +52,8 @@ def read_weights(module: Any, dtype: torch.dtype = torch.bfloat16) -> ExpertWeig
         weights: ExpertWeights = module._modules[CONVERTED].weights
         if (activation := activation_of(module, weights.w2.shape[2])) == weights.activation:
             return weights
-        kept = {name: getattr(weights, name) for name in ("bias13", "bias2", "interleaved", "input_scales")}
+        settings = ("bias13", "bias2", "interleaved", "input_scales", "weight_on_input")
+        kept = {name: getattr(weights, name) for name in settings}
         changed = ExpertWeights(weights.w13, weights.w2, activation=activation, **kept)  # torch 2.11 can't trace a copy
         changed.quant, changed.prepared = weights.quant, weights.prepared
         return changed
@@ -65,4 +75,5 @@ def read_weights(module: Any, dtype: torch.dtype = torch.bfloat16) -> ExpertWeig
         bias2=tensors.get("down_proj_bias"),
         interleaved=module.has_gate and not module.is_concatenated,
         input_scales=(static[0], static[1]) if len(static) == 2 and not module.block_size else None,
+        weight_on_input="weight_on_input" in vars(module),
     )

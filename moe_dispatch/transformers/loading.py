@@ -1,0 +1,201 @@
+"""Loads a model with its experts packed. We read those, and transformers loads the rest as it would any floats."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.accelerate import get_device
+from transformers.utils import cached_file, is_accelerate_available, is_kernels_available
+
+from ..api.weights import ExpertWeights
+from ..base.errors import InvalidInputError, UnsupportedError
+from ..base.log import logger
+from ..checkpoints import Checkpoint
+from ..checkpoints.files import MODELOPT, Files
+from ..checkpoints.quantization import METHODS
+from ..checkpoints.tensors import LOOKALIKES
+from . import llama4
+from .activation import activation_of
+from .packed import PackedExperts, pack, remove_floats
+from .quantizer import MoEDispatchConfig, Quantizer
+from .reading import CONVERTED, NAME, layer_number, uses_hook
+from .saving import describe
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+AS_STORED = {"quant_method": NAME}  # the `quantization_config` that stands for one in a file of its own
+WITHOUT_US = f'To have transformers load it, leave out "{NAME}", and call set_experts_implementation afterwards.'
+
+
+def names_us(request: Any) -> bool:
+    """Tells whether an `experts_implementation` asks for us, for the model or a part of it."""
+    return NAME in (request.values() if isinstance(request, dict) else [request])
+
+
+def options_for_modelopt(name: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Returns what `from_pretrained` must be told if ModelOpt's own file, which it doesn't read, is there."""
+    request = options.get("experts_implementation", getattr(options.get("config"), "_experts_implementation", None))
+    given = options.get("quantization_config")
+    if name is None or not (names_us(request) or isinstance(given, MoEDispatchConfig)):
+        return {}
+    where = {key: options[key] for key in HUB_OPTIONS if key in options}
+    tolerant = {f"_raise_exceptions_for_{what}": False for what in ("missing_entries", "connection_errors")}
+    is_there = cached_file(name, MODELOPT, **where, **tolerant)  # This also fetches it.
+    return {"quantization_config": AS_STORED} if is_there and given is None else {}
+
+
+def choose_loader(config: Any, given: Any, device_map: Any) -> "Loader | None":
+    """Returns our loader if the model asks for it. `given` is the caller's `quantization_config`."""
+    parts = [config, config.get_text_config(decoder=True)]
+    stored = next((dict(part.quantization_config) for part in parts if getattr(part, "quantization_config", None)), {})
+    method = "modelopt" if "quant_algo" in stored else str(stored.get("quant_method")).lower()
+    options = given if isinstance(given, MoEDispatchConfig) else None
+    is_sharded = getattr(config, "distributed_config", None) is not None
+    if options is None and method != NAME:
+        is_readable = given is AS_STORED or (given is None and method in METHODS)
+        if not is_readable or all(part._experts_implementation != NAME for part in parts):
+            return None
+        if (method == "fp8" and _runs_fp8(device_map)) or (is_sharded and stored):
+            return None
+    if is_sharded:
+        raise UnsupportedError("packed experts can't be loaded with tensor or expert parallelism; use device_map")
+    if config._experts_implementation is None and parts[1]._experts_implementation is None:
+        config._experts_implementation = NAME
+    for part in parts:
+        vars(part).pop("quantization_config", None)
+    return Loader(options)
+
+
+def _runs_fp8(device_map: Any) -> bool:
+    """Tells whether transformers keeps an fp8 model packed here. Its experts then call us as they are."""
+    is_on_cpu = isinstance(device_map, dict) and {str(device) for device in device_map.values()} <= {"cpu", "disk"}
+    has_fp8 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+    return has_fp8 and not is_on_cpu and is_kernels_available() and is_accelerate_available()
+
+
+class Deferred:
+    """Stands for a tensor that is read when transformers slices it."""
+
+    lock = threading.Lock()  # transformers reads in threads
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self.read = read
+
+    def __getitem__(self, index: Any) -> Tensor:
+        with self.lock:
+            return self.read()[index]
+
+
+class Loader(Quantizer):
+    """Takes the steps of `from_pretrained`, and leaves a plain `Quantizer` on the model."""
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **given: Any) -> None:
+        """Finds the layers to pack, and puts their sizes in the model if `device_map` must know them."""
+        self.dtype = dtype
+        llama4.adapt(model)
+        with torch.device("cpu"):  # transformers has made meta the default
+            self.checkpoint = _open(given.get("checkpoint_files"))
+            self.paths = self._find_layers(model)
+            self.layers = {path: self._describe(model.get_submodule(path)) for path in self.paths}
+            for path in self.paths if isinstance(given.get("device_map"), str) else ():
+                pack(model.get_submodule(path), PackedExperts(self._read(path, torch.device("meta"))))
+
+    def load(self, model: Any, files: list[str], config: Any, stock: Callable[..., Any]) -> tuple[Any, Any]:
+        """Does the work of `_load_pretrained_model`, which is `stock`."""
+        if "disk" in (config.device_map or {}).values() and config.disk_offload_folder is None:
+            raise InvalidInputError("device_map sends some of the model to disk, so pass an offload_folder")
+        modules = {path: model.get_submodule(path) for path in self.paths}
+        for module in modules.values():
+            remove_floats(module)
+            module._modules.pop(CONVERTED, None)
+        rest, decoded = self._other_tensors()
+        findings, index = stock(model, rest, files, replace(config, hf_quantizer=None))
+        self.checkpoint.source.release()
+        # transformers would fetch these from the checkpoint as they are stored there.
+        for name in [name for name, entry in (index or {}).items() if entry.get("weight_name") in decoded]:
+            _offload({name: rest[index[name]["weight_name"]][...]}, config.disk_offload_folder, index)
+
+        places = {path: get_device(config.device_map, f"{path}.{CONVERTED}.w2") for path in self.paths}
+        devices = {path: torch.device("cpu" if place == "disk" else place) for path, place in places.items()}
+        if count := sum(device.type == "cuda" for device in devices.values()):
+            logger.info("preparing %d layers of experts, which builds their CUDA kernels unless that is done", count)
+        for path, device in devices.items():
+            weights = self._read(path, device)
+            packed = PackedExperts(weights.prepare() if device.type == "cuda" else weights)
+            if places[path] == "disk":
+                _offload(dict(packed.named_parameters(f"{path}.{CONVERTED}")), config.disk_offload_folder, index)
+                packed.to("meta")
+            pack(modules[path], packed)
+            del weights
+        return findings, index
+
+    def postprocess_model(self, model: Any, **given: Any) -> Any:
+        del self.checkpoint  # Adapters load after this, as they would into any model.
+        if self.paths:
+            model.config.quantization_config = describe(model)
+            Quantizer(self.options).mark(model)
+        else:
+            del model.hf_quantizer
+        return model
+
+    @property
+    def is_loading(self) -> bool:
+        return hasattr(self, "checkpoint")
+
+    def _find_layers(self, model: Any) -> list[str]:
+        """Returns the paths of the experts modules that end up packed, and notes those that are to be converted."""
+        paths = [path for path, module in model.named_modules() if uses_hook(module) and not LOOKALIKES.search(path)]
+        self.to_convert = self.options.select(paths) if self.options else []
+        if self.options and not paths:
+            raise UnsupportedError(f"this {type(model).__name__} has no experts that use transformers' experts hook")
+        if len(set(map(layer_number, paths))) < len(paths):
+            raise UnsupportedError(f"this {type(model).__name__} has several stacks of experts. {WITHOUT_US}")
+        return [path for path in paths if path in self.to_convert or self.checkpoint.is_packed(layer_number(path))]
+
+    @staticmethod
+    def _describe(module: Any) -> tuple[torch.Size, dict[str, Any]]:
+        """Returns the shape of w2, and what the module's code says that its tensors don't."""
+        shape = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
+        return shape, {"activation": activation_of(module, shape[2]), "interleaved": not module.is_concatenated}
+
+    def _read(self, path: str, device: torch.device) -> ExpertWeights:
+        shape, settings = self.layers[path]
+        weights = self.checkpoint.read_experts(layer_number(path), device=device, **settings)
+        if weights.w2.shape != shape:
+            raise InvalidInputError(f"{path} has E, H and I of {list(shape)}, but the checkpoint has {weights.sizes()}")
+        weights = PackedExperts(weights).to(self.dtype).weights
+        return self.options.convert(weights) if self.options and path in self.to_convert else weights
+
+    def _other_tensors(self) -> tuple[dict[str, Deferred], set[str]]:
+        """Returns all that transformers loads, and the names of those that are decoded from quantized linears."""
+        checkpoint, linears = self.checkpoint, self.checkpoint.quantized_linears()
+        groups = [*linears.values(), *(checkpoint.expert_names(layer_number(path)) for path in self.paths)]
+        ours = set().union(*groups)
+        rest = {name: Deferred(partial(self._copy, name)) for name in checkpoint.tensors if name not in ours}
+        decoded = {f"{module}.weight": Deferred(partial(checkpoint.decode, module, self.dtype)) for module in linears}
+        return rest | decoded, set(decoded)
+
+    def _copy(self, name: str) -> Tensor:
+        return self.checkpoint.tensors[name].clone()  # A view would keep the experts' pages mapped too.
+
+
+def _open(files: list[str] | None) -> Checkpoint:
+    """Opens the folder of the files that transformers has found, if they are the ones that we would read there."""
+    if not files:
+        raise UnsupportedError(f"packed experts are read from safetensors files, not from a state_dict. {WITHOUT_US}")
+    checkpoint = Checkpoint.open(os.path.dirname(os.path.abspath(files[0])))
+    assert isinstance(checkpoint.source, Files)
+    if os.path.basename(files[0]) not in checkpoint.source.file_of.values():
+        raise UnsupportedError(f"packed experts are read from a folder's main safetensors files, not from {files[0]}")
+    return checkpoint
+
+
+def _offload(tensors: dict[str, Tensor], folder: str, index: dict[str, Any]) -> None:
+    from accelerate.utils import offload_weight  # `device_map` needs it, and we don't.
+
+    for name, tensor in tensors.items():
+        offload_weight(tensor.detach(), name, folder, index)

@@ -1,0 +1,65 @@
+"""Saves a model that has packed experts."""
+
+import copy
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import InvalidInputError, UnsupportedError
+from ..checkpoints import quantization_config, write_experts
+from .packed import packed_modules
+from .quantizer import Quantizer
+from .reading import CONVERTED, read_weights, tensor_names
+
+
+def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], options: dict[str, Any]) -> None:
+    """Has transformers' `stock` function write the model into a new folder, and moves its files in when all are there."""
+    target = Path(folder).resolve()
+    if target.is_file():
+        raise InvalidInputError(f"save_directory must be a folder, but {folder} is a file")
+    if not isinstance(quantizer := getattr(model, "hf_quantizer", None), Quantizer | None):
+        raise UnsupportedError(
+            f"{type(quantizer).__name__} has quantized other parts of this model, and a checkpoint has one method; "
+            "save model.state_dict() instead"
+        )
+    state = dict(options.get("state_dict") or model.state_dict())
+    config = model.config.to_dict()
+    for path, module in packed_modules(model).items():
+        held = (f"{path}.{CONVERTED}.", *(f"{path}.{name}" for name in tensor_names(module)))
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(held)}
+        state |= write_experts(read_weights(module).to("cpu"), _block(path), config)
+    plain = copy.copy(model)  # It shares all the modules.
+    plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
+    plain.config.quantization_config = describe(model)
+
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as temporary:
+        staged = Path(temporary, target.name)  # `push_to_hub` names the repository after it.
+        stock(plain, staged, **options | {"state_dict": state})
+        _move_in(staged, target, options.get("variant"))
+
+
+def describe(model: Any) -> dict[str, Any]:
+    """Returns the `quantization_config` of the checkpoint that `save` writes."""
+    layers = {_block(path): getattr(module, CONVERTED).outline() for path, module in packed_modules(model).items()}
+    return quantization_config(layers, model.config.to_dict())
+
+
+def _block(path: str) -> str:
+    return path.removesuffix("experts")
+
+
+def _move_in(staged: Path, target: Path, variant: str | None) -> None:
+    """Moves the files, and removes the weights of an earlier save, which a reader might take for these."""
+    tag = re.escape(f".{variant}" if variant else "")
+    weights = re.compile(rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json")
+    names = sorted(path.name for path in staged.iterdir())
+    for name in names:
+        os.replace(staged / name, target / name)
+    if any(map(weights.fullmatch, names)):  # Only the main process writes.
+        for path in target.iterdir():
+            if weights.fullmatch(path.name) and path.name not in names:
+                path.unlink()
