@@ -12,7 +12,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import moe_dispatch
 from moe_dispatch.quant.schemes import SCHEMES
-from moe_dispatch.transformers.reading import read_weights, tensors_of
+from moe_dispatch.transformers.reading import read_weights
 
 SCORED_TOKENS, CALIBRATION_TOKENS = 2048, 512
 
@@ -25,7 +25,7 @@ class Experts:
 
     def __call__(self, module, hidden, ids, scores):
         sample = self.samples.setdefault(module, (hidden, (scores, ids)))
-        weights = read_weights(module, tensors_of(module))
+        weights = read_weights(module)
         if self.quant:
             weights = weights.quantize(self.quant, calibration=sample if self.calibrated else None)
         return moe_dispatch.run(hidden, weights, (scores, ids), backend="torch")
