@@ -70,6 +70,7 @@ FAMILIES = {
     "muse_spark_text": {**SPARSE, "num_local_experts": 8, "moe_hidden_size": 32},
     "beam": {**SPARSE, "num_experts": 16},
 }
+LLAMA4 = {"num_local_experts": 8, "intermediate_size_mlp": 48, "head_dim": 16}  # It has a hook only once we are asked.
 
 
 @torch.no_grad()
@@ -77,10 +78,10 @@ def tiny_model(family, **changes):
     """Returns a model with two layers of experts."""
     if family not in CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {family}")
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
+    config = AutoConfig.for_model(family, **SIZES | (LLAMA4 if family == "llama4_text" else FAMILIES[family]) | changes)
     kind = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
     model = kind.from_config(config, experts_implementation="eager", dtype=torch.float32)
-    if not experts_of(model):
+    if family in FAMILIES and not experts_of(model):
         pytest.skip(f"in this release of transformers, {family} does not use the hook")
     for name, tensor in model.state_dict().items():
         if "gate_up_proj" in name:

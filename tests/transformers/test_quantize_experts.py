@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DeviceMesh, DTensor
 
-from moe_dispatch import ExpertWeights, InvalidInputError, UnsupportedError
+from moe_dispatch import ExpertWeights, Format, InvalidInputError, UnsupportedError
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import make_topk, normal
@@ -16,12 +16,7 @@ from moe_dispatch.transformers import quantize_experts
 from tests.support.backends import DEVICE
 from tests.support.models import count_calls, experts_of, logits, tiny_model
 
-
-@pytest.fixture(autouse=True)
-def on_the_reference(monkeypatch):
-    monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad", "on_the_reference")
 
 
 def formats(model):
@@ -132,15 +127,60 @@ def test_follows_casts_moves_copies_and_compiles():
     assert torch.equal(logits(copy.deepcopy(model)), wanted)
     assert logits(model.bfloat16()).dtype == torch.bfloat16
     assert torch.equal(logits(model.float()), wanted)
-    assert all(tensor.is_meta for tensor in model.to("meta").buffers())
+    assert all(tensor.is_meta for tensor in model.to("meta").parameters())
 
 
 def test_the_state_round_trips_and_is_not_taken_for_a_float_one(tmp_path):
     model, other = quantize_experts(tiny_model("gpt_oss"), "nvfp4"), tiny_model("gpt_oss")
     save_file(model.state_dict(), tmp_path / "model.safetensors")
-    with pytest.raises(RuntimeError, match="size mismatch"):
-        other.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
-    with pytest.raises(RuntimeError, match="size mismatch"):
-        copy.deepcopy(model).load_state_dict(other.state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match=r"Missing.*gate_up_proj"):
+        other.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    with pytest.raises(RuntimeError, match=r"(?s)Missing.*quantized.*Unexpected.*gate_up_proj"):
+        copy.deepcopy(model).load_state_dict(other.state_dict())
     quantize_experts(other, "nvfp4").load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert torch.equal(logits(other), logits(model))
+
+
+def test_a_state_of_release_0_1_loads_with_its_emptied_parameters():
+    model, other = (quantize_experts(tiny_model("gpt_oss"), "w4a16") for _ in range(2))
+    names = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+    emptied = {f"model.layers.{layer}.mlp.experts.{name}": torch.empty(8, 0) for layer in (0, 1) for name in names}
+    other.load_state_dict(model.state_dict() | emptied)
+    assert torch.equal(logits(other), logits(model))
+
+
+def test_takes_a_group_size_and_layers_to_skip():
+    model = quantize_experts(tiny_model("mixtral"), "w4a16", group_size=16, skip_layers=[0])
+    assert formats(model) == [None, Format("int4", (1, 16))]
+    for options, reason in [
+        ({"skip_layers": [2]}, "skip_layers has 2"),
+        ({"skip_layers": "0"}, "skip_layers must be"),
+        ({"skip_layers": [-1]}, "skip_layers must be"),
+        ({"group_size": 0}, "group_size"),
+    ]:
+        with pytest.raises(InvalidInputError, match=reason):
+            quantize_experts(model, "w4a16", **options)
+    assert formats(quantize_experts(model, "w4a16", group_size=8)) == [Format("int4", (1, 8))] * 2
+
+
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_calibration_fits_the_largest_input_of_all_the_batches(family):
+    model, seen = tiny_model(family), []
+    batches = [torch.randint(3, 96, (2, 5)), {"input_ids": torch.randint(3, 96, (1, 9))}]
+    hook = model.model.layers[1].post_attention_layernorm.register_forward_hook(lambda *call: seen.append(call[2]))
+    quantize_experts(model, "fp8_tensor", calibration=iter(batches))
+    hook.remove()
+    scale13, scale2 = experts_of(model)[1].quantized.weights.input_scales
+    assert len(seen) == 2 and torch.isclose(scale13, max(hidden.abs().max() for hidden in seen) / 448) and scale2 > 0
+    assert not any(experts._forward_pre_hooks for experts in experts_of(model))
+
+
+@pytest.mark.parametrize(
+    ("quant", "calibration", "reason"),
+    [("w4a16", torch.tensor([[5]]), "static"), ("nvfp4", "text", "token ids"), ("nvfp4", [], "never reaches")],
+)
+def test_bad_calibration_changes_nothing(quant, calibration, reason):
+    model = tiny_model("mixtral")
+    with pytest.raises(InvalidInputError, match=reason):
+        quantize_experts(model, quant, calibration=calibration)
+    assert formats(model) == [None, None] and not getattr(model, "is_quantized", False)

@@ -1,0 +1,136 @@
+"""A model with packed experts is saved, and behaves, as any other."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from transformers import CompileConfig
+
+from moe_dispatch import InvalidInputError, UnsupportedError
+from moe_dispatch.quant.schemes import SCHEMES
+from moe_dispatch.transformers import MoEDispatchConfig, quantize_experts
+from moe_dispatch.transformers.packed import packed_modules
+from tests.support.backends import DEVICE
+from tests.support.models import logits, tiny_model
+from tests.transformers.checkpoints import FAMILIES, load, write
+
+pytestmark = pytest.mark.usefixtures("no_grad", "on_the_reference")
+
+OURS = {"experts_implementation": "moe_dispatch", "device_map": str(DEVICE)}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def method(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
+
+
+@pytest.mark.parametrize(
+    ("family", "quant"),
+    [
+        *(("qwen3_moe", quant) for quant in SCHEMES),
+        *((family, "w4a16") for family in ("granitemoe", "gpt_oss", "llama4_text", "nemotron_h", "deepseek_v4")),
+        ("gpt_oss", "mxfp4"),
+    ],
+)
+def test_what_is_saved_loads_the_same(family, quant, tmp_path):
+    model = quantize_experts(tiny_model(family, **FAMILIES.get(family, {})), quant)
+    model.save_pretrained(tmp_path)
+    again, findings = load(tmp_path, **OURS, output_loading_info=True)
+    assert not any(findings.values()) and packed_modules(again).keys() == packed_modules(model).keys()
+    # compressed-tensors stores the reciprocal of nvfp4's global scale.
+    torch.testing.assert_close(logits(again), logits(model), rtol=0, atol=1e-5 if quant == "nvfp4" else 0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
+def test_stock_transformers_reads_the_same_weights(family, tmp_path):
+    model = quantize_experts(tiny_model(family, **FAMILIES[family]).bfloat16(), "w4a16", skip_layers=[0])
+    model.save_pretrained(tmp_path, max_shard_size="500KB")
+    stock, findings = load(tmp_path, dtype=torch.bfloat16, device_map=str(DEVICE), output_loading_info=True)
+    assert method(tmp_path) == "compressed-tensors" and not any(findings.values()) and not packed_modules(stock)
+    torch.testing.assert_close(stock.state_dict(), model.dequantize().state_dict(), rtol=0, atol=0)
+
+
+def test_a_format_that_compressed_tensors_lacks_is_saved_in_ours(tmp_path):
+    model = quantize_experts(tiny_model("mixtral"), "w4a16")  # I=48 ends in half a group.
+    model.save_pretrained(tmp_path)
+    assert method(tmp_path) == "moe_dispatch" and torch.equal(logits(load(tmp_path).to(DEVICE)), logits(model))
+
+
+def test_a_loaded_model_is_saved_over_its_own_files(tmp_path):
+    packed, _ = write("mixtral", "modelopt", tmp_path)
+    model = load(packed, **OURS)
+    wanted = logits(model)
+    for size, count in (("300KB", 0), ("1GB", 1)):
+        model.save_pretrained(packed, max_shard_size=size)
+        assert len([*packed.glob("model.safetensors")]) == count != len([*packed.glob("*.index.json")])
+        torch.testing.assert_close(logits(load(packed, **OURS)), wanted, rtol=0, atol=1e-5)
+    assert not [*packed.glob("model-*")] and torch.equal(logits(model), wanted)
+
+
+@pytest.mark.parametrize("part", ["", "model.layers.1.mlp.experts"])
+def test_a_save_that_fails_leaves_what_was_there(part, tmp_path, monkeypatch):
+    model = tiny_model("mixtral")
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    before, stock, written = contents(tmp_path), transformers.modeling_utils.safe_save_file, []
+    quantize_experts(model.get_submodule(part), "fp8")
+
+    def fill_the_disk(*arguments, **options):
+        if written:
+            raise OSError("No space left on device")
+        written.append(stock(*arguments, **options))
+
+    with monkeypatch.context() as patches, pytest.raises(OSError, match="No space"):
+        patches.setattr(transformers.modeling_utils, "safe_save_file", fill_the_disk)
+        model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert written and contents(tmp_path) == before
+    with pytest.raises(InvalidInputError, match="is a file"):
+        model.save_pretrained(tmp_path / "config.json")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path, **OURS)), logits(model.set_experts_implementation("moe_dispatch") or model))
+
+
+def test_two_methods_are_not_saved_as_one(tmp_path):
+    model = tiny_model("mixtral")
+    model.hf_quantizer = transformers.quantizers.AutoHfQuantizer.from_config(transformers.FineGrainedFP8Config())
+    with pytest.raises(UnsupportedError, match="one method"):
+        quantize_experts(model, "w4a16").save_pretrained(tmp_path)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text", "nemotron_h"])
+def test_counts_its_parameters_and_dequantizes(family, tmp_path):
+    floats = tiny_model(family)
+    floats.save_pretrained(tmp_path / "floats")
+    model = load(tmp_path / "floats", quantization_config=MoEDispatchConfig("w4a16"), device_map=str(DEVICE))
+    assert model.is_quantized and model.num_parameters() == floats.num_parameters()
+    assert all(tensor.numel() for tensor in model.parameters())
+    assert not [name for part in model.modules() for name in vars(part) if callable(getattr(type(part), name, None))]
+    wanted = logits(model)
+    assert model.dequantize() is model and not model.is_quantized and not packed_modules(model)
+    model.set_experts_implementation("eager")
+    model.save_pretrained(tmp_path / "again")
+    for plain in (model, load(tmp_path / "again").to(DEVICE)):
+        torch.testing.assert_close(logits(plain), wanted, rtol=0, atol=2**-16 * wanted.abs().max().item())
+    names = [load_names(tmp_path / name) for name in ("floats", "again")]
+    assert names[0] == names[1]
+
+
+def load_names(folder):
+    return transformers.modeling_utils.load_state_dict(str(folder / "model.safetensors")).keys()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_generates_with_a_static_cache_and_compiles_whole(family, tmp_path):
+    tiny_model(family, num_hidden_layers=1).save_pretrained(tmp_path)
+    model = load(tmp_path, quantization_config=MoEDispatchConfig("w4a16"), device_map=str(DEVICE))
+    prompt, options = torch.tensor([[5, 6, 7]], device=DEVICE), {"min_new_tokens": 4, "max_new_tokens": 4}
+    graphs = []
+    compiling = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    compiling._compile_all_devices = True
+    static = model.generate(prompt, **options, cache_implementation="static", compile_config=compiling)
+    assert torch.equal(static, model.generate(prompt, **options))
+    assert len(graphs) == 1 and "moe_dispatch.run" in graphs[0].code
