@@ -1,4 +1,4 @@
-"""Loads and runs a w4a16 compressed-tensors checkpoint with Qwen3-30B-A3B's layers, with us and with stock transformers.
+"""Loads and runs a w4a16 compressed-tensors checkpoint of Qwen3-30B-A3B's layers, with us and without.
 
 moe-dispatch build && python benchmarks/load_model.py
 

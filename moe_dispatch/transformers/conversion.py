@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
+from ..api.weights import ExpertWeights
 from ..base.errors import FLOAT_DTYPES, InvalidInputError, UnsupportedError, summary
+from ..quant.formats import Format
 from . import llama4
 from .packed import PackedExperts, pack
 from .quantizer import MoEDispatchConfig, Quantizer
@@ -45,9 +47,12 @@ def quantize_experts(
     layers = _find_layers(model, options)
     dtype = next((tensor.dtype for tensor in model.parameters() if tensor.dtype in FLOAT_DTYPES), torch.bfloat16)
     samples = {} if calibration is None else _sample(model, layers, calibration)
+    warned: set[Format] = set()
     for done, (name, modules) in enumerate(layers.items()):
         try:
-            packed = _convert(modules[0], dtype, options, samples.pop(name, None))
+            weights = read_weights(modules[0], dtype)
+            weights = options.convert(weights, warned, _as_batch(samples.pop(name), weights) if samples else None)
+            packed = PackedExperts(weights.prepare())
         except Exception as error:
             error.add_note(
                 f"While converting {name}. The model still runs, with {done} of its {len(layers)} layers of experts "
@@ -120,14 +125,9 @@ def _is_batch(value: Any) -> bool:
     return isinstance(value, Tensor | Mapping)
 
 
-def _convert(
-    module: nn.Module, dtype: torch.dtype, options: MoEDispatchConfig, calls: list[list[Tensor]] | None
-) -> PackedExperts:
-    weights, sample = read_weights(module, dtype), None
-    if calls:
-        hidden, ids, scores = (torch.cat(parts).to(weights.device) for parts in zip(*calls, strict=True))
-        sample = hidden.to(weights.dtype), (scores, ids)
-    return PackedExperts(options.convert(weights, sample).prepare())
+def _as_batch(calls: list[list[Tensor]], weights: ExpertWeights) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    hidden, ids, scores = (torch.cat(parts).to(weights.device) for parts in zip(*calls, strict=True))
+    return hidden.to(weights.dtype), (scores, ids)
 
 
 def _mark(model: nn.Module, options: MoEDispatchConfig) -> None:

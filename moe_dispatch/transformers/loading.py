@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,8 @@ from ..base.log import logger
 from ..checkpoints import Checkpoint
 from ..checkpoints.files import MODELOPT, Files
 from ..checkpoints.quantization import METHODS
-from ..checkpoints.tensors import LOOKALIKES
+from ..checkpoints.tensors import COUNT_KEYS, LOOKALIKES
+from ..quant.formats import Format
 from . import llama4
 from .activation import activation_of
 from .packed import PackedExperts, pack, remove_floats
@@ -28,7 +30,6 @@ from .saving import describe
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 AS_STORED = {"quant_method": NAME}  # the `quantization_config` that stands for one in a file of its own
-WITHOUT_US = f'To have transformers load it, leave out "{NAME}", and call set_experts_implementation afterwards.'
 
 
 def names_us(request: Any) -> bool:
@@ -57,7 +58,8 @@ def choose_loader(config: Any, given: Any, device_map: Any) -> "Loader | None":
     is_sharded = getattr(config, "distributed_config", None) is not None
     if options is None and method != NAME:
         is_readable = given is AS_STORED or (given is None and method in METHODS)
-        if not is_readable or all(part._experts_implementation != NAME for part in parts):
+        has_experts = any(getattr(parts[1], key, None) for key in COUNT_KEYS)
+        if not (is_readable and has_experts) or all(part._experts_implementation != NAME for part in parts):
             return None
         if (method == "fp8" and _runs_fp8(device_map)) or (is_sharded and stored):
             return None
@@ -77,6 +79,18 @@ def _runs_fp8(device_map: Any) -> bool:
     return has_fp8 and not is_on_cpu and is_kernels_available() and is_accelerate_available()
 
 
+@contextmanager
+def _advising() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        error.add_note(
+            "If transformers can load this checkpoint, do so without our options, "
+            "and then call set_experts_implementation or quantize_experts."
+        )
+        raise
+
+
 class Deferred:
     """Stands for a tensor that is read when transformers slices it."""
 
@@ -93,9 +107,11 @@ class Deferred:
 class Loader(Quantizer):
     """Takes the steps of `from_pretrained`, and leaves a plain `Quantizer` on the model."""
 
+    @_advising()
     def preprocess_model(self, model: Any, dtype: Any = None, **given: Any) -> None:
         """Finds the layers to pack, and puts their sizes in the model if `device_map` must know them."""
         self.dtype = dtype
+        self.warned: set[Format] = set()
         llama4.adapt(model)
         with torch.device("cpu"):  # transformers has made meta the default
             self.checkpoint = _open(given.get("checkpoint_files"))
@@ -104,6 +120,7 @@ class Loader(Quantizer):
             for path in self.paths if isinstance(given.get("device_map"), str) else ():
                 pack(model.get_submodule(path), PackedExperts(self._read(path, torch.device("meta"))))
 
+    @_advising()
     def load(self, model: Any, files: list[str], config: Any, stock: Callable[..., Any]) -> tuple[Any, Any]:
         """Does the work of `_load_pretrained_model`, which is `stock`."""
         if "disk" in (config.device_map or {}).values() and config.disk_offload_folder is None:
@@ -152,8 +169,10 @@ class Loader(Quantizer):
         self.to_convert = self.options.select(paths) if self.options else []
         if self.options and not paths:
             raise UnsupportedError(f"this {type(model).__name__} has no experts that use transformers' experts hook")
+        if unknown := [path for path in paths if layer_number(path) not in self.checkpoint.blocks]:
+            raise UnsupportedError(f"the checkpoint has {unknown[0]} in no layout that we read")
         if len(set(map(layer_number, paths))) < len(paths):
-            raise UnsupportedError(f"this {type(model).__name__} has several stacks of experts. {WITHOUT_US}")
+            raise UnsupportedError(f"this {type(model).__name__} has several stacks of experts")
         return [path for path in paths if path in self.to_convert or self.checkpoint.is_packed(layer_number(path))]
 
     @staticmethod
@@ -168,7 +187,7 @@ class Loader(Quantizer):
         if weights.w2.shape != shape:
             raise InvalidInputError(f"{path} has E, H and I of {list(shape)}, but the checkpoint has {weights.sizes()}")
         weights = PackedExperts(weights).to(self.dtype).weights
-        return self.options.convert(weights) if self.options and path in self.to_convert else weights
+        return self.options.convert(weights, self.warned) if self.options and path in self.to_convert else weights
 
     def _other_tensors(self) -> tuple[dict[str, Deferred], set[str]]:
         """Returns all that transformers loads, and the names of those that are decoded from quantized linears."""
@@ -180,13 +199,16 @@ class Loader(Quantizer):
         return rest | decoded, set(decoded)
 
     def _copy(self, name: str) -> Tensor:
-        return self.checkpoint.tensors[name].clone()  # A view would keep the experts' pages mapped too.
+        tensor = self.checkpoint.tensors[name]
+        if name.endswith(("qweight", "weight_packed")) or tensor.dtype in (torch.float8_e4m3fn, torch.int8):
+            raise UnsupportedError(f"the tensor {name} is quantized, but is of no layer that we read")
+        return tensor.clone()  # A view would keep the experts' pages mapped too.
 
 
 def _open(files: list[str] | None) -> Checkpoint:
     """Opens the folder of the files that transformers has found, if they are the ones that we would read there."""
     if not files:
-        raise UnsupportedError(f"packed experts are read from safetensors files, not from a state_dict. {WITHOUT_US}")
+        raise UnsupportedError("packed experts are read from safetensors files, not from a state_dict")
     checkpoint = Checkpoint.open(os.path.dirname(os.path.abspath(files[0])))
     assert isinstance(checkpoint.source, Files)
     if os.path.basename(files[0]) not in checkpoint.source.file_of.values():

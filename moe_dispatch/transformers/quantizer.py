@@ -9,7 +9,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..api.weights import ExpertWeights
 from ..base.errors import InvalidInputError, check_count, summary
-from ..base.log import warn_once
+from ..base.log import logger
+from ..quant.formats import Format
 from .packed import packed_modules, unpack
 from .reading import NAME, layer_number, read_weights
 
@@ -41,10 +42,12 @@ class MoEDispatchConfig(QuantizationConfigMixin):
             raise InvalidInputError(f"skip_layers has {unknown[0]}, but the model has no experts in such a layer")
         return [path for path, number in numbers.items() if number not in self.skip_layers]
 
-    def convert(self, weights: ExpertWeights, calibration: Any = None) -> ExpertWeights:
-        """Returns the weights as the options ask. Packed ones are kept if they are so already."""
+    def convert(self, weights: ExpertWeights, warned: set[Format], calibration: Any = None) -> ExpertWeights:
+        """Returns the weights as the options ask. Other packed ones get a warning, if their format has had none."""
         if weights.format and not self._keeps(weights):
-            warn_once(f"the experts are {weights.format} already, so {self.quant} rounds them a second time")
+            if weights.format not in warned:
+                logger.warning("the experts are %s, so %s rounds them a second time", weights.format, self.quant)
+                warned.add(weights.format)
             weights = weights.dequantize()
         group_size = None if weights.format else self.group_size
         return weights.quantize(self.quant, group_size=group_size, calibration=calibration)

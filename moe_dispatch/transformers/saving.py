@@ -8,7 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from transformers.conversion_mapping import get_model_conversion_mapping
+
 from ..base.errors import InvalidInputError, UnsupportedError
+from ..base.log import logger
 from ..checkpoints import quantization_config, write_experts
 from .packed import packed_modules
 from .quantizer import Quantizer
@@ -16,7 +19,7 @@ from .reading import CONVERTED, read_weights, tensor_names
 
 
 def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], options: dict[str, Any]) -> None:
-    """Has transformers' `stock` function write the model into a new folder, and moves its files in when all are there."""
+    """Has transformers' `stock` function write into a new folder, and moves the files in when all are there."""
     target = Path(folder).resolve()
     if target.is_file():
         raise InvalidInputError(f"save_directory must be a folder, but {folder} is a file")
@@ -33,7 +36,13 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
         state |= write_experts(read_weights(module).to("cpu"), _block(path), config)
     plain = copy.copy(model)  # It shares all the modules.
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
-    plain.config.quantization_config = describe(model)
+    plain.config.quantization_config = described = describe(model)
+    if described["quant_method"] == "compressed-tensors" and not _reads_experts_apart(model):
+        logger.warning(
+            "stock transformers can't expand the quantized experts of %s, and would run random ones; "
+            'load this checkpoint with experts_implementation="moe_dispatch"',
+            model.config.model_type,
+        )
 
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as temporary:
@@ -46,6 +55,12 @@ def describe(model: Any) -> dict[str, Any]:
     """Returns the `quantization_config` of the checkpoint that `save` writes."""
     layers = {_block(path): getattr(module, CONVERTED).outline() for path, module in packed_modules(model).items()}
     return quantization_config(layers, model.config.to_dict())
+
+
+def _reads_experts_apart(model: Any) -> bool:
+    """Tells whether transformers takes a tensor for each expert of this family, as compressed-tensors stores them."""
+    patterns = [pattern for step in get_model_conversion_mapping(model) for pattern in step.source_patterns]
+    return model.config.model_type.startswith("llama4") or any("experts.*" in pattern for pattern in patterns)
 
 
 def _block(path: str) -> str:

@@ -15,7 +15,7 @@ WIDE = SIZES | {"moe_intermediate_size": 128}
 FAMILIES = {
     "mixtral": SIZES,
     "qwen3_moe": WIDE,
-    "deepseek_v3": WIDE | {"n_routed_experts": 8, "kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 64},
+    "deepseek_v3": WIDE | {"n_routed_experts": 8, "kv_lora_rank": 128, "q_lora_rank": 128, "qk_rope_head_dim": 128},
     "llama4_text": SIZES | {"head_dim": 64},
     "gpt_oss": SIZES,
 }

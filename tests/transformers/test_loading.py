@@ -50,12 +50,16 @@ def test_takes_little_more_than_its_file(format, tmp_path):
 
 def test_a_model_that_does_not_ask_loads_as_transformers_has_it(tmp_path, monkeypatch):
     packed, _ = write("gpt_oss", "mxfp4", tmp_path)
-    monkeypatch.setattr(loading, "Loader", None)
+    monkeypatch.setattr(loading, "Checkpoint", None)
     for options in ({}, OURS):
         model = load(packed, quantization_config=Mxfp4Config(dequantize=True), **options)
         assert not packed_modules(model) and experts_of(model)[0].down_proj.is_floating_point()
     tiny_model("mixtral").save_pretrained(tmp_path / "floats")
     assert not hasattr(load(tmp_path / "floats", **OURS), "hf_quantizer")
+    dense = AutoConfig.for_model(
+        "llama", quantization_config={"quant_method": "awq"}, experts_implementation="moe_dispatch"
+    )
+    assert loading.choose_loader(dense, None, None) is None
 
 
 def test_llama4_is_served_in_floats(tmp_path, monkeypatch):
@@ -71,12 +75,14 @@ def test_llama4_is_served_in_floats(tmp_path, monkeypatch):
     assert len(calls) == 4
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "nemotron_h", "ergo"])
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "nemotron_h", "gemma4_text"])
 def test_quantizing_on_load_is_quantizing_afterwards(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path, max_shard_size="200KB")
     options = {"group_size": 16, "skip_layers": [0]}
     on_load = load(tmp_path, quantization_config=MoEDispatchConfig("w4a16", **options), dtype=torch.bfloat16)
-    later = quantize_experts(load(tmp_path, experts_implementation="moe_dispatch", dtype=torch.bfloat16), "w4a16", **options)
+    later = quantize_experts(
+        load(tmp_path, experts_implementation="moe_dispatch", dtype=torch.bfloat16), "w4a16", **options
+    )
     assert len(packed_modules(on_load)) == 1 and torch.equal(logits(on_load.to(DEVICE)), logits(later.to(DEVICE)))
 
 
@@ -110,7 +116,9 @@ def test_a_device_map_counts_packed_bytes_and_offloads(is_stored, tmp_path):
 def test_an_adapter_loads_with_a_packed_model(tmp_path):
     peft = pytest.importorskip("peft")
     packed, _ = write("qwen3_moe", "gptq", tmp_path)
-    adapted = peft.get_peft_model(load(packed, **OURS), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    adapted = peft.get_peft_model(
+        load(packed, **OURS), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    )
     adapted.save_pretrained(tmp_path / "adapter")
     assert torch.equal(logits(load(tmp_path / "adapter", **OURS)), logits(adapted))
 
@@ -135,4 +143,16 @@ def test_refusals_name_their_cause(tmp_path):
     config["quantization_config"]["bits"] = 3
     (packed / "config.json").write_text(json.dumps(config))
     with pytest.raises(UnsupportedError, match="bits is 3"):
+        load(packed, **OURS)
+
+
+def test_what_no_reader_takes_is_refused(tmp_path):
+    tiny_model("aria_text").save_pretrained(tmp_path / "aria")
+    with pytest.raises(UnsupportedError, match=r"no layout that we read.*quantize_experts"):
+        load(tmp_path / "aria", quantization_config=MoEDispatchConfig("fp8"))
+    packed, _ = write("mixtral", "fp8", tmp_path)
+    tensors = load_file(packed / "model.safetensors")
+    save_file({name: tensor for name, tensor in tensors.items() if "q_proj.weight_" not in name}, packed / "cut")
+    (packed / "cut").replace(packed / "model.safetensors")
+    with pytest.raises(UnsupportedError, match=r"q_proj\.weight is quantized"):
         load(packed, **OURS)

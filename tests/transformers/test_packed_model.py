@@ -9,6 +9,7 @@ from transformers import CompileConfig
 
 from moe_dispatch import InvalidInputError, UnsupportedError
 from moe_dispatch.quant.schemes import SCHEMES
+from moe_dispatch.testing.cases import normal
 from moe_dispatch.transformers import MoEDispatchConfig, quantize_experts
 from moe_dispatch.transformers.packed import packed_modules
 from tests.support.backends import DEVICE
@@ -46,12 +47,27 @@ def test_what_is_saved_loads_the_same(family, quant, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
-def test_stock_transformers_reads_the_same_weights(family, tmp_path):
-    model = quantize_experts(tiny_model(family, **FAMILIES[family]).bfloat16(), "w4a16", skip_layers=[0])
+def test_stock_transformers_reads_the_same_weights(family, tmp_path, caplog):
+    model = quantize_experts(tiny_model(family, **FAMILIES[family]).bfloat16(), "w4a16")
     model.save_pretrained(tmp_path, max_shard_size="500KB")
+    assert "random" not in caplog.text
     stock, findings = load(tmp_path, dtype=torch.bfloat16, device_map=str(DEVICE), output_loading_info=True)
     assert method(tmp_path) == "compressed-tensors" and not any(findings.values()) and not packed_modules(stock)
     torch.testing.assert_close(stock.state_dict(), model.dequantize().state_dict(), rtol=0, atol=0)
+
+
+def test_stock_transformers_reads_llama4(tmp_path):
+    model = quantize_experts(tiny_model("llama4_text", **FAMILIES["llama4_text"]), "w8a16")
+    model.save_pretrained(tmp_path)
+    wanted = logits(model)
+    torch.testing.assert_close(
+        logits(load(tmp_path).to(DEVICE)), wanted, rtol=0, atol=2**-16 * wanted.abs().max().item()
+    )
+
+
+def test_saving_warns_where_stock_transformers_would_run_random_experts(tmp_path, caplog):
+    quantize_experts(tiny_model("granitemoe"), "w8a16").save_pretrained(tmp_path)
+    assert "would run random ones" in caplog.text and load(tmp_path, output_loading_info=True)[1]["missing_keys"]
 
 
 def test_a_format_that_compressed_tensors_lacks_is_saved_in_ours(tmp_path):
@@ -90,7 +106,9 @@ def test_a_save_that_fails_leaves_what_was_there(part, tmp_path, monkeypatch):
     with pytest.raises(InvalidInputError, match="is a file"):
         model.save_pretrained(tmp_path / "config.json")
     model.save_pretrained(tmp_path)
-    assert torch.equal(logits(load(tmp_path, **OURS)), logits(model.set_experts_implementation("moe_dispatch") or model))
+    assert torch.equal(
+        logits(load(tmp_path, **OURS)), logits(model.set_experts_implementation("moe_dispatch") or model)
+    )
 
 
 def test_two_methods_are_not_saved_as_one(tmp_path):
@@ -123,9 +141,13 @@ def load_names(folder):
     return transformers.modeling_utils.load_state_dict(str(folder / "model.safetensors")).keys()
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
-def test_generates_with_a_static_cache_and_compiles_whole(family, tmp_path):
-    tiny_model(family, num_hidden_layers=1).save_pretrained(tmp_path)
+def test_a_llama4_block_compiles_whole():
+    block, hidden = quantize_experts(tiny_model("llama4_text"), "w4a16").model.layers[0].feed_forward, normal(1, 5, 64)
+    torch.testing.assert_close(torch.compile(block, fullgraph=True, backend="aot_eager")(hidden), block(hidden))
+
+
+def test_generates_with_a_static_cache_and_compiles_whole(tmp_path):
+    tiny_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path)
     model = load(tmp_path, quantization_config=MoEDispatchConfig("w4a16"), device_map=str(DEVICE))
     prompt, options = torch.tensor([[5, 6, 7]], device=DEVICE), {"min_new_tokens": 4, "max_new_tokens": 4}
     graphs = []
