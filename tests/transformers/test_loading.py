@@ -75,14 +75,12 @@ def test_llama4_is_served_in_floats(tmp_path, monkeypatch):
     assert len(calls) == 4
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "nemotron_h", "gemma4_text"])
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "nemotron_h", "muse_spark_text"])
 def test_quantizing_on_load_is_quantizing_afterwards(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path, max_shard_size="200KB")
     options = {"group_size": 16, "skip_layers": [0]}
     on_load = load(tmp_path, quantization_config=MoEDispatchConfig("w4a16", **options), dtype=torch.bfloat16)
-    later = quantize_experts(
-        load(tmp_path, experts_implementation="moe_dispatch", dtype=torch.bfloat16), "w4a16", **options
-    )
+    later = quantize_experts(load(tmp_path, **OURS, dtype=torch.bfloat16), "w4a16", **options)
     assert len(packed_modules(on_load)) == 1 and torch.equal(logits(on_load.to(DEVICE)), logits(later.to(DEVICE)))
 
 
@@ -148,7 +146,7 @@ def test_refusals_name_their_cause(tmp_path):
 
 def test_what_no_reader_takes_is_refused(tmp_path):
     tiny_model("aria_text").save_pretrained(tmp_path / "aria")
-    with pytest.raises(UnsupportedError, match=r"no layout that we read.*quantize_experts"):
+    with pytest.raises(UnsupportedError, match=r"(?s)fc1.* no known layout.*quantize_experts"):
         load(tmp_path / "aria", quantization_config=MoEDispatchConfig("fp8"))
     packed, _ = write("mixtral", "fp8", tmp_path)
     tensors = load_file(packed / "model.safetensors")

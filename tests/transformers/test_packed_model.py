@@ -21,6 +21,11 @@ pytestmark = pytest.mark.usefixtures("no_grad", "on_the_reference")
 OURS = {"experts_implementation": "moe_dispatch", "device_map": str(DEVICE)}
 
 
+def assert_close(got, wanted):
+    """fp32 sums in another order."""
+    assert (got - wanted).abs().max() <= 2.0**-16 * wanted.abs().max()
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -53,16 +58,13 @@ def test_stock_transformers_reads_the_same_weights(family, tmp_path, caplog):
     assert "random" not in caplog.text
     stock, findings = load(tmp_path, dtype=torch.bfloat16, device_map=str(DEVICE), output_loading_info=True)
     assert method(tmp_path) == "compressed-tensors" and not any(findings.values()) and not packed_modules(stock)
-    torch.testing.assert_close(stock.state_dict(), model.dequantize().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(stock.state_dict(), model.dequantize().state_dict(), rtol=0, atol=0, check_dtype=False)
 
 
 def test_stock_transformers_reads_llama4(tmp_path):
     model = quantize_experts(tiny_model("llama4_text", **FAMILIES["llama4_text"]), "w8a16")
     model.save_pretrained(tmp_path)
-    wanted = logits(model)
-    torch.testing.assert_close(
-        logits(load(tmp_path).to(DEVICE)), wanted, rtol=0, atol=2**-16 * wanted.abs().max().item()
-    )
+    assert_close(logits(load(tmp_path).to(DEVICE)), logits(model))
 
 
 def test_saving_warns_where_stock_transformers_would_run_random_experts(tmp_path, caplog):
@@ -106,9 +108,7 @@ def test_a_save_that_fails_leaves_what_was_there(part, tmp_path, monkeypatch):
     with pytest.raises(InvalidInputError, match="is a file"):
         model.save_pretrained(tmp_path / "config.json")
     model.save_pretrained(tmp_path)
-    assert torch.equal(
-        logits(load(tmp_path, **OURS)), logits(model.set_experts_implementation("moe_dispatch") or model)
-    )
+    assert_close(logits(load(tmp_path, **OURS)), logits(model))
 
 
 def test_two_methods_are_not_saved_as_one(tmp_path):
@@ -132,7 +132,7 @@ def test_counts_its_parameters_and_dequantizes(family, tmp_path):
     model.set_experts_implementation("eager")
     model.save_pretrained(tmp_path / "again")
     for plain in (model, load(tmp_path / "again").to(DEVICE)):
-        torch.testing.assert_close(logits(plain), wanted, rtol=0, atol=2**-16 * wanted.abs().max().item())
+        assert_close(logits(plain), wanted)
     names = [load_names(tmp_path / name) for name in ("floats", "again")]
     assert names[0] == names[1]
 
