@@ -10,6 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..api.weights import ExpertWeights
 from ..base.errors import InvalidInputError, check_count, summary
 from ..base.log import logger
+from ..checkpoints import quantize_to_save
 from ..quant.formats import Format
 from .packed import packed_modules, unpack
 from .reading import NAME, layer_number, read_weights
@@ -49,8 +50,8 @@ class MoEDispatchConfig(QuantizationConfigMixin):
                 logger.warning("the experts are %s, so %s rounds them a second time", weights.format, self.quant)
                 warned.add(weights.format)
             weights = weights.dequantize()
-        group_size = None if weights.format else self.group_size
-        return weights.quantize(self.quant, group_size=group_size, calibration=calibration)
+        packed = weights if weights.format else quantize_to_save(weights, self.quant, self.group_size)
+        return packed.quantize(self.quant, calibration=calibration)
 
     def _keeps(self, weights: ExpertWeights) -> bool:
         try:

@@ -15,7 +15,7 @@ from ..base.log import logger
 from ..checkpoints import quantization_config, write_experts
 from .packed import packed_modules
 from .quantizer import Quantizer
-from .reading import CONVERTED, read_weights, tensor_names
+from .reading import CONVERTED, NAME, read_weights, tensor_names, uses_hook
 
 
 def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], options: dict[str, Any]) -> None:
@@ -37,12 +37,8 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
     plain = copy.copy(model)  # It shares all the modules.
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
     plain.config.quantization_config = described = describe(model)
-    if described["quant_method"] == "compressed-tensors" and not _reads_experts_apart(model):
-        logger.warning(
-            "stock transformers can't expand the quantized experts of %s, and would run random ones; "
-            'load this checkpoint with experts_implementation="moe_dispatch"',
-            model.config.model_type,
-        )
+    if cause := _misread_by_stock(model, described):
+        logger.warning('stock transformers misreads %s; load this with experts_implementation="%s"', cause, NAME)
 
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as temporary:
@@ -57,10 +53,18 @@ def describe(model: Any) -> dict[str, Any]:
     return quantization_config(layers, model.config.to_dict())
 
 
-def _reads_experts_apart(model: Any) -> bool:
-    """Tells whether transformers takes a tensor for each expert of this family, as compressed-tensors stores them."""
+def _misread_by_stock(model: Any, described: dict[str, Any]) -> str | None:
+    """Names what transformers would load without an error, but as random or wrong experts."""
+    if described["quant_method"] == NAME:
+        return "this format"
+    if described["quant_method"] != "compressed-tensors" or model.config.model_type.startswith("llama4"):
+        return None
     patterns = [pattern for step in get_model_conversion_mapping(model) for pattern in step.source_patterns]
-    return model.config.model_type.startswith("llama4") or any("experts.*" in pattern for pattern in patterns)
+    if not any("experts.*" in pattern for pattern in patterns):
+        return f"the packed experts of {model.config.model_type}"
+    if sum(map(uses_hook, model.modules())) > len(packed_modules(model)):
+        return "layers of float experts beside packed ones"
+    return "nvfp4" if "nvfp4" in described["format"] else None
 
 
 def _block(path: str) -> str:

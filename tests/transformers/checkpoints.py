@@ -27,7 +27,7 @@ FORMATS = {
     "compressed-tensors fp8": lambda: writers.compressed("FP8_DYNAMIC"),
     "awq": writers.awq,
     "gptq": writers.gptq,
-    "auto-round": lambda: _as_auto_round(writers.gptq(sym=True)),
+    "auto-round": lambda: writers.auto_round(writers.gptq(sym=True), "auto_round:auto_gptq"),
     "modelopt": lambda: writers.modelopt(writers.by_matrix(writers.nvfp4_matrix, None), "W4A16_NVFP4"),
     "fp8": writers.transformers_fp8,
 }
@@ -78,9 +78,3 @@ def _as_gpt_oss(floats):
         packed.tensors[f"{name}_blocks"] = tensors["weight"].view(torch.uint8).unflatten(2, (-1, 16))
         packed.tensors[f"{name}_scales"], decoded[name] = tensors["scale"].view(torch.uint8), values.mT
     return packed, decoded
-
-
-def _as_auto_round(checkpoint):
-    described = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "data_type": "int"}
-    checkpoint.config["quantization_config"] = described | {"bits": 4, "group_size": 32, "sym": True}
-    return checkpoint

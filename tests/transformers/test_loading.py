@@ -75,7 +75,7 @@ def test_llama4_is_served_in_floats(tmp_path, monkeypatch):
     assert len(calls) == 4
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "nemotron_h", "muse_spark_text"])
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "nemotron_h", "gemma4_text"])
 def test_quantizing_on_load_is_quantizing_afterwards(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path, max_shard_size="200KB")
     options = {"group_size": 16, "skip_layers": [0]}

@@ -55,7 +55,7 @@ def test_what_is_saved_loads_the_same(family, quant, tmp_path):
 def test_stock_transformers_reads_the_same_weights(family, tmp_path, caplog):
     model = quantize_experts(tiny_model(family, **FAMILIES[family]).bfloat16(), "w4a16")
     model.save_pretrained(tmp_path, max_shard_size="500KB")
-    assert "random" not in caplog.text
+    assert "misreads" not in caplog.text
     stock, findings = load(tmp_path, dtype=torch.bfloat16, device_map=str(DEVICE), output_loading_info=True)
     assert method(tmp_path) == "compressed-tensors" and not any(findings.values()) and not packed_modules(stock)
     torch.testing.assert_close(stock.state_dict(), model.dequantize().state_dict(), rtol=0, atol=0, check_dtype=False)
@@ -67,9 +67,17 @@ def test_stock_transformers_reads_llama4(tmp_path):
     assert_close(logits(load(tmp_path).to(DEVICE)), logits(model))
 
 
-def test_saving_warns_where_stock_transformers_would_run_random_experts(tmp_path, caplog):
-    quantize_experts(tiny_model("granitemoe"), "w8a16").save_pretrained(tmp_path)
-    assert "would run random ones" in caplog.text and load(tmp_path, output_loading_info=True)[1]["missing_keys"]
+@pytest.mark.parametrize(
+    ("family", "quant", "skip_layers", "cause"),
+    [
+        ("granitemoe", "w8a16", [], "the packed experts of granitemoe"),
+        ("mixtral", "w8a16", [0], "layers of float experts"),
+        ("mixtral", "nvfp4", [], "nvfp4"),
+    ],
+)
+def test_saving_warns_of_what_stock_transformers_misreads(family, quant, skip_layers, cause, tmp_path, caplog):
+    quantize_experts(tiny_model(family), quant, skip_layers=skip_layers).save_pretrained(tmp_path)
+    assert method(tmp_path) == "compressed-tensors" and f"misreads {cause}" in caplog.text
 
 
 def test_a_format_that_compressed_tensors_lacks_is_saved_in_ours(tmp_path):
