@@ -1,5 +1,7 @@
 """Declares the `torch` backend, which runs anywhere, and is what every other backend is compared with."""
 
+import functools
+
 import torch
 
 from moe_dispatch import hookimpl
@@ -23,9 +25,19 @@ class TorchBackend(Backend):
 
     def run(self, prepared: Experts, call: Call) -> None:
         problem = call.problem
-        token_bytes = 4 * problem.slots_per_token * (problem.hidden + 2 * problem.intermediate)
+        _keep_freed_memory()
+        token_bytes = 4 * problem.slots_per_token * 4 * (problem.hidden + 2 * problem.intermediate)  # with temporaries
         for chunk in call.chunks(max(1, SCRATCH_BYTES // token_bytes)):
             chunk.out.copy_(run_layer(prepared, chunk, Rounding(self.activation_format(problem))))
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Frees one large block, untouched. glibc then keeps up to twice that, and does not return it to the system.
+
+    Otherwise each piece of expanded weights may be fresh pages, whose faults double a CPU's time.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8, device="cpu")
 
 
 @hookimpl

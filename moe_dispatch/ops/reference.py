@@ -1,5 +1,7 @@
 """Computes the layer in plain torch and fp32, one expert at a time."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +14,9 @@ from ..quant.formats import Format
 from .with_torch import local_experts
 
 FEATURES = ALL_FEATURES.keys() - {"graph_capture"}  # It reads the ids on the host.
+CACHED_VALUES = 1 << 20  # A CPU expands this many weights at a time, so that they stay in its cache.
+
+Runs = dict[int, int]  # each expert's number of rows, in the order of the rows
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,11 @@ class Rounding:
     """Imitates a backend that quantizes the input of each projection to `format`."""
 
     format: Format | None
+
+    def static_scales(self, weights: Experts) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the scales of the inputs of w13 and w2, if the format takes them."""
+        is_static = self.format is not None and (self.format.block == (None, None) or self.format.has_global_scale)
+        return weights.input_scales if is_static and weights.input_scales else (None, None)
 
     def of_input(self, rows: Tensor, static: Tensor | None) -> Tensor:
         return rows if self.format is None else self.format.round(rows, static)
@@ -29,22 +39,18 @@ class Rounding:
 
 def run_layer(weights: Experts, call: Call, rounding: Rounding) -> Tensor:
     """Returns the result in fp32, in the shape of `call.out`."""
-    gate, up, down = weights.projections()
     experts = local_experts(call.topk_ids, call.problem.experts, call.problem.shared, call.expert_map)
-    input_weights, output_weights = _factors(call)
-    format = rounding.format
-    is_static = format is not None and (format.block == (None, None) or format.has_global_scale)
-    scale13, scales2 = (up.input_scale, down.input_scale) if is_static else (None, None)
-    inputs = rounding.of_input(call.hidden.float(), scale13)
-    rows = inputs.new_zeros(*experts.shape, call.problem.hidden)
-    with torch.autocast(inputs.device.type, enabled=False):
-        for expert in experts[experts >= 0].unique().tolist():
-            token, slot = (experts == expert).nonzero(as_tuple=True)
-            x = inputs[token] * input_weights[token, slot, None]
-            x = weights.activate(_project(gate, expert, x) if gate else None, _project(up, expert, x))
-            scale2 = scales2[expert] if scales2 is not None and scales2.numel() > 1 else scales2
-            x = _project(down, expert, rounding.of_intermediate(x, scale2))
-            rows[token, slot] = x * output_weights[token, slot, None]
+    rows = call.hidden.new_zeros(*experts.shape, call.problem.hidden, dtype=torch.float32)
+    sorted_experts, order = experts.flatten().sort(stable=True)
+    if runs := Counter(expert for expert in sorted_experts.tolist() if expert >= 0):
+        held = order[-runs.total() :]
+        token, slot = held // experts.shape[1], held % experts.shape[1]
+        input_weights, output_weights = (factors[token, slot, None] for factors in _factors(call))
+        scale13, scales2 = rounding.static_scales(weights)
+        with torch.autocast(rows.device.type, enabled=False):
+            x = rounding.of_input(call.hidden.float(), scale13)[token] * input_weights
+            x = _round_intermediate(weights.activate(*_gate_and_up(weights, runs, x)), runs, rounding, scales2)
+            rows[token, slot] = _project(Projection(weight=weights.w2, bias=weights.bias2), runs, x) * output_weights
     return rows.sum(1) if call.combine else rows
 
 
@@ -56,11 +62,35 @@ def _factors(call: Call) -> tuple[Tensor, Tensor]:
     return torch.cat([on_input, shared], 1), torch.cat([on_output * call.routed_scaling_factor, shared], 1)
 
 
-def _project(projection: Projection, expert: int, x: Tensor) -> Tensor:
-    weight = projection.weight
-    matrix = weight[expert] if isinstance(weight, Tensor) else weight.decode(expert)
+def _gate_and_up(weights: Experts, runs: Runs, x: Tensor) -> tuple[Tensor | None, Tensor]:
+    if isinstance(weights.w13, tuple) or not weights.is_gated():
+        gate, up, _ = weights.projections()
+        return _project(gate, runs, x) if gate else None, _project(up, runs, x)
+    both = _project(Projection(weight=weights.w13, bias=weights.bias13), runs, x)
+    gate_rows, up_rows = weights.halves()
+    return both[:, gate_rows], both[:, up_rows]
+
+
+def _round_intermediate(x: Tensor, runs: Runs, rounding: Rounding, scales: Tensor | None) -> Tensor:
+    if scales is None or scales.numel() == 1:
+        return rounding.of_intermediate(x, scales)
+    return torch.cat([rounding.of_intermediate(run, scales[expert]) for expert, run in _split(x, runs)])
+
+
+def _project(projection: Projection, runs: Runs, x: Tensor) -> Tensor:
+    weight, bias = projection.weight, projection.bias
+    _, outputs, inputs = weight.shape
+    count = max(1, CACHED_VALUES // inputs) if x.is_cpu else outputs
     # The caller may have allowed TF32 or bf16 for fp32 products; no such setting touches fp64.
     settings = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
     exact = torch.float32 if settings.matmul.fp32_precision in ("none", "ieee") else torch.float64
-    product = (x.to(exact) @ matrix.to(exact).T).float()
-    return product if projection.bias is None else product + projection.bias[expert].float()
+    products = []
+    for expert, run in _split(x.to(exact), runs):
+        pieces = weight[expert].split(count) if isinstance(weight, Tensor) else weight.decode_rows(expert, count)
+        product = torch.cat([run @ rows.to(exact).T for rows in pieces], 1).float()
+        products.append(product if bias is None else product + bias[expert].float())
+    return torch.cat(products)
+
+
+def _split(x: Tensor, runs: Runs) -> Iterator[tuple[int, Tensor]]:
+    return zip(runs, x.split(list(runs.values())), strict=True)

@@ -1,11 +1,13 @@
 """Defines the kinds of number that quantized data is stored in."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+FEW_VALUES = 1 << 13  # For fewer, more steps cost more than they save.
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,22 @@ class Element:
         return values.clamp(-self.largest, self.largest).to(self.storage)
 
     def decode(self, data: Tensor) -> Tensor:
-        return data.float()
+        values, unit = self.decode_in_units(data)
+        return values.mul_(unit)
+
+    def decode_in_units(self, data: Tensor) -> tuple[Tensor, float]:
+        """Returns new fp32 values, and a power of two to multiply them by. A scale can take that on for free."""
+        return data.float(), 1.0
+
+
+class E4m3(Element):
+    def decode_in_units(self, data: Tensor) -> tuple[Tensor, float]:
+        """Goes through fp16 on a CPU, where torch's own cast is ten times as slow."""
+        signed = data.view(torch.int8)
+        if not data.is_cpu or data.numel() < FEW_VALUES or signed.max() == 0x7F or data.view(torch.uint8).max() == 0xFF:
+            return super().decode_in_units(data)  # Those two bytes are NaN.
+        # The sign lands in the top two bits. Without the second, this is fp16, whose exponent's bias is 8 more.
+        return signed.to(torch.int16).mul_(128).bitwise_and_(~0x4000).view(torch.float16).float(), 256.0
 
 
 class Int8(Element):
@@ -35,8 +52,8 @@ class Int4(Element):
     def encode(self, values: Tensor) -> Tensor:
         return pack_nibbles((values.round().clamp(-8, 7) + 8).to(torch.uint8))
 
-    def decode(self, data: Tensor) -> Tensor:
-        return _unpack(data).float() - 8
+    def decode_in_units(self, data: Tensor) -> tuple[Tensor, float]:
+        return _unpack(data).sub_(8).float(), 1.0
 
 
 class E2m1(Element):
@@ -49,13 +66,17 @@ class E2m1(Element):
         )
         return pack_nibbles((codes + 8 * (values < 0)).to(torch.uint8))
 
-    def decode(self, data: Tensor) -> Tensor:
-        magnitudes = torch.tensor(E2M1_MAGNITUDES, dtype=torch.float32, device=data.device)
-        return torch.cat([magnitudes, -magnitudes])[_unpack(data).int()]
+    def decode_in_units(self, data: Tensor) -> tuple[Tensor, float]:
+        """Looks up four values at a time on a CPU, where the number of lookups decides the time."""
+        if not data.is_cpu or data.numel() < FEW_VALUES or data.shape[-1] % 2:
+            return _e2m1_in_halves(data).float(), 0.5
+        pairs = data.flatten().clone() if data.storage_offset() % 2 else data.contiguous().flatten()
+        fours = _e2m1_fours().index_select(0, pairs.view(torch.uint16).int())
+        return fours.view(torch.int8).float().view(*data.shape[:-1], -1), 0.5
 
 
 ELEMENTS = {
-    "e4m3": Element(torch.float8_e4m3fn, largest=448.0),
+    "e4m3": E4m3(torch.float8_e4m3fn, largest=448.0),
     "int8": Int8(torch.int8, largest=127.0),
     "int4": Int4(torch.uint8, largest=7.0, per_item=2, scale_dtype=torch.bfloat16),
     "e2m1": E2m1(torch.uint8, largest=6.0, per_item=2),
@@ -68,4 +89,19 @@ def pack_nibbles(nibbles: Tensor) -> Tensor:
 
 
 def _unpack(data: Tensor) -> Tensor:
-    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    """Returns each nibble as an int8. It widens the bytes, since interleaving two tensors is slow."""
+    wide = data.to(torch.int16, memory_format=torch.contiguous_format)
+    wide.add_(wide & 0xF0, alpha=15)  # moves the high nibble to the high byte
+    return wide.flatten().view(torch.int8).view(*data.shape[:-1], 2 * data.shape[-1])
+
+
+def _e2m1_in_halves(data: Tensor) -> Tensor:
+    halves = torch.tensor([2 * magnitude for magnitude in E2M1_MAGNITUDES], device=data.device).to(torch.int8)
+    return torch.cat([halves, -halves])[_unpack(data).int()]
+
+
+@functools.cache
+def _e2m1_fours() -> Tensor:
+    """Returns, for every two bytes, their four values as the int8 bytes of an int32."""
+    pairs = torch.arange(1 << 16, device="cpu").to(torch.uint16)
+    return _e2m1_in_halves(pairs.view(torch.uint8)).view(torch.int32)

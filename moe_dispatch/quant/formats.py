@@ -108,11 +108,15 @@ class Format:
 
     def decode(self, data: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> Tensor:
         """Returns one matrix in fp32, before any global scale."""
-        values = ELEMENTS[self.element].decode(data)
-        rows, columns = values.shape
+        values, unit = ELEMENTS[self.element].decode_in_units(data)
+        (rows, columns), (down, across) = values.shape, scales.shape
         height, width = self.block_of(rows, columns)
-
-        def spread(grid: Tensor) -> Tensor:
-            return grid.float().repeat_interleave(height, 0)[:rows].repeat_interleave(width, 1)[:, :columns]
-
-        return (values if zero_points is None else values - spread(zero_points)) * spread(scales)
+        if is_partial := (rows, columns) != (down * height, across * width):
+            values = torch.nn.functional.pad(values, (0, across * width - columns, 0, down * height - rows))
+        blocks = values.reshape(down, height, across, width)
+        if zero_points is not None:
+            blocks.sub_(zero_points.float().view(down, 1, across, 1))
+        steps = ELEMENTS["e4m3"].decode(scales) if self.has_global_scale else scales.float()
+        steps = steps if unit == 1 else steps * unit
+        values = blocks.mul_(steps.view(down, 1, across, 1)).reshape(values.shape)
+        return values[:rows, :columns] if is_partial else values

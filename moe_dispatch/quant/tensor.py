@@ -1,7 +1,7 @@
 """Holds a stack of quantized matrices, one per expert."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
@@ -134,11 +134,20 @@ class QuantizedTensor:
 
     def decode(self, expert: int) -> Tensor:
         """Returns one expert's matrix in fp32."""
+        return next(self.decode_rows(expert, self.shape[1]))
+
+    def decode_rows(self, expert: int, count: int) -> Iterator[Tensor]:
+        """Yields one expert's matrix in fp32, `count` rows at a time, or more to end where a block does."""
         if self.layout is not None:
-            return self.map_parts(lambda _, part: part[expert, None]).restored().decode(0)
-        zero_points = None if self.zero_points is None else self.zero_points[expert]
-        values = self.format.decode(self.data[expert], self.scales[expert], zero_points)
-        return values if self.global_scales is None else values * self.global_scales[expert]
+            yield from self.map_parts(lambda _, part: part[expert, None]).restored().decode_rows(0, count)
+            return
+        height = self.format.block[0]
+        count += -count % (height or 1)
+        for start in range(0, self.data.shape[1], count):
+            grid = expert, slice(start // height, (start + count) // height) if height else slice(None)
+            zero_points = None if self.zero_points is None else self.zero_points[grid]
+            values = self.format.decode(self.data[expert, start : start + count], self.scales[grid], zero_points)
+            yield values if self.global_scales is None else values.mul_(self.global_scales[expert])
 
     @torch.no_grad()
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
