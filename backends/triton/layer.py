@@ -121,10 +121,10 @@ def _grid_and_tile(problem: Problem, config: GemmConfig, step: Step) -> tuple[tu
     row_blocks = (count + min(count, problem.experts + problem.shared) * (config.m - 1)) // config.m
     width = config.n // tiles.weights_per_tile(problem, step)
     columns = cdiv(tiles.matrix_shape(problem, step)[0], width * config.span)
-    sizes = (config.m, width, config.k, tiles.scale_run(problem, config.k), config.group_m, config.span, config.stages)
+    sizes = (config.m, width, config.k, tiles.run_of(config, problem), config.group_m, config.span, config.stages)
     in_turn = step == "up" and tiles.is_row_scaled(problem.format) and tiles.multiplies_quantized(problem)
     assembly = (False, False) if INTERPRETED else (tiles.must_drain(config, problem), in_turn)
-    return (row_blocks * columns,), Tile(*constants(*sizes, config.swap, *assembly))
+    return (row_blocks * columns,), Tile(*constants(*sizes, config.swap, tiles.deal(config, problem, width), *assembly))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,7 +1,6 @@
 """Puts one projection's weights in the forms that kernels take."""
 
 import functools
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,15 +55,17 @@ class Spec:
 
 
 @functools.lru_cache(maxsize=1024)
-def _specialize(shape: torch.Size, items: int, format: Format | None, pointers: Hashable, *strides: Any) -> Spec:
+def _specialize(shape: torch.Size, items: int, format: Format | None, pointers: Any, *strides: Any) -> Spec:
     _, outputs, inputs = shape
     block = format.block_of(outputs, inputs) if format else (outputs, inputs)
     kinds = (format.element, format.scale) if format else ("float", "float")
+    is_symmetric_bf16 = kinds[0] == "int4" and pointers[1][0] == torch.bfloat16 and not pointers[2]
+    folds = (kinds[0] == "e2m1" or is_symmetric_bf16) and not is_row_scaled(format)
     return Spec(
         per_item=inputs // items,
         is_transposed=strides[0][2] > strides[0][1],
         strides=[constants(*(*of_part, 0, 0)[:3]) if of_part else [] for of_part in strides],
-        sizes=constants(outputs, inputs, *block, *kinds, inputs // items, is_row_scaled(format)),
+        sizes=constants(outputs, inputs, *block, *kinds, inputs // items, is_row_scaled(format), folds),
     )
 
 

@@ -48,9 +48,8 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
     crowded = hardware.has_only_mma_sync(problem.target)  # Hopper's largest tiles would spill.
     if is_packed(problem):  # On the left, decoded weights stay in registers.
         m = 16 if rows <= 8 else 32 if rows <= 24 else 64 if rows <= 96 or narrow else 128
-        mxfp4_up = step == "up" and format is not None and format.scale == "e8m0"
         wide_down = step == "down" and not narrow
-        k = 64 if m == 128 or mxfp4_up or (m == 64 and (wide_down or crowded)) else 128
+        k = 64 if m == 128 or (m == 64 and (wide_down or crowded)) else 128
         warps = 8 if m == 128 and crowded else 4
         return GemmConfig(m, 128, k, 16, warps, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
     if rows <= 16:  # Memory is the bound.
@@ -106,7 +105,7 @@ def shared_memory(tile: GemmConfig, problem: Problem, step: Step) -> int:
     """Returns the bytes that Triton allocates, estimated from above."""
     x_bytes = 1 if multiplies_quantized(problem) else problem.dtype.itemsize
     w_bits = 4 if is_packed(problem) else 8 if problem.format else 8 * problem.dtype.itemsize
-    scale_bytes = (4 + ("zero_points" in problem.features)) * tile.n * (tile.k // scale_run(problem, tile.k))
+    scale_bytes = 4 * (1 + ("zero_points" in problem.features)) * tile.n * (tile.k // run_of(tile, problem))
     scales = 4 * tile.m + scale_bytes if problem.format else 0
     loop = tile.stages * (tile.k * (tile.m * x_bytes + tile.n * w_bits // 8) + scales)
     if problem.format and (x_bytes > 1 or "strided_weights" in problem.features):
@@ -129,9 +128,22 @@ def must_drain(tile: GemmConfig, problem: Problem) -> bool:
 
     Triton 3.6 to 3.8 then let the next step overwrite those registers while they are read (its issue 9433).
     """
-    scaled_first = is_packed(problem) or scale_run(problem, tile.k) < tile.k
+    scaled_first = run_of(tile, problem) < tile.k
     scaled_last = is_row_scaled(problem.format) and not multiplies_quantized(problem)
     return problem.target.architecture == "sm90" and tile.warps >= 4 and tile.swap and (scaled_first or scaled_last)
+
+
+def deal(tile: GemmConfig, problem: Problem, width: int) -> int:
+    """Returns the kernel's DEAL. wgmma's activations must then pass through registers, which slows a tall tile."""
+    takes_mma_sync = hardware.has_only_mma_sync(problem.target) or tile.warps < 4 or width < 64
+    pays = tile.m <= 64 or "strided_weights" in problem.features  # Transposed weights would spill otherwise.
+    columns = 8 if takes_mma_sync else 2 if problem.target.architecture == "sm90" and pays else 0
+    return columns if is_packed(problem) and tile.swap else 0
+
+
+def run_of(tile: GemmConfig, problem: Problem) -> int:
+    """Returns the kernel's RUN. With only one in a step, Triton sends decoded nibbles through shared memory."""
+    return scale_run(problem, tile.k // 2 if is_packed(problem) else tile.k)
 
 
 def is_row_scaled(format: Format | None) -> bool:

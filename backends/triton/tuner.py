@@ -32,13 +32,13 @@ def tune(weights: Experts, tuning: Tuning) -> list[Path]:
         for (problem, best), step in product(zip(problems, plans, strict=True), STEPS):
             for choice in _choices(problem, best, step):
                 if (step, choice) not in builds:
-                    builds[step, choice] = compile_soon(problem, _with(best, step, choice))
+                    builds[step, choice] = compile_soon(problem, replace(best, **{step: choice}))
 
         for call, problem, best in zip(calls, problems, plans, strict=True):
             for step in STEPS:
-                choices = _choices(problem, best, step)
-                runners = {c: partial(_run, layer, _with(best, step, c), builds[step, c].result()) for c in choices}
-                best = _with(best, step, tuning.fastest(step, call, runners))
+                tried = {choice: replace(best, **{step: choice}) for choice in _choices(problem, best, step)}
+                runners = {c: partial(_run, layer, forced, builds[step, c].result()) for c, forced in tried.items()}
+                best = tried[tuning.fastest(step, call, runners)]
             written.add(_save(tuning.folder, problem, best))
     return list(written)
 
@@ -47,10 +47,6 @@ def _choices(problem: Problem, best: Plan, step: Step) -> list[Any]:
     """Returns the configs to try, the present one first."""
     others = candidates.gemv_configs if isinstance(best, GemvPlan) else candidates.gemm_configs
     return list(dict.fromkeys([getattr(best, step), *others(problem, step)]))
-
-
-def _with(best: Plan, step: Step, choice: Any) -> Plan:
-    return replace(best, up=choice) if step == "up" else replace(best, down=choice)
 
 
 def _run(layer: TritonLayer, forced: Plan, build_fault: str | None, call: Call) -> None:

@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_dispatch import ExpertWeights, Format, QuantizedTensor
 from moe_dispatch.testing import compare
-from moe_dispatch.testing.cases import make_case
+from moe_dispatch.testing.cases import DEVICE, make_case, uneven
 from moe_dispatch.testing.suite.checks import check, each_quant
 from moe_dispatch_backends.triton import hardware, plan, tables, tiles
 from moe_dispatch_backends.triton.gemv import GemvConfig
@@ -97,3 +98,18 @@ def test_scales_that_span_a_row(quant, swap, monkeypatch):
     legal = {step: lambda p, step=step: tiles.legalize(tile, p, step) for step in tiles.STEPS}
     monkeypatch.setattr(plan, "gemm_plan", lambda p: replace(stock(p), up=legal["up"](p), down=legal["down"](p)))
     check(make_case(20, hidden=160, intermediate=144, experts=2, quant=quant), "triton")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_int4_grids_at_any_place_in_a_word(tokens, dtype):
+    """Rows of three groups begin one item into their storage."""
+
+    def stored(rows):
+        data = torch.randint(256, (2, rows, 192), dtype=torch.uint8, device=DEVICE)
+        scales = (uneven(1 + 6 * rows, block=(1,)) / 1000).to(dtype)[1:].view(2, rows, 3)
+        zero_points = torch.randint(-8, 9, (1 + 6 * rows,), dtype=torch.int8, device=DEVICE)[1:].view(2, rows, 3)
+        return QuantizedTensor(data, scales, Format("int4", (1, 128)), dtype=dtype, zero_points=zero_points)
+
+    case = make_case(tokens, hidden=384, intermediate=384, experts=2, dtype=dtype)
+    check(case.but(weights=ExpertWeights(stored(768), stored(384))), "triton")

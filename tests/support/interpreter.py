@@ -1,6 +1,7 @@
 """Corrects Triton's interpreter, whose bf16 arithmetic and narrowing casts are wrong, and speeds it up."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -10,6 +11,7 @@ from triton.runtime import interpreter
 
 from moe_dispatch.ops import launch
 from moe_dispatch_backends.triton import gemv
+from moe_dispatch_backends.triton.kernels import decode
 
 TORCH_DTYPES = {"fp8e4nv": torch.float8_e4m3fn, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 Builder = interpreter.InterpreterBuilder
@@ -45,6 +47,20 @@ def _binary(self, a, b, operation):
     return _cast(
         self, _stock_binary(self, _cast(self, a, tl.float32), _cast(self, b, tl.float32), operation), tl.bfloat16
     )
+
+
+def _fma(self, a, b, addend):
+    a, b, c = (_cast(self, one, tl.float32).data.astype(np.float64) for one in (a, b, addend))
+    return _cast(self, interpreter.TensorHandle((a * b + c).astype(np.float32), tl.float32), addend.dtype)
+
+
+def _inline_assembly(self, text, constraints, values, types, is_pure, pack):
+    words = values[0].data.astype(np.uint32)
+    results = {
+        decode.SPREAD.value: [interpreter.TensorHandle(words & 15 | words >> 4 << 16, tl.uint32)],
+        "mov.b32 {$0, $1}, $2;": [interpreter.TensorHandle((words >> s).astype(np.uint16), tl.uint16) for s in (0, 16)],
+    }[text]
+    return SimpleNamespace(get_result=results.__getitem__)
 
 
 def _splat(self, target, scalar):
@@ -90,7 +106,7 @@ _stock_launch, _patched_for = interpreter.GridExecutor.__call__, set()
 def correct():
     Builder.cast_impl = Builder.create_fp_to_fp = _cast
     Builder.create_dot, Builder.create_splat = _dot, _splat
-    Builder.binary_op = _binary
+    Builder.binary_op, Builder.create_fma, Builder.create_inline_asm = _binary, _fma, _inline_assembly
     Builder.get_bf16 = lambda self, value: _cast(self, self.get_fp32(value), tl.bfloat16)
     tl.constexpr.__rmod__ = lambda self, other: other % self.value
     interpreter._implicit_cvt = _convert_argument

@@ -11,7 +11,7 @@ from moe_dispatch.ops.kernels.rows import within
 from moe_dispatch.ops.kernels.slots import Slots, expert_of, input_weight, output_weight
 
 from .decode import decode
-from .operands import Corner, Operand, by_runs, load_bias, load_global_scale, load_grid, load_weights
+from .operands import Corner, Operand, load_bias, load_global_scale, load_grid, load_weights
 
 
 class GemvTile(NamedTuple):
@@ -108,10 +108,8 @@ def _products(x: tl.tensor, w: Operand, at: Corner, tile: GemvTile, live: tl.ten
     # One-byte weights could come 16 to a thread; in runs as long as x's, the two need no exchange between threads.
     RUNS: tl.constexpr = tile.K // tile.RUN
     columns = tl.max_contiguous(tl.arange(0, tile.K // w.PER_ITEM), max(1, tile.RUN // w.PER_ITEM))
-    weights = decode(load_weights(w, at, tile.N, columns, live), w.ELEMENT, tl.float32)
-    if w.zero_points is not None:
-        zero_points = load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, live)
-        weights -= by_runs(weights, zero_points.to(tl.float32))
+    zero_points = 0.0 if w.zero_points is None else load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, live)
+    weights = decode(load_weights(w, at, tile.N, columns, live), w.ELEMENT, tl.float32, zero_points)
     sums = tl.sum((weights * x).reshape(tile.N, RUNS, tile.RUN), axis=2)
     if w.scales is not None:
         scales = decode(load_grid(w.scales, w, at, tile.N, RUNS, tile.RUN, live), w.SCALE, tl.float32)

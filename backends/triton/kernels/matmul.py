@@ -5,9 +5,11 @@ import triton.language as tl
 
 from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
 
-from .decode import decode
+from .decode import decode, nibble_bits
 from .operands import Corner, Operand, by_runs, load_global_scale, load_grid, load_weights
 from .schedule import RowBlock, Tile
+
+GAIN = tl.constexpr(2.0**48)  # Weights that FOLD stay this much too small, so that scales below 2^42 fit in bf16.
 
 
 @triton.jit
@@ -61,9 +63,9 @@ def multiply(
         if tile.DRAIN:
             tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
-    sum_a = _scale_sums(sum_a, a, Corner(block.expert, n, 0), tile)
+    sum_a = _scale_sums(sum_a, a, Corner(block.expert, n, 0), tile, x.data.dtype.element_ty)
     if WITH_B:
-        sum_b = _scale_sums(sum_b, b, Corner(block.expert, n, 0), tile)
+        sum_b = _scale_sums(sum_b, b, Corner(block.expert, n, 0), tile, x.data.dtype.element_ty)
     if tile.SWAP:
         return sum_a.T, sum_b.T
     else:
@@ -83,16 +85,14 @@ def _accumulate(
     total: tl.tensor, x_tile: tl.tensor, x_scales: tl.tensor, w: Operand, w_tile: tl.tensor, at: Corner, tile: Tile
 ) -> tl.tensor:
     RUNS: tl.constexpr = tile.K // tile.RUN
-    weights = decode(w_tile, w.ELEMENT, x_tile.dtype)
-    if w.zero_points is not None:
-        zero_points = load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, True)
-        weights -= by_runs(weights, zero_points.to(weights.dtype))
+    zero_points = 0.0 if w.zero_points is None else load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, True)
+    weights = decode(w_tile, w.ELEMENT, x_tile.dtype, zero_points)
     if w.scales is None or (w.ROW_SCALED and x_tile.dtype.primitive_bitwidth > 8):
         return _product(x_tile, weights, total, tile)
     else:
         scales = 1.0 if w.ROW_SCALED else load_grid(w.scales, w, at, tile.N, RUNS, tile.RUN, True)
-        if RUNS > 1 or w.PER_ITEM > 1:
-            return _product(x_tile, _scaled(weights, scales, w), total, tile)
+        if RUNS > 1:
+            return _product(x_tile, _scaled(w_tile, weights, scales, w), total, tile)
         else:
             scales = tl.cast(scales, tl.float32) * tl.broadcast_to(x_scales, tile.M)[None, :]
             if not tile.SWAP:
@@ -102,19 +102,24 @@ def _accumulate(
 
 
 @triton.jit
-def _scale_sums(total: tl.tensor, w: Operand, at: Corner, tile: Tile) -> tl.tensor:
+def _scale_sums(total: tl.tensor, w: Operand, at: Corner, tile: Tile, dtype: tl.constexpr) -> tl.tensor:
     """Applies the scales that span whole rows. Inside the loop they would take a register for each sum."""
     if w.ROW_SCALED:
         scales = decode(load_grid(w.scales, w, at, tile.N, 1, 1, True), w.SCALE, tl.float32)
         scales = tl.broadcast_to(scales, tile.N, 1)
         total *= scales if tile.SWAP else scales.T
-    return total * load_global_scale(w, at.expert, True)
+    return total * (GAIN if w.FOLDS and dtype == tl.bfloat16 else 1.0) * load_global_scale(w, at.expert, True)
 
 
 @triton.jit
-def _scaled(weights: tl.tensor, scales: tl.tensor, w: Operand) -> tl.tensor:
+def _scaled(stored: tl.tensor, weights: tl.tensor, scales: tl.tensor, w: Operand) -> tl.tensor:
     """Multiplies weights by their scales, and rounds once, to the activations' dtype."""
-    if scales.dtype == weights.dtype or w.SCALE == "e4m3" or (w.SCALE == "e8m0" and weights.dtype == tl.bfloat16):
+    if w.FOLDS and weights.dtype == tl.bfloat16:  # An int4's bits read 2^133 times too small, and an e2m1's 2^126.
+        bits, scales = nibble_bits(stored, w.ELEMENT, tl.bfloat16), decode(scales, w.SCALE, tl.float32)
+        factors = by_runs(bits, (scales * (2.0 ** (133 if w.ELEMENT == "int4" else 126) / GAIN)).to(tl.bfloat16))
+        offsets = by_runs(bits, (scales * (-8 / GAIN)).to(tl.bfloat16))
+        return tl.fma(bits, factors, offsets) if w.ELEMENT == "int4" else bits * factors
+    elif scales.dtype == weights.dtype or w.SCALE == "e4m3":
         return weights * by_runs(weights, decode(scales, w.SCALE, weights.dtype))
     else:
         return (weights.to(tl.float32) * by_runs(weights, decode(scales, w.SCALE, tl.float32))).to(weights.dtype)
@@ -123,6 +128,10 @@ def _scaled(weights: tl.tensor, scales: tl.tensor, w: Operand) -> tl.tensor:
 @triton.jit
 def _product(x_tile: tl.tensor, weights: tl.tensor, total: tl.tensor | None, tile: Tile) -> tl.tensor:
     SUMS: tl.constexpr = tl.int32 if x_tile.dtype == tl.int8 else tl.float32
+    if tile.DEAL:  # In this order, each of the four threads that share a row of weights reads one unbroken quarter.
+        x_tile = x_tile.reshape(tile.M, 4, tile.K // 4 // tile.DEAL, tile.DEAL).permute(0, 2, 1, 3)
+        weights = weights.reshape(tile.N, 4, tile.K // 4 // tile.DEAL, tile.DEAL).permute(0, 2, 1, 3)
+        x_tile, weights = x_tile.reshape(tile.M, tile.K), weights.reshape(tile.N, tile.K)
     if tile.SWAP:
         return tl.dot(weights, x_tile.T, total, input_precision="ieee", out_dtype=SUMS)
     else:

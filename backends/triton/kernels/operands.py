@@ -33,6 +33,7 @@ class Operand(NamedTuple):
     SCALE: tl.constexpr
     PER_ITEM: tl.constexpr  # values in an item of the data
     ROW_SCALED: tl.constexpr  # the format has one scale along all of K
+    FOLDS: tl.constexpr  # as bf16, its nibbles can be decoded and scaled by one product
 
 
 class Corner(NamedTuple):
@@ -73,8 +74,15 @@ def load_grid(
         rows = at.n
     else:
         rows = tl.minimum(at.n + tl.arange(0, BLOCK_N), w.N - 1)[:, None]
-    start = grid.start + _wide(at.expert) * grid.EXPERT
-    return tl.load(start + rows // w.SCALE_N * grid.ROW + columns * grid.COLUMN, mask=live, other=0.0)
+    start, offsets = grid.start + _wide(at.expert) * grid.EXPERT, rows // w.SCALE_N * grid.ROW + columns * grid.COLUMN
+    BITS: tl.constexpr = grid.start.dtype.element_ty.primitive_bitwidth
+    if w.PER_ITEM > 1 and RUNS > 1 and RUNS * BITS <= 32 and w.SCALE != "e4m3":  # The tallest nvfp4 tile would spill.
+        # Triton pipelines no load of less than a word a thread, so each comes in the aligned word that holds it.
+        words = tl.load(((start + offsets).to(tl.int64) & -4).to(tl.pointer_type(tl.uint32)), mask=live, other=0)
+        items = words >> ((start.to(tl.int64).to(tl.uint32) * 8 + offsets.to(tl.uint32) * BITS) & 31)
+        return items.to(tl.uint8 if BITS == 8 else tl.uint16).to(grid.start.dtype.element_ty, bitcast=True)
+    else:
+        return tl.load(start + offsets, mask=live, other=0.0)
 
 
 @triton.jit
