@@ -47,7 +47,7 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
     narrow = step == "down" and quantized and problem.intermediate <= 4 * k
     crowded = hardware.has_only_mma_sync(problem.target)  # Hopper's largest tiles would spill.
     if is_packed(problem):  # On the left, decoded weights stay in registers.
-        m = 16 if rows <= 8 else 32 if rows <= 24 else 64 if rows <= 96 or narrow else 128
+        m = 16 if rows <= 8 else 32 if rows <= 40 else 64 if rows <= 96 or narrow else 128
         wide_down = step == "down" and not narrow
         k = 64 if m == 128 or (m == 64 and (wide_down or crowded)) else 128
         warps = 8 if m == 128 and crowded else 4
