@@ -1,5 +1,6 @@
 """Loads a model with its experts packed. We read those, and transformers loads the rest as it would any floats."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -61,7 +62,8 @@ def choose_loader(config: Any, given: Any, device_map: Any) -> "Loader | None":
         has_experts = any(getattr(parts[1], key, None) for key in COUNT_KEYS)
         if not (is_readable and has_experts) or all(part._experts_implementation != NAME for part in parts):
             return None
-        if (method == "fp8" and _runs_fp8(device_map)) or (is_sharded and stored):
+        is_misread = given is AS_STORED or "nvfp4" in str(stored).lower()  # transformers gives wrong logits for these
+        if not is_misread and (is_sharded or (method == "fp8" and _runs_fp8(device_map))):
             return None
     if is_sharded:
         raise UnsupportedError("packed experts can't be loaded with tensor or expert parallelism; use device_map")
@@ -148,6 +150,8 @@ class Loader(Quantizer):
                 packed.to("meta")
             pack(modules[path], packed)
             del weights
+            if path in self.to_convert and device.type == "cpu":
+                _trim_heap()
         return findings, index
 
     def postprocess_model(self, model: Any, **given: Any) -> Any:
@@ -214,6 +218,12 @@ def _open(files: list[str] | None) -> Checkpoint:
     if os.path.basename(files[0]) not in checkpoint.source.file_of.values():
         raise UnsupportedError(f"packed experts are read from a folder's main safetensors files, not from {files[0]}")
     return checkpoint
+
+
+def _trim_heap() -> None:
+    """Gives back the freed temporaries, which glibc keeps where they lie between packed tensors."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _offload(tensors: dict[str, Tensor], folder: str, index: dict[str, Any]) -> None:

@@ -41,7 +41,8 @@ def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *arguments: An
 def get_hf_quantizer(config: Any, quantization_config: Any, device_map: Any, *arguments: Any, **options: Any) -> Any:
     if loader := loading.choose_loader(config, quantization_config, device_map):
         return loader, config, device_map
-    return get_hf_quantizer.__wrapped__(config, quantization_config, device_map, *arguments, **options)
+    given = None if quantization_config is loading.AS_STORED else quantization_config
+    return get_hf_quantizer.__wrapped__(config, given, device_map, *arguments, **options)
 
 
 @_wraps(PreTrainedModel)

@@ -37,6 +37,7 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
     plain = copy.copy(model)  # It shares all the modules.
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
     plain.config.quantization_config = described = describe(model)
+    plain.config.get_text_config().quantization_config = described  # The language model may be loaded by itself.
     if cause := _misread_by_stock(model, described):
         logger.warning('stock transformers misreads %s; load this with experts_implementation="%s"', cause, NAME)
 

@@ -56,10 +56,25 @@ def test_a_model_that_does_not_ask_loads_as_transformers_has_it(tmp_path, monkey
         assert not packed_modules(model) and experts_of(model)[0].down_proj.is_floating_point()
     tiny_model("mixtral").save_pretrained(tmp_path / "floats")
     assert not hasattr(load(tmp_path / "floats", **OURS), "hf_quantizer")
-    dense = AutoConfig.for_model(
-        "llama", quantization_config={"quant_method": "awq"}, experts_implementation="moe_dispatch"
-    )
-    assert loading.choose_loader(dense, None, None) is None
+
+
+def test_transformers_keeps_the_loading_that_it_does_better(monkeypatch):
+    def choose(family, stored, device_map=None, **options):
+        config = AutoConfig.for_model(family, quantization_config=stored, **options)
+        config._experts_implementation = "moe_dispatch"
+        return loading.choose_loader(config, None, device_map)
+
+    awq, fp8, nvfp4 = ({"quant_method": name} for name in ("awq", "fp8", "compressed-tensors"))
+    assert choose("mixtral", awq) and not choose("llama", awq) and not choose("mixtral", {"quant_method": "hqq"})
+    assert not choose("mixtral", fp8, distributed_config={})
+    with pytest.raises(UnsupportedError, match="parallelism"):
+        choose("mixtral", nvfp4 | {"format": "nvfp4-pack-quantized"}, distributed_config={})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(loading, "is_kernels_available", lambda: True)
+    assert not choose("mixtral", fp8, "auto") and choose("mixtral", fp8, {"": "cpu"})
+    monkeypatch.setattr(loading, "is_kernels_available", lambda: False)
+    assert choose("mixtral", fp8, "auto")
 
 
 def test_llama4_is_served_in_floats(tmp_path, monkeypatch):

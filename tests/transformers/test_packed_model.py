@@ -86,6 +86,17 @@ def test_a_format_that_compressed_tensors_lacks_is_saved_in_ours(tmp_path):
     assert method(tmp_path) == "moe_dispatch" and torch.equal(logits(load(tmp_path).to(DEVICE)), logits(model))
 
 
+def test_a_composite_model_and_its_language_model_load_what_it_saved(tmp_path):
+    text = tiny_model("llama4_text").config.to_dict()
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 32)
+    whole = transformers.Llama4ForConditionalGeneration
+    model = whole(transformers.Llama4Config(text_config=text, vision_config=vision)).eval().to(DEVICE)
+    quantize_experts(model, "w8a16").save_pretrained(tmp_path)
+    for kind in (whole, transformers.Llama4ForCausalLM, transformers.AutoModelForCausalLM):
+        assert torch.equal(logits(kind.from_pretrained(tmp_path, **OURS)), logits(model))
+
+
 def test_a_loaded_model_is_saved_over_its_own_files(tmp_path):
     packed, _ = write("mixtral", "modelopt", tmp_path)
     model = load(packed, **OURS)
