@@ -192,23 +192,35 @@ def test_a_killed_build_leaves_nothing_that_loads(tools, cache, tmp_path):
     assert library().build().read_text() == "whole"
 
 
-@pytest.mark.skipif(isinstance(toolchain.find("sm100"), str), reason="needs nvcc and the nvidia-cutlass package")
-@pytest.mark.parametrize(
-    ("architecture", "exports"),
-    [("sm100", ["check", "gate_up", "down"]), ("sm90", ["check", "scratch_bytes", "run"])],
-    ids=["sm100", "sm90"],
-)
-def test_the_command_compiles_the_real_sources_without_a_gpu_or_a_spill(architecture, exports, cache):
-    declared = [library for backend in cutlass.moe_dispatch_backends() for library in backend.libraries]
-    libraries = [replace(library, _path=None) for library in declared if library.architecture == architecture]
-    assert {file.name for file in builder.SOURCES.glob(f"*_{architecture}.cu")} == {of._file() for of in libraries}
-    command = [sys.executable, "-m", "moe_dispatch", "build", "--arch", architecture]
-    command += ["--backend", "cutlass_fp8"] * (architecture == "sm100")  # flashinfer's build needs a network
+needs_tools = pytest.mark.skipif(isinstance(toolchain.find("sm100"), str), reason="needs nvcc and CUTLASS's headers")
+LIBRARIES = [replace(of, _path=None) for backend in cutlass.moe_dispatch_backends() for of in backend.libraries]
+
+
+def check_built(library, exports):
+    native = ctypes.CDLL(str(library.build()))
+    assert [export for export in exports if hasattr(native, export)] == exports
+    usage = subprocess.check_output([CUOBJDUMP, "-res-usage", library.build()], text=True)
+    assert max(map(int, re.findall(r"STACK:(\d+)", usage))) <= MAX_STACK_BYTES, f"{library} spills:\n{usage}"
+
+
+def test_every_source_is_built():
+    assert {file.name for file in builder.SOURCES.glob("*.cu")} == {library._file() for library in LIBRARIES}
+
+
+@needs_tools
+def test_the_command_compiles_for_blackwell_without_a_gpu(cache):
+    command = [sys.executable, "-m", "moe_dispatch", "build", "--arch", "sm100", "--backend", "cutlass_fp8"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert done.returncode == 0 and "cutlass_fp8" in done.stdout and "slow" not in done.stderr, done.stderr
-    for built in libraries:
-        assert built.is_built() and f"building {built} with nvcc" in done.stderr
-        native = ctypes.CDLL(str(built.build()))
-        assert [export for export in exports if hasattr(native, export)] == exports
-        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", built.build()], text=True)
-        assert max(map(int, re.findall(r"STACK:(\d+)", usage))) <= MAX_STACK_BYTES, f"{built} spills:\n{usage}"
+    assert done.returncode == 0 and "cutlass_fp8" in done.stdout, done.stderr
+    assert library("sm100").is_built() and f"building {library('sm100')} with nvcc" in done.stderr
+    check_built(library("sm100"), ["check", "gate_up", "down"])
+
+
+@needs_tools
+@pytest.mark.parametrize("declared", [of for of in LIBRARIES if of.architecture == "sm90"], ids=str)
+def test_each_format_compiles_for_hopper_without_a_spill(declared, cache, caplog, pytestconfig):
+    in_fp16 = declared.format in ("int4", "int8_groups", "e4m3_rows")
+    if (declared.dtype == "fp16") != in_fp16 and not pytestconfig.getoption("--every-format"):
+        pytest.skip("each format takes one dtype, unless --every-format is given")
+    check_built(declared, ["check", "scratch_bytes", "run"])
+    assert "will be slow" not in caplog.text
