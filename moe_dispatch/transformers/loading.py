@@ -17,7 +17,7 @@ from transformers.utils import cached_file, is_accelerate_available, is_kernels_
 from ..api.weights import ExpertWeights
 from ..base.errors import InvalidInputError, UnsupportedError
 from ..base.log import logger
-from ..checkpoints import Checkpoint
+from ..checkpoints import Checkpoint, quantization_config
 from ..checkpoints.files import MODELOPT, Files
 from ..checkpoints.quantization import METHODS
 from ..checkpoints.tensors import COUNT_KEYS, LOOKALIKES
@@ -27,7 +27,6 @@ from .activation import activation_of
 from .packed import PackedExperts, pack, remove_floats
 from .quantizer import MoEDispatchConfig, Quantizer
 from .reading import CONVERTED, NAME, layer_number, uses_hook
-from .saving import describe
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 AS_STORED = {"quant_method": NAME}  # the `quantization_config` that stands for one in a file of its own
@@ -142,6 +141,7 @@ class Loader(Quantizer):
         devices = {path: torch.device("cpu" if place == "disk" else place) for path, place in places.items()}
         if count := sum(device.type == "cuda" for device in devices.values()):
             logger.info("preparing %d layers of experts, which builds their CUDA kernels unless that is done", count)
+        layers = {}
         for path, device in devices.items():
             weights = self._read(path, device)
             packed = PackedExperts(weights.prepare() if device.type == "cuda" else weights)
@@ -149,15 +149,16 @@ class Loader(Quantizer):
                 _offload(dict(packed.named_parameters(f"{path}.{CONVERTED}")), config.disk_offload_folder, index)
                 packed.to("meta")
             pack(modules[path], packed)
-            del weights
+            layers[path.removesuffix("experts")] = weights = packed.weights  # This frees what `prepare` has replaced.
             if path in self.to_convert and device.type == "cpu":
                 _trim_heap()
+        if layers:
+            model.config.quantization_config = quantization_config(layers, model.config.to_dict())
         return findings, index
 
     def postprocess_model(self, model: Any, **given: Any) -> Any:
         del self.checkpoint  # Adapters load after this, as they would into any model.
         if self.paths:
-            model.config.quantization_config = describe(model)
             Quantizer(self.options).mark(model)
         else:
             del model.hf_quantizer

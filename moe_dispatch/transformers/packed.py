@@ -39,10 +39,6 @@ class PackedExperts(nn.Module):
         self._held = self._weights.named_tensors()
         vars(self)["_parameters"] = dict(self._held)
 
-    def outline(self) -> ExpertWeights:
-        """Returns the layer on the meta device, without fetching it."""
-        return self._weights.map_tensors(lambda _, tensor: tensor.to("meta"))
-
     def count_values(self) -> int:
         """Returns the number of parameters that the layer has in floats."""
         biases = [bias for bias in (self._weights.bias13, self._weights.bias2) if bias is not None]

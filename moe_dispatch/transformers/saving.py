@@ -29,14 +29,16 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
             "save model.state_dict() instead"
         )
     state = dict(options.get("state_dict") or model.state_dict())
-    config = model.config.to_dict()
+    config, layers = model.config.to_dict(), {}
     for path, module in packed_modules(model).items():
         held = (f"{path}.{CONVERTED}.", *(f"{path}.{name}" for name in tensor_names(module)))
         state = {name: tensor for name, tensor in state.items() if not name.startswith(held)}
-        state |= write_experts(read_weights(module).to("cpu"), _block(path), config)
+        block = path.removesuffix("experts")
+        layers[block] = read_weights(module).to("cpu")
+        state |= write_experts(layers[block], block, config)
     plain = copy.copy(model)  # It shares all the modules.
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
-    plain.config.quantization_config = described = describe(model)
+    plain.config.quantization_config = described = quantization_config(layers, config)
     plain.config.get_text_config().quantization_config = described  # The language model may be loaded by itself.
     if cause := _misread_by_stock(model, described):
         logger.warning('stock transformers misreads %s; load this with experts_implementation="%s"', cause, NAME)
@@ -46,12 +48,6 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
         staged = Path(temporary, target.name)  # `push_to_hub` names the repository after it.
         stock(plain, staged, **options | {"state_dict": state})
         _move_in(staged, target, options.get("variant"))
-
-
-def describe(model: Any) -> dict[str, Any]:
-    """Returns the `quantization_config` of the checkpoint that `save` writes."""
-    layers = {_block(path): getattr(module, CONVERTED).outline() for path, module in packed_modules(model).items()}
-    return quantization_config(layers, model.config.to_dict())
 
 
 def _misread_by_stock(model: Any, described: dict[str, Any]) -> str | None:
@@ -66,10 +62,6 @@ def _misread_by_stock(model: Any, described: dict[str, Any]) -> str | None:
     if sum(map(uses_hook, model.modules())) > len(packed_modules(model)):
         return "layers of float experts beside packed ones"
     return "nvfp4" if "nvfp4" in described["format"] else None
-
-
-def _block(path: str) -> str:
-    return path.removesuffix("experts")
 
 
 def _move_in(staged: Path, target: Path, variant: str | None) -> None:

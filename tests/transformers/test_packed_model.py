@@ -49,6 +49,8 @@ def test_what_is_saved_loads_the_same(family, quant, tmp_path):
     assert not any(findings.values()) and packed_modules(again).keys() == packed_modules(model).keys()
     # compressed-tensors stores the reciprocal of nvfp4's global scale.
     torch.testing.assert_close(logits(again), logits(model), rtol=0, atol=1e-5 if quant == "nvfp4" else 0)
+    again.save_pretrained(tmp_path / "again")
+    assert method(tmp_path / "again") == method(tmp_path) == again.config.quantization_config["quant_method"]
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
