@@ -32,6 +32,8 @@ from .routers import read_router
 from .source import Source
 from .tensors import Index, LayerTensors, Stored, find_linears
 
+RELEASE_BYTES = 64 << 20  # The files are unmapped each time that this much has been decoded.
+
 
 class Checkpoint:
     """Reads a model from what its config.json holds and its tensors, under the names that its files give them.
@@ -60,6 +62,7 @@ class Checkpoint:
         self.is_quantized = self._quantization.is_described
         self._dtype = _float_dtype(source.config, self._config)
         self._layers: dict[int, LayerTensors] = {}
+        self._decoded_bytes = 0
 
     @cached_property
     def blocks(self) -> dict[int, str]:
@@ -134,7 +137,10 @@ class Checkpoint:
         if module not in self._linears:
             raise InvalidInputError(f"{self.source} has no quantized linear {summary(module)} beside its experts")
         weight = self._quantization.read(self._linears[module]).decode().to(dtype or self._dtype).contiguous()
-        self.source.release()
+        self._decoded_bytes += weight.nbytes
+        if self._decoded_bytes > RELEASE_BYTES:
+            self.source.release()
+            self._decoded_bytes = 0
         return weight
 
     @cached_property

@@ -13,7 +13,7 @@ from .matrices import Matrix, Stack
 from .quantization import Quantization
 from .tensors import SHARED_OWNER, LayerTensors
 
-RELEASES_PER_PROJECTION = 8  # This bounds the mapped pages. Each release costs a parse of the files' headers.
+RELEASES_PER_PROJECTION = 2  # This bounds the mapped pages. Each release costs a parse of the files' headers.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ExpertReader:
                     )
                 stack.put(local_expert, role, matrix)
                 del matrix
-                if local_expert % max(1, held // RELEASES_PER_PROJECTION) == 0:
+                if (local_expert + 1) % -(-held // RELEASES_PER_PROJECTION) == 0 or local_expert + 1 == held:
                     self.tensors.source.release()
         weights = self._assemble(stacks, shared)
         quant, *others = {quant for stack in stacks for quant in stack.quants}
