@@ -6,9 +6,9 @@ import torch
 
 from moe_dispatch import hookimpl
 from moe_dispatch.backend import Backend, Call, Capabilities, Experts
-from moe_dispatch.ops.reference import FEATURES, Rounding, run_layer
+from moe_dispatch.ops.reference import FEATURES, Rounding, run_chunks
 
-SCRATCH_BYTES = 1 << 30
+from .int4 import TorchInt4
 
 
 class TorchBackend(Backend):
@@ -24,11 +24,8 @@ class TorchBackend(Backend):
     )
 
     def run(self, prepared: Experts, call: Call) -> None:
-        problem = call.problem
         _keep_freed_memory()
-        token_bytes = 4 * problem.slots_per_token * 4 * (problem.hidden + 2 * problem.intermediate)  # with temporaries
-        for chunk in call.chunks(max(1, SCRATCH_BYTES // token_bytes)):
-            chunk.out.copy_(run_layer(prepared, chunk, Rounding(self.activation_format(problem))))
+        run_chunks(prepared, call, Rounding(self.activation_format(call.problem)))
 
 
 @functools.cache
@@ -42,4 +39,4 @@ def _keep_freed_memory() -> None:
 
 @hookimpl
 def moe_dispatch_backends() -> list[Backend]:
-    return [TorchBackend()]
+    return [TorchBackend(), TorchInt4()]

@@ -1,7 +1,7 @@
 """Computes the layer in plain torch and fp32, one expert at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +11,15 @@ from ..backend import Call, Projection
 from ..backend.problem import FEATURES as ALL_FEATURES
 from ..layer.experts import Experts
 from ..quant.formats import Format
+from ..quant.tensor import Matrices
 from .with_torch import local_experts
 
 FEATURES = ALL_FEATURES.keys() - {"graph_capture"}  # It reads the ids on the host.
+SCRATCH_BYTES = 1 << 30
 CACHED_VALUES = 1 << 20  # A CPU expands this many weights at a time, so that they stay in its cache.
 
 Runs = dict[int, int]  # each expert's number of rows, in the order of the rows
+Product = Callable[[Tensor, Matrices, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,25 @@ class Rounding:
         return self.of_input(rows, static)
 
 
-def run_layer(weights: Experts, call: Call, rounding: Rounding) -> Tensor:
+def exact_product(x: Tensor, weight: Matrices, expert: int) -> Tensor:
+    """Returns fp32 rows times the transpose of one expert's matrix."""
+    count = max(1, CACHED_VALUES // x.shape[1]) if x.is_cpu else weight.shape[1]
+    pieces = weight[expert].split(count) if isinstance(weight, Tensor) else weight.decode_rows(expert, count)
+    # The caller may have allowed TF32 or bf16 for fp32 products; no such setting touches fp64.
+    settings = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
+    x = x.to(torch.float32 if settings.matmul.fp32_precision in ("none", "ieee") else torch.float64)
+    return torch.cat([x @ rows.to(x.dtype).T for rows in pieces], 1).float()
+
+
+def run_chunks(weights: Experts, call: Call, rounding: Rounding, product: Product = exact_product) -> None:
+    """Writes `call.out`, for as many tokens at a time as `SCRATCH_BYTES` hold with their temporaries."""
+    problem = call.problem
+    token_bytes = 4 * problem.slots_per_token * 4 * (problem.hidden + 2 * problem.intermediate)
+    for chunk in call.chunks(max(1, SCRATCH_BYTES // token_bytes)):
+        chunk.out.copy_(run_layer(weights, chunk, rounding, product))
+
+
+def run_layer(weights: Experts, call: Call, rounding: Rounding, product: Product = exact_product) -> Tensor:
     """Returns the result in fp32, in the shape of `call.out`."""
     experts = local_experts(call.topk_ids, call.problem.experts, call.problem.shared, call.expert_map)
     rows = call.hidden.new_zeros(*experts.shape, call.problem.hidden, dtype=torch.float32)
@@ -49,8 +70,9 @@ def run_layer(weights: Experts, call: Call, rounding: Rounding) -> Tensor:
         scale13, scales2 = rounding.static_scales(weights)
         with torch.autocast(rows.device.type, enabled=False):
             x = rounding.of_input(call.hidden.float(), scale13)[token] * input_weights
-            x = _round_intermediate(weights.activate(*_gate_and_up(weights, runs, x)), runs, rounding, scales2)
-            rows[token, slot] = _project(Projection(weight=weights.w2, bias=weights.bias2), runs, x) * output_weights
+            x = _round_intermediate(weights.activate(*_gate_and_up(weights, runs, x, product)), runs, rounding, scales2)
+            x = _project(Projection(weight=weights.w2, bias=weights.bias2), runs, x, product)
+            rows[token, slot] = x * output_weights
     return rows.sum(1) if call.combine else rows
 
 
@@ -62,11 +84,11 @@ def _factors(call: Call) -> tuple[Tensor, Tensor]:
     return torch.cat([on_input, shared], 1), torch.cat([on_output * call.routed_scaling_factor, shared], 1)
 
 
-def _gate_and_up(weights: Experts, runs: Runs, x: Tensor) -> tuple[Tensor | None, Tensor]:
+def _gate_and_up(weights: Experts, runs: Runs, x: Tensor, product: Product) -> tuple[Tensor | None, Tensor]:
     if isinstance(weights.w13, tuple) or not weights.is_gated():
         gate, up, _ = weights.projections()
-        return _project(gate, runs, x) if gate else None, _project(up, runs, x)
-    both = _project(Projection(weight=weights.w13, bias=weights.bias13), runs, x)
+        return _project(gate, runs, x, product) if gate else None, _project(up, runs, x, product)
+    both = _project(Projection(weight=weights.w13, bias=weights.bias13), runs, x, product)
     gate_rows, up_rows = weights.halves()
     return both[:, gate_rows], both[:, up_rows]
 
@@ -77,19 +99,12 @@ def _round_intermediate(x: Tensor, runs: Runs, rounding: Rounding, scales: Tenso
     return torch.cat([rounding.of_intermediate(run, scales[expert]) for expert, run in _split(x, runs)])
 
 
-def _project(projection: Projection, runs: Runs, x: Tensor) -> Tensor:
-    weight, bias = projection.weight, projection.bias
-    _, outputs, inputs = weight.shape
-    count = max(1, CACHED_VALUES // inputs) if x.is_cpu else outputs
-    # The caller may have allowed TF32 or bf16 for fp32 products; no such setting touches fp64.
-    settings = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    exact = torch.float32 if settings.matmul.fp32_precision in ("none", "ieee") else torch.float64
-    products = []
-    for expert, run in _split(x.to(exact), runs):
-        pieces = weight[expert].split(count) if isinstance(weight, Tensor) else weight.decode_rows(expert, count)
-        product = torch.cat([run @ rows.to(exact).T for rows in pieces], 1).float()
-        products.append(product if bias is None else product + bias[expert].float())
-    return torch.cat(products)
+def _project(projection: Projection, runs: Runs, x: Tensor, product: Product) -> Tensor:
+    results = []
+    for expert, run in _split(x, runs):
+        result = product(run, projection.weight, expert)
+        results.append(result if projection.bias is None else result + projection.bias[expert].float())
+    return torch.cat(results)
 
 
 def _split(x: Tensor, runs: Runs) -> Iterator[tuple[int, Tensor]]:

@@ -246,6 +246,7 @@ def test_explanations_read_well():
         "not cutlass_w8a16: runs on sm90, not on sm100",
         "not cutlass_w4a16: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",
         "not triton: has a lower priority than cutlass_fp8",
+        "not torch_int4: runs on cpu, not on sm100; does not support weights of e4m3 in 128x128 blocks",
         "not torch: has a lower priority than cutlass_fp8",
         "note: cutlass_fp8 is compiled, not run on hardware, for sm100",
         "note: it is chosen automatically only after a small batch matches the reference",

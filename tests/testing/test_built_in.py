@@ -7,11 +7,10 @@ import torch
 
 import moe_dispatch
 from moe_dispatch.api import routing
-from moe_dispatch.ops import sizes
+from moe_dispatch.ops import reference, sizes
 from moe_dispatch.testing.cases import make_case, normal, same_bits
 from moe_dispatch.testing.oracle import expected
 from moe_dispatch.testing.suite.checks import accepted, assert_within, check, each_quant, every_quant
-from moe_dispatch_backends import reference
 from moe_dispatch_backends.triton import plan
 from tests.support.backends import OLDER_BUILDS
 
