@@ -110,8 +110,7 @@ class Nudged(Rounding):
         element, (_, scales) = ELEMENTS[self.format.element], self.format.encode(rows, static)
         steps = scales.float().repeat_interleave(self.format.block_of(*rows.shape)[1], 1)[:, : rows.shape[1]]
         steps = (steps * static if self.format.scale == "e4m3" and static is not None else steps).clamp(SMALLEST_SCALE)
-        # A value is the product of two sums, the gate's and up's, which err to the same side.
-        error = FP8_SUM_ROUNDOFF * (2 * rows.abs() + rows.square().mean(1, keepdim=True).sqrt())
+        error = FP8_SUM_ROUNDOFF * (rows.abs() + rows.square().mean(1, keepdim=True).sqrt())
         return element.decode(element.encode((rows + self.side * rows.sign() * error) / steps)) * steps
 
 
