@@ -28,6 +28,9 @@ def decode(tile: tl.tensor, KIND: tl.constexpr, dtype: tl.constexpr, zero_points
         # Moved into fp16's fields, an e4m3 number reads 256 times too small, subnormals included.
         small = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
         return tl.where((bits & 0x7F) == 0x7F, float("nan"), small * 256).to(dtype)
+    elif tile.dtype.is_fp8() and dtype == tl.bfloat16:
+        # Triton 3.6 keeps the direct cast that it chose for a process's first card, which an older card may lack.
+        return tile.to(tl.float16).to(dtype)
     else:
         return tile.to(dtype)
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .pdl import pdl_wait
-from .quantize import E4M3_MAX, SMALLEST_SCALE, round_to_integer
+from .quantize import E4M3_MAX, SMALLEST_SCALE, round_to_integer, round_to_odd
 from .rows import within
 from .slots import Slots, expert_of
 
@@ -166,7 +166,7 @@ def _scale_for(maxima: tl.tensor, MAX_VALUE: tl.constexpr) -> tl.tensor:
 def _encode(values: tl.tensor, out: tl.tensor, spec: Spec) -> tl.tensor:
     """Returns scaled values as the items of `out`. Those of four bits come two to a byte, the even column low."""
     if spec.ELEMENT == "e4m3":
-        return values if out.dtype.element_ty.is_fp8() else _to_e4m3(values)[0]
+        return round_to_odd(values) if out.dtype.element_ty.is_fp8() else _to_e4m3(values)[0]
     elif spec.ELEMENT == "int8":
         return round_to_integer(values, -127, 127)
     else:

@@ -31,7 +31,19 @@ def quantize_groups(groups: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, 
     if dtype == tl.int8:
         scaled = round_to_integer(scaled, -127, 127)
         scales += tl.sum(groups * 0.0, axis=1)  # int8 has no NaN, so the scale carries it.
+    else:
+        scaled = round_to_odd(scaled)
     return scaled.to(dtype), scales
+
+
+@triton.jit
+def round_to_odd(values: tl.tensor) -> tl.tensor:
+    """Returns fp32 values that fit fp16's mantissa and have the same nearest e4m3.
+
+    On sm89, Triton 3.6 casts to e4m3 by way of a truncated fp16, which turns what is just past a tie into one.
+    """
+    bits = values.to(tl.uint32, bitcast=True)
+    return ((bits | ((bits & 0x1FFF) + 0x1FFF)) & 0xFFFFE000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -81,7 +93,8 @@ def _quantize_row(source: tl.tensor, target: Rows, row: tl.tensor, scaling: Scal
     for start in range(0, scaling.WIDTH, scaling.BLOCK):
         inside = within(start, scaling.BLOCK, scaling.WIDTH)
         values = tl.load(source + offsets + start, mask=inside, other=0.0).to(tl.float32)
-        tl.store(target.data + offsets + start, (values * tl.div_rn(1.0, scale)).to(tl.float8e4nv), mask=inside)
+        scaled = round_to_odd(values * tl.div_rn(1.0, scale))
+        tl.store(target.data + offsets + start, scaled.to(tl.float8e4nv), mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
