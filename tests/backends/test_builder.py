@@ -201,6 +201,7 @@ def check_built(library, exports):
     assert [export for export in exports if hasattr(native, export)] == exports
     usage = subprocess.check_output([CUOBJDUMP, "-res-usage", library.build()], text=True)
     assert max(map(int, re.findall(r"STACK:(\d+)", usage))) <= MAX_STACK_BYTES, f"{library} spills:\n{usage}"
+    return usage
 
 
 def test_every_source_is_built():
@@ -222,5 +223,15 @@ def test_each_format_compiles_for_hopper_without_a_spill(declared, cache, caplog
     in_fp16 = declared.format in ("int4", "int8_groups", "e4m3_rows")
     if (declared.dtype == "fp16") != in_fp16 and not pytestconfig.getoption("--every-format"):
         pytest.skip("each format takes one dtype, unless --every-format is given")
-    check_built(declared, ["check", "scratch_bytes", "run"])
+    usage = check_built(declared, ["check", "scratch_bytes", "run"])
     assert "will be slow" not in caplog.text
+    # nvcc compiles the host's code apart, where a template argument can come out as another type.
+    kernels = set(
+        re.findall(r"Function (\w+):", subprocess.check_output([CUOBJDUMP, "-res-usage", declared.build()], text=True))
+    )
+    launched = re.findall(
+        r" t (_ZN3moe\d+(?:gemv_down|gemv_gate_up|grouped_gemm)I\w+)$",
+        subprocess.check_output(["nm", declared.build()], text=True),
+        re.MULTILINE,
+    )
+    assert launched and set(launched) <= kernels

@@ -209,20 +209,17 @@ struct Mxfp4Decoder : E2m1Decoder {
   Pair scale_;
 };
 
+using FourBitDecoder =
+    std::conditional_t<kFormat == Format::nvfp4, Nvfp4Decoder,
+                       std::conditional_t<kFormat == Format::mxfp4, Mxfp4Decoder,
+                                          std::conditional_t<kTakesZeroPoints, Int4Decoder, SymmetricInt4Decoder>>>;
 template <Dtype kBytesAs>
-CUTE_DEVICE auto decoder_of(const Group& group) {
-  if constexpr (kFormat == Format::plain) return PlainDecoder();
-  if constexpr (kRowScales || kBlockScales) return ByteDecoder<kBytesAs>();
-  if constexpr (kWeightBits == 8 && kGroupScales) return ScaledByteDecoder(group);
-  if constexpr (kFormat == Format::int4_symmetric) return SymmetricInt4Decoder(group);
-  if constexpr (kTakesZeroPoints) return Int4Decoder(group);
-  if constexpr (kFormat == Format::nvfp4) return Nvfp4Decoder(group);
-  if constexpr (kFormat == Format::mxfp4) return Mxfp4Decoder(group);
-}
+using EightBitDecoder = std::conditional_t<kGroupScales, ScaledByteDecoder, ByteDecoder<kBytesAs>>;
 
 // The decoder of this library's format. Unscaled bytes can become either type, and fp16 is the nearer.
 template <Dtype kBytesAs>
-using DecoderOf = decltype(decoder_of<kBytesAs>({}));
+using DecoderOf = std::conditional_t<kWeightBits == 4, FourBitDecoder,
+                                     std::conditional_t<kWeightBits == 8, EightBitDecoder<kBytesAs>, PlainDecoder>>;
 
 // Returns where an input's scale lies in its row.
 CUTE_HOST_DEVICE unsigned scale_byte(const Projection& of, int input) {

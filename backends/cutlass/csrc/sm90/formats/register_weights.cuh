@@ -29,9 +29,12 @@ struct WindowLoader {
     as_one_of_warp((Weights::kWindows > 0 && warp == kScales) || is_second, [&] {
       const Projection& like = params.layer.projections[tile.projection(0)];
       const unsigned byte = (step * Weights::kBlockK >> like.scale_shift) * (is_second ? 1 : like.scales.column_bytes);
+      const bool is_last = step + Weights::kStepsPerStage >= params.gemms[tile.is_down()].steps;
+      const Hint hint =
+          is_last && tile.is_alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;  // the rest is for later stages
       pipeline.full().expect_transaction(kWindowsBytes);
-      load_halves<kWindow>(params.maps[kScales + is_second], tile, byte / kWindow * kWindow, Hint::EVICT_NORMAL,
-                           pipeline.full(), pipeline.scales().windows + is_second * kWindowsBytes);
+      load_halves<kWindow>(params.maps[kScales + is_second], tile, byte / kWindow * kWindow, hint, pipeline.full(),
+                           pipeline.scales().windows + is_second * kWindowsBytes);
     });
   }
 };

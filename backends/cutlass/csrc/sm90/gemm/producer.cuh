@@ -92,9 +92,12 @@ CUTE_DEVICE int load_tile(const Params& params, const Tile& tile, Pipeline<Weigh
     pipeline.producer_acquire();
     as_one_of_warp(warp == 0, [&] {
       if (step == 0 || step + kStride >= steps) pipeline.tile() = tile;
+      // Nothing that a short tile's last stage fetches is left for another.
+      const bool frees = Weights::kMaxRows == kShortBlockM && step + kStride >= steps && tile.is_alone;
       pipeline.full().arrive_and_expect_tx(SharedStorage<Weights>::kWeightBytes);
       load_halves<SharedStorage<Weights>::kWeightRowBytes>(params.maps[kWeights], tile, step * Weights::kBlockKBytes,
-                                                           hint, pipeline.full(), pipeline.weights());
+                                                           frees ? Hint::EVICT_FIRST : hint, pipeline.full(),
+                                                           pipeline.weights());
     });
     rows.copy_next(pipeline.inputs());
     scales.copy_next(params, tile, pipeline, step);
