@@ -12,7 +12,7 @@ def test_a_need_is_a_reason_only_for_weights_that_the_backend_takes(quant, advis
     weights = make_case().weights.quantize(quant)
     decision = explain(weights, tokens=4, k=2, quant="w4a16" if advised else None, device="sm90")
     reason = decision.rejected["cutlass_w4a8"]
-    assert ('pass quant="w4a8"' in reason) == advised
+    assert ('"w4a8" for int4' in reason) == advised
     assert ("does not support weights of" in reason) != advised
 
 

@@ -1,5 +1,6 @@
 """Winner tables: which entry applies, and what a wrong file is told."""
 
+import gc
 import json
 import math
 from dataclasses import asdict
@@ -154,6 +155,7 @@ def test_two_backends_take_turns_over_one_copy_of_the_weights(write, monkeypatch
     write(TABLE, card=target_of(DEVICE).card)
     floats = make_case(experts=16).weights
     weights, ran = floats.quantize("fp8"), []
+    gc.collect()
     before = torch.cuda.memory_allocated()
     weights = weights.prepare()
     assert torch.cuda.memory_allocated() == before

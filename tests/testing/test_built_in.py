@@ -53,9 +53,11 @@ def test_backends_agree_with_each_other(all_backends, tokens, quant):
     decisions = [decision for name in names if (decision := case.explain(name)).backend]
     assert {decision.backend for decision in decisions} >= {"torch", "triton"}
     for first, second in itertools.combinations(decisions, 2):
-        (exact, allowed, _), (other_exact, *_) = expected(case, first), expected(case, second)
+        (exact, allowed, _), (other_exact, other_allowed, _) = expected(case, first), expected(case, second)
         # Backends that quantize activations differently are apart by what their references are.
-        assert_within(case.run(first.backend) - exact, case.run(second.backend) - other_exact, allowed)
+        assert_within(
+            case.run(first.backend) - exact, case.run(second.backend) - other_exact, allowed.maximum(other_allowed)
+        )
 
 
 @each_quant

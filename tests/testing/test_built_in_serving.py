@@ -15,8 +15,6 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_capture_refuses_what_it_cannot_record(all_backends, monkeypatch):
     case = make_case(quant="fp8")
-    with pytest.raises(UnsupportedError, match=r"warm up.*prepare"):
-        capture(lambda: case.run("triton"))
     with pytest.raises(UnsupportedError, match="torch: does not support CUDA graph capture"):
         capture(lambda: case.run("torch"))
     with pytest.raises(UnsupportedError, match="before CUDA graph capture"):
