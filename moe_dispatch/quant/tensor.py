@@ -16,6 +16,7 @@ from .schemes import check_runnable
 PARTS = ("data", "scales", "zero_points", "global_scales")
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e8m0fnu)
 VALUES_AT_ONCE = 1 << 22
+VALUES_AT_ONCE_ON_CPU = 1 << 19  # Larger temporaries miss the cache, and leave holes in the heap.
 
 Restore = Callable[["QuantizedTensor"], tuple[Tensor, Tensor]]
 
@@ -189,7 +190,7 @@ def empty_quantized(values: Tensor, format: Format) -> QuantizedTensor:
 @torch.no_grad()
 def quantize_into(target: QuantizedTensor, values: Tensor, experts: range) -> None:
     """Converts these experts a few at a time, so that the fp32 temporaries stay small."""
-    at_once = max(1, VALUES_AT_ONCE // values.shape[1:].numel())
+    at_once = max(1, (VALUES_AT_ONCE_ON_CPU if values.is_cpu else VALUES_AT_ONCE) // values.shape[1:].numel())
     for first in experts[::at_once]:
         some, global_scales = slice(first, min(first + at_once, experts.stop)), None
         if target.global_scales is not None:
