@@ -226,12 +226,6 @@ def test_each_format_compiles_for_hopper_without_a_spill(declared, cache, caplog
     usage = check_built(declared, ["check", "scratch_bytes", "run"])
     assert "will be slow" not in caplog.text
     # nvcc compiles the host's code apart, where a template argument can come out as another type.
-    kernels = set(
-        re.findall(r"Function (\w+):", subprocess.check_output([CUOBJDUMP, "-res-usage", declared.build()], text=True))
-    )
-    launched = re.findall(
-        r" t (_ZN3moe\d+(?:gemv_down|gemv_gate_up|grouped_gemm)I\w+)$",
-        subprocess.check_output(["nm", declared.build()], text=True),
-        re.MULTILINE,
-    )
-    assert launched and set(launched) <= kernels
+    symbols = subprocess.check_output(["nm", declared.build()], text=True)
+    launched = re.findall(r" t _ZN3moeL?(\d+(?:gemv_down|gemv_gate_up|grouped_gemm)I\w+)", symbols)
+    assert launched and set(launched) <= set(re.findall(r"Function _ZN3moe(\w+):", usage))
