@@ -144,7 +144,8 @@ class Loader(Quantizer):
         layers = {}
         for path, device in devices.items():
             weights = self._read(path, device)
-            packed = PackedExperts(weights.prepare() if device.type == "cuda" else weights)
+            runs_there = device.type == "cuda" or all(place.type == "cpu" for place in devices.values())
+            packed = PackedExperts(weights.prepare() if runs_there and places[path] != "disk" else weights)
             if places[path] == "disk":
                 _offload(dict(packed.named_parameters(f"{path}.{CONVERTED}")), config.disk_offload_folder, index)
                 packed.to("meta")

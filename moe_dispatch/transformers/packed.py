@@ -35,7 +35,8 @@ class PackedExperts(nn.Module):
         return self._follow()
 
     def hold(self, weights: ExpertWeights) -> None:
-        self._weights = weights.map_tensors(lambda _, tensor: _frozen(tensor)).take_ownership()
+        frozen = {tensor: _frozen(tensor) for tensor in weights.named_tensors().values()}  # Gate and up may be one.
+        self._weights = weights.map_tensors(lambda _, tensor: frozen[tensor]).take_ownership()
         self._held = self._weights.named_tensors()
         vars(self)["_parameters"] = dict(self._held)
 

@@ -145,7 +145,11 @@ def test_reading_brings_no_value_to_the_host(options):
 @pytest.mark.parametrize("options", STORED[:2], ids=str)
 def test_a_model_that_has_run_leaks_nothing(options, let_go):
     def storages():
-        return {tensor.untyped_storage() for tensor in gc.get_objects() if type(tensor) is torch.Tensor}
+        return {
+            tensor.untyped_storage()
+            for tensor in gc.get_objects()
+            if type(tensor) is torch.Tensor and not tensor.is_sparse
+        }
 
     module, arguments = fp8_model(**options)[1], batch()
     originals, before = [weakref.ref(tensor.untyped_storage()) for tensor in module.parameters()], storages()
