@@ -159,8 +159,8 @@ def test_two_backends_take_turns_over_one_copy_of_the_weights(write, monkeypatch
     before = torch.cuda.memory_allocated()
     weights = weights.prepare()
     assert torch.cuda.memory_allocated() == before
-    for backend in registry.installed().backends.values():
-        monkeypatch.setattr(backend, "run", lambda *call, b=backend, run=backend.run: ran.append(b.name) or run(*call))
+    for kind in map(type, registry.installed().backends.values()):  # A variant is another object of its class.
+        monkeypatch.setattr(kind, "run", lambda self, *call, run=kind.run: ran.append(self.name) or run(self, *call))
     for tokens in (1, 100, 1000):
         check(make_case(tokens, experts=16, k=4, quant="fp8").but(weights=weights), None)
     assert ran == ["triton", "cutlass_fp8", "triton"]

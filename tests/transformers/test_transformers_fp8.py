@@ -143,13 +143,11 @@ def test_reading_brings_no_value_to_the_host(options):
 
 @pytest.mark.parametrize("let_go", ["convert", "move", "offload"])
 @pytest.mark.parametrize("options", STORED[:2], ids=str)
-def test_a_model_that_has_run_leaks_nothing(options, let_go):
+def test_a_model_that_has_run_leaks_nothing(options, let_go, all_backends):
     def storages():
-        return {
-            tensor.untyped_storage()
-            for tensor in gc.get_objects()
-            if type(tensor) is torch.Tensor and not tensor.is_sparse
-        }
+        """Those that own their memory. A backend's view only borrows it, and so can't resize it."""
+        tensors = (found for found in gc.get_objects() if type(found) is torch.Tensor and not found.is_sparse)
+        return {tensor.untyped_storage() for tensor in tensors if tensor.untyped_storage().resizable()}
 
     module, arguments = fp8_model(**options)[1], batch()
     originals, before = [weakref.ref(tensor.untyped_storage()) for tensor in module.parameters()], storages()
