@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -80,9 +81,13 @@ def watching_host() -> Iterator[list[int]]:
 
 def backends_of(work: Callable[[], object]) -> str:
     """Returns the names of our backends that the work runs on."""
+
+    def spy_on(kind: type) -> Any:  # A backend's variant is another object of its class.
+        return mock.patch.object(kind, "run", autospec=True, side_effect=kind.run)
+
     with ExitStack() as stack:
         backends = registry.installed().backends.items()
-        spies = {name: stack.enter_context(mock.patch.object(it, "run", wraps=it.run)) for name, it in backends}
+        spies = {name: stack.enter_context(spy_on(type(it))) for name, it in backends}
         work()
     return ", ".join(name for name, spy in spies.items() if spy.called) or "none"
 
