@@ -12,6 +12,7 @@ from unittest import mock
 import huggingface_hub.constants
 import pytest
 import torch
+from transformers import conversion_mapping
 
 import moe_dispatch
 from tests.support import given
@@ -40,7 +41,11 @@ def run_page(request, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "README.md" and any(examples(ROOT / page))])
-def test_the_examples_run(page, run_page):
+def test_the_examples_run(page, run_page, monkeypatch):
+    # An example registers a mapping, which would outlast it.
+    conversion_mapping.get_checkpoint_conversion_mapping("granitemoe")
+    known = conversion_mapping._checkpoint_conversion_mapping_cache
+    monkeypatch.setattr(conversion_mapping, "_checkpoint_conversion_mapping_cache", dict(known))
     run_page(ROOT / page)
 
 

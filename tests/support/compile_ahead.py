@@ -117,7 +117,8 @@ def conversions(target):
 
 def around_cutlass(weights):
     call = sample_call(explain(weights, tokens=16, k=8, device="sm100").problem)
-    return (launch for launch in BlackwellLayer(weights, Mock())._launches(call) if isinstance(launch, Launch))
+    with patch("moe_dispatch_backends.cutlass.native.num_sms", return_value=148):
+        return [launch for launch in BlackwellLayer(weights, Mock())._launches(call) if isinstance(launch, Launch)]
 
 
 def of_ops(with_e4m3):

@@ -242,7 +242,8 @@ def test_writes_that_torch_does_not_count(backend, quant, state):
 
 
 def test_repeatability(backend, quant):
-    case = case_for(backend, 512, experts=8, k=8, quant=quant)
+    tokens, repeats = (512, 20) if DEVICE.type == "cuda" else (48, 1)  # Triton's interpreter is slow, and has no races.
+    case = case_for(backend, tokens, experts=8, k=8, quant=quant)
     first = check(case, backend)
-    for _ in range(20 if DEVICE.type == "cuda" else 1):  # Triton's interpreter is slow, and has no races.
+    for _ in range(repeats):
         assert same_bits(case.run(backend), first)
