@@ -37,9 +37,8 @@ GPT_OSS_FLOATS = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "mode
 def quantize_to_save(weights: ExpertWeights, quant: str, group_size: int | None = None) -> ExpertWeights:
     """Quantizes as `ExpertWeights.quantize` does, but gives nvfp4's gate and up one global scale, as vLLM needs."""
     if weights.format is None and quant in ("nvfp4", "fp4"):
-        *w13, w2 = cast(list[Tensor], weights.matrices())
-        joined = torch.stack(w13, 2 if weights.interleaved else 1).flatten(1, 2) if len(w13) == 2 else w13[0]
-        weights = weights.with_own_matrices([quantize(matrices, NVFP4) for matrices in (joined, w2)])
+        floats = cast(list[Tensor], weights.dequantize().matrices())  # It joins gate and up.
+        weights = weights.with_own_matrices([quantize(matrices, NVFP4) for matrices in floats])
     return weights.quantize(quant, group_size=group_size)
 
 
