@@ -28,11 +28,11 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
             f"{type(quantizer).__name__} has quantized other parts of this model, and a checkpoint has one method; "
             "save model.state_dict() instead"
         )
-    state = dict(options.get("state_dict") or model.state_dict())
+    packed, given = packed_modules(model), options.get("state_dict") or model.state_dict()
+    held = tuple(f"{path}.{name}" for path in packed for name in (f"{CONVERTED}.", *tensor_names(packed[path])))
+    state = {name: tensor for name, tensor in given.items() if not name.startswith(held)}
     config, layers = model.config.to_dict(), {}
-    for path, module in packed_modules(model).items():
-        held = (f"{path}.{CONVERTED}.", *(f"{path}.{name}" for name in tensor_names(module)))
-        state = {name: tensor for name, tensor in state.items() if not name.startswith(held)}
+    for path, module in packed.items():
         block = path.removesuffix("experts")
         layers[block] = read_weights(module).to("cpu")
         state |= write_experts(layers[block], block, config)
