@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from moe_dispatch.testing.cases import make_case
 from moe_dispatch_backends import cutlass
 from moe_dispatch_backends.cutlass import builder, toolchain
 from moe_dispatch_backends.cutlass.builder import Library
+from tests.backends.test_architectures import MAX_STACK_BYTES
 
 NVCC = """#!{python}
 import os, pathlib, sys, time
@@ -37,8 +37,7 @@ if (here / "fail").exists():
     sys.exit("w8a8_sm90.cu(3): error: no such thing")
 out.write_text("whole")
 """
-CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-MAX_STACK_BYTES = 32  # a few words that are kept outside the loops
+CUOBJDUMP = triton.knobs.nvidia.cuobjdump.path
 VARIANT = ("w8a8", "sm90", "e4m3_blocks", "bf16")
 NAME = "w8a8_sm90-e4m3_blocks-bf16"
 BUILD = f"from moe_dispatch_backends.cutlass.builder import Library; print(Library(*{VARIANT}).build())"
