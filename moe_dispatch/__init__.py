@@ -10,6 +10,7 @@ from .api.weights import ExpertWeights
 from .base.activations import Activation
 from .base.errors import BuildError, InvalidInputError, MoEDispatchError, UnsupportedError
 from .checkpoints import load
+from .layer.lora import LoRA
 from .quant.formats import Format
 from .quant.tensor import QuantizedTensor
 from .runtime.registry import hookimpl
@@ -24,6 +25,7 @@ __all__ = [
     "ExpertWeights",
     "Format",
     "InvalidInputError",
+    "LoRA",
     "MoEDispatchError",
     "MoELayer",
     "QuantizedTensor",

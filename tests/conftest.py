@@ -51,8 +51,11 @@ def is_undeclared(item):
     declared = backends.UNDER_TEST[name].capabilities
     if item.path.name == "test_route.py":
         return name != "torch" and (not declared.scorings or name == "triton-sm80")  # sm80 routes as sm90 does.
+    if item.path.name == "test_backward.py" and name == "triton-sm80":  # It differs in tiles only.
+        return not item.name.startswith("test_gradients_at_the_experts_boundaries")
     format = SCHEMES[quant].weights if quant else None
-    return item.path.name == "test_hard_cases.py" and declared.formats is not None and format not in declared.formats
+    by_format = item.path.name in ("test_hard_cases.py", "test_backward.py")
+    return by_format and declared.formats is not None and format not in declared.formats
 
 
 def is_wanted(item, every_format):

@@ -5,8 +5,9 @@ import functools
 import torch
 
 from moe_dispatch import hookimpl
-from moe_dispatch.backend import Backend, Call, Capabilities, Experts
+from moe_dispatch.backend import Backend, Backward, Call, Capabilities, Experts
 from moe_dispatch.ops.reference import FEATURES, Rounding, run_chunks
+from moe_dispatch.ops.reference_backward import differentiate
 
 from .int4 import TorchInt4
 
@@ -19,13 +20,16 @@ class TorchBackend(Backend):
         dtypes=(torch.bfloat16, torch.float16, torch.float32),
         formats=None,
         activations=("silu", "gelu", "gelu_tanh", "relu2"),
-        features=FEATURES,
+        features=FEATURES | {"backward"},
         prepares_views=True,
     )
 
     def run(self, prepared: Experts, call: Call) -> None:
         _keep_freed_memory()
         run_chunks(prepared, call, Rounding(self.activation_format(call.problem)))
+
+    def backward(self, prepared: Experts, backward: Backward) -> dict[str, torch.Tensor]:
+        return differentiate(prepared, backward, Rounding(self.activation_format(backward.call.problem)))
 
 
 @functools.cache

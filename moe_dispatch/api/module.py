@@ -20,8 +20,9 @@ from .weights import ExpertWeights
 
 
 class MoELayer(nn.Module):
-    """Routes tokens and runs their experts. It holds the tensors that it is given as buffers, and copies none.
+    """Routes tokens and runs their experts. It holds the tensors that it is given, and copies none.
 
+    Those that are `nn.Parameter`s become its parameters, and the others its buffers.
     router: by default the weights' own, which `load` sets. Without one, each call must pass `topk`.
     """
 
@@ -46,8 +47,8 @@ class MoELayer(nn.Module):
 
     @property
     def weights(self) -> ExpertWeights:
-        """Returns the buffers as `ExpertWeights`, with the router as their `.router`."""
-        if assigned := [name for name, tensor in self._held.items() if self._buffers[name] is not tensor]:
+        """Returns the tensors as `ExpertWeights`, with the router as their `.router`."""
+        if assigned := [name for name, tensor in self._held.items() if self._home(name)[name] is not tensor]:
             self._hold(self._weights.map_tensors(lambda name, old: getattr(self, name) if name in assigned else old))
         return self._weights
 
@@ -65,14 +66,14 @@ class MoELayer(nn.Module):
         return repr(weights) + (f", k={weights.router.k}" if weights.router else "")
 
     def __getattr__(self, name: str) -> Any:
-        if _is_setting(self, name) and name not in self._buffers:
+        if _is_setting(self, name) and name not in self._home(name):
             return getattr(self.weights, name)
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Passes on what is assigned to a tensor or a setting of the layer, which would otherwise have no effect."""
         if name in vars(self).get("_held", ()):
-            self._buffers[name] = value  # even a Parameter
+            self._register(name, value)
         elif name in ("router_bias", "router_logit_bias") and self.weights.router:
             self.router = replace(self.weights.router, **{name.removeprefix("router_"): value})
         elif _is_setting(self, name, value):
@@ -86,19 +87,24 @@ class MoELayer(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         weights = self.weights
-        others = {name: tensor for name, tensor in self._buffers.items() if name not in self._held}
-        return {**super().__getstate__(), "_weights": weights, "_held": {}, "_buffers": others}
+        others = {
+            kind: {name: tensor for name, tensor in vars(self)[kind].items() if name not in self._held}
+            for kind in ("_parameters", "_buffers")
+        }
+        return {**super().__getstate__(), "_weights": weights, "_held": {}, **others}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         self._hold(self._weights)
 
     def _hold(self, weights: ExpertWeights) -> None:
-        """Makes these the layer. The buffers don't persist, so `nn.Module` saves and loads only what others add."""
+        """Makes these the layer. The buffers don't persist, since `state` saves and loads them."""
         check_experts(weights)
         _check_router(weights)
         tensors = state.tensors_of(weights)
-        self._buffers.update(tensors)
+        for name, tensor in tensors.items():
+            if self._home(name).get(name) is not tensor:  # functional_call puts plain tensors among the parameters
+                self._register(name, tensor)
         self._non_persistent_buffers_set.update(tensors)
         dropped = self._held.keys() - tensors.keys()
         vars(self).update(_weights=weights, _held=tensors)
@@ -108,16 +114,46 @@ class MoELayer(nn.Module):
         if isinstance(weights.activation, nn.Module):
             self._modules["activation"] = weights.activation  # so that it is moved and saved
 
+    def _home(self, name: str) -> dict[str, Any]:
+        return self._parameters if name in self._parameters else self._buffers
+
+    def _register(self, name: str, tensor: Any) -> None:
+        home: dict[str, Any] = self._parameters if isinstance(tensor, nn.Parameter) else self._buffers
+        if home is not self._home(name):
+            self._home(name).pop(name, None)
+        home[name] = tensor
+
+    def _held_parameters(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._held.items() if name in self._parameters}
+
+    def _replace(self, weights: ExpertWeights, *, in_place: bool) -> None:
+        """Holds these tensors for the present ones. Parameters stay parameters, and `in_place` the same objects."""
+
+        def like_old(name: str, new: Tensor) -> Tensor:
+            if not isinstance(old := self._held.get(name), nn.Parameter) or new is old:
+                return new
+            if not (in_place and torch._has_compatible_shallow_copy_type(old, new)):
+                return nn.Parameter(new, old.requires_grad and not (weights.format and name.startswith(MATRICES)))
+            gradient, old.grad, old.data = old.grad, None, new.detach()
+            old.grad = None if gradient is None else gradient.to(new)
+            return old
+
+        self._hold(weights.map_tensors(like_old) if self._held_parameters() else weights)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Does the work of `.to()`, `.cuda()`, `.half()` and their kind."""
-        self._hold(_applied(self.weights, fn))
-        done = {id(tensor) for tensor in self._held.values()}
+        self._replace(_applied(self.weights, fn), in_place=True)
+        gradients = [parameter.grad for parameter in self._held_parameters().values()]
+        done = {id(tensor) for tensor in (*self._held.values(), *gradients)}
         super()._apply(lambda tensor: tensor if id(tensor) in done else fn(tensor), recurse)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in state.save(self.weights).items()})
+        saved = state.save(self.weights)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars and not self.weights.layout_owner():
+            saved |= self._held_parameters()
+        destination.update({prefix + name: tensor for name, tensor in saved.items()})
 
     def _load_from_state_dict(
         self,
@@ -130,9 +166,14 @@ class MoELayer(nn.Module):
         error_msgs: list[str],
     ) -> None:
         self._hold(self.weights)  # their attributes may have been assigned to
+        # `nn.Module` would write the parameters before anything is checked.
+        withheld = [prefix + name for name in self._held_parameters()]
+        ours = {key.removeprefix(prefix): state_dict.pop(key) for key in withheld if key in state_dict}
+        missing: list[str] = []
         left: list[str] = []
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing_keys, left, error_msgs)
-        ours = {key.removeprefix(prefix): state_dict[key] for key in left}
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing, left, error_msgs)
+        missing_keys += [key for key in missing if key not in withheld]
+        ours |= {key.removeprefix(prefix): state_dict[key] for key in left}
         if ours.keys() & {state.DESCRIPTION, *self._held}:
             activation = self._weights.activation
             saved = state.read(ours, None if isinstance(activation, Activation) else activation)
@@ -148,7 +189,7 @@ class MoELayer(nn.Module):
         if _outline(saved) != _outline(current):
             raise InvalidInputError(f"state is of {_outline(saved)}, but this layer is of {_outline(current)}")
         if assign:
-            self._hold(saved)
+            self._replace(saved, in_place=False)
         elif _can_overwrite(current, saved):
             for name, tensor in state.tensors_of(saved).items():
                 self._held[name].detach().copy_(tensor.detach())
@@ -157,7 +198,7 @@ class MoELayer(nn.Module):
         else:
             copied = saved.map_tensors(lambda _, tensor: tensor.detach().to(current.device, copy=True))
             copied = _applied(copied, lambda tensor: tensor.to(current.dtype)).take_ownership()
-            self._hold(copied.prepare() if current.prepared else copied)
+            self._replace(copied.prepare() if current.prepared else copied, in_place=saved.format == current.format)
 
 
 def _is_setting(layer: MoELayer, name: str, value: Any = None) -> bool:

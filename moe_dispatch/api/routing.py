@@ -1,7 +1,7 @@
 """Turns router logits into each token's experts and their weights."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..backend.problem import RoutingRule
 from ..base.devices import target_of
 from ..base.errors import InvalidInputError, check_choice, check_count, check_number, check_tensor
-from ..base.gradients import forward_only, needs_grad, refuse_backward_of
+from ..base.gradients import forward_only, needs_grad
 from ..runtime.selection import find_router
 
 SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -60,10 +60,9 @@ def route(
         check_number("softcap", softcap, positive=True)
     check_number("routed_scaling_factor", routed_scaling_factor)
 
+    bias = bias.detach() if bias is not None and bias.requires_grad else bias  # It only chooses.
     values = (logits, bias, k, scoring, bool(renormalize), softcap, groups, top_groups, routed_scaling_factor)
-    if torch.compiler.is_compiling():
-        return TopK(*_route_op(*values))
-    return TopK(*forward_only(lambda: _route(*values), needs_grad(logits)))
+    return TopK(*(_route_op if torch.compiler.is_compiling() or needs_grad(logits) else _route)(*values))
 
 
 def route_with_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
@@ -119,18 +118,54 @@ def _route(
     router = find_router(rule, experts) if len(rows) else None
     with torch.cuda.device_of(logits):
         choose = router.route if router else route_with_torch
-        weights, ids = choose(rows, None if bias is None else bias.detach().contiguous(), rule)
+        weights, ids = choose(rows, None if bias is None else bias.contiguous(), rule)
     return (weights, ids) if len(batch) == 1 else (weights.view(*batch, k), ids.view(*batch, k))  # Views take time.
 
 
 _route_op = torch.library.custom_op("moe_dispatch::route", _route, mutates_args=())
-refuse_backward_of(_route_op)
 
 
 @_route_op.register_fake
 def _(logits: Tensor, bias: Tensor | None, k: int, *others: object) -> tuple[Tensor, Tensor]:
     shape = (*logits.shape[:-1], k)
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    logits, _, _, scoring, renormalize, softcap, _, _, factor = inputs
+    ctx.rule = (scoring, renormalize, softcap, factor)
+    ctx.save_for_backward(logits, output[1].long())  # a copy, so that the caller may edit its ids
+
+
+def _differentiate(ctx: Any, d_weights: Tensor, d_ids: Tensor) -> tuple[Tensor | None, ...]:
+    logits, ids = ctx.saved_tensors
+    d_logits = forward_only(lambda: _d_logits(d_weights, logits, ids, *ctx.rule), needs_grad(d_weights, logits))
+    return d_logits, *[None] * 8
+
+
+def _d_logits(
+    d_weights: Tensor, logits: Tensor, ids: Tensor, scoring: str, renormalize: bool, cap: float | None, factor: float
+) -> Tensor:
+    """Returns the logits' gradient, by way of that of the chosen scores' logarithms, which needs no small divisor."""
+    capped = logits.float() if cap is None else cap * (logits.float() / cap).tanh()
+    scores = SCORINGS[scoring](capped)
+    weights = scores.gather(-1, ids)
+    if renormalize:
+        weights = weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+        d_weights = d_weights - (d_weights * weights).sum(-1, keepdim=True)
+    d_logs = factor * d_weights * weights
+    if scoring != "softmax":
+        chosen = capped.gather(-1, ids).clamp(min=-30)  # Below that, both slopes are constant.
+        d_logs = d_logs * (
+            (-chosen).sigmoid() if scoring == "sigmoid" else chosen.sigmoid() / functional.softplus(chosen) / 2
+        )
+    result = torch.zeros_like(capped).scatter(-1, ids, d_logs)
+    if scoring == "softmax" and not renormalize:  # Otherwise its denominator cancels.
+        result = result - scores * d_logs.sum(-1, keepdim=True)
+    return (result if cap is None else result * (1 - (capped / cap).square())).to(logits.dtype)
+
+
+_route_op.register_autograd(_differentiate, setup_context=_save)
 
 
 def _check_groups(experts: int, k: int, groups: int | None, top_groups: int | None) -> None:

@@ -9,13 +9,14 @@ from torch import Tensor
 from ..base.activations import Activation
 from ..base.devices import find_target
 from ..base.errors import InvalidInputError, check_count, check_dtype, summary
-from ..base.gradients import forward_only, needs_grad
+from ..layer.lora import LoRA, as_factors
 from ..quant.tensor import Matrices
 from ..runtime import arguments
-from ..runtime.arguments import Options, Routing
+from ..runtime.describe import with_lora
 from ..runtime.dispatch import execute
 from ..runtime.prepared import get_prepared
 from ..runtime.selection import Decision, Preference, decide, notes_on, parse_request
+from .autograd import autocast, is_trained, run_trained
 from .custom_op import run_op
 from .weights import ExpertWeights
 
@@ -31,6 +32,7 @@ def run(
     expert_map: Tensor | None = None,
     weight_on_input: bool | None = None,
     combine: bool = True,
+    lora: tuple[LoRA | None, LoRA | None] | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Runs each token of `hidden` [..., H] through the experts that `topk` names, and sums the weighted results.
@@ -42,6 +44,7 @@ def run(
     expert_map: int [global E], from global id to local expert; -1 where it is held elsewhere. By default the weights'.
     weight_on_input: the routing weight multiplies the expert's input, not its output. By default the weights'.
     combine: False returns the weighted rows unsummed, as [..., K + shared, H].
+    lora: low-rank updates of w13 and of w2, either of which may be None.
     out: where to write; it may be `hidden`.
     """
     weights, topk = as_weights(weights), arguments.as_topk(topk)
@@ -50,13 +53,23 @@ def run(
     if out is not None:
         arguments.check_out(out, arguments.output_shape(hidden, topk[1], weights.shared, combine), hidden)
 
-    if not torch.compiler.is_compiling():
-        return _run_eagerly(hidden, weights, topk, options, out)
-    if isinstance(weights.activation, Activation):
+    dtype = hidden.dtype
+    if torch._C._is_any_autocast_enabled():
+        hidden, weights = autocast(hidden, weights, topk[0], lora)
+    if (
+        lora is not None
+        or hidden.dtype != dtype
+        or (torch.is_grad_enabled() and is_trained(hidden, weights, topk[0], out))
+    ):
+        # Backward needs `hidden` as it was, and `out` may overlap it.
+        result = run_trained(hidden if out is None else hidden.clone(), weights, topk, lora, options).to(dtype)
+    elif not torch.compiler.is_compiling():
+        return execute(hidden, weights, topk, options, out)
+    elif isinstance(weights.activation, Activation):
         spec, tensors = weights.flatten()
-        result: Tensor = run_op(hidden, *topk, spec, list(tensors), *options)
+        result = run_op(hidden, *topk, spec, list(tensors), *options)
     else:  # a callable is no plain value, so the graph breaks here
-        result = torch.compiler.disable(_run_eagerly)(hidden, weights, topk, options, None)
+        result = torch.compiler.disable(execute)(hidden, weights, topk, options)
     return result if out is None else out.copy_(result)
 
 
@@ -73,6 +86,7 @@ def explain(
     expert_map: Tensor | None = None,
     weight_on_input: bool | None = None,
     combine: bool = True,
+    lora: tuple[LoRA | None, LoRA | None] | None = None,
 ) -> Decision:
     """Says what `run` would choose for `tokens` tokens of `k` experts each, and why. It launches nothing.
 
@@ -86,7 +100,7 @@ def explain(
     options = arguments.as_options(weights, quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
     target = find_target(weights.device if device is None else device)
     problem = get_prepared(weights).describe(weights, options, target, dtype or weights.dtype, tokens, k)
-    decision = decide(problem, parse_request(options.backend))
+    decision = decide(with_lora(problem, as_factors(lora, weights, problem.dtype)), parse_request(options.backend))
     return replace(decision, rejected=dict(decision.rejected), notes=notes_on(decision))
 
 
@@ -96,12 +110,3 @@ def as_weights(weights: Any) -> ExpertWeights:
     if not isinstance(weights, tuple | list) or len(weights) != 2:
         raise InvalidInputError(f"weights must be ExpertWeights or a pair (w13, w2), got {summary(weights)}")
     return ExpertWeights(*weights)
-
-
-def _run_eagerly(hidden: Tensor, weights: ExpertWeights, topk: Routing, options: Options, out: Tensor | None) -> Tensor:
-    if torch.is_grad_enabled():
-        learned = weights.activation.parameters() if isinstance(weights.activation, torch.nn.Module) else ()
-        if tracked := needs_grad(hidden, topk[0], out, *weights.flatten().tensors, *learned):
-            result = forward_only(lambda: execute(hidden, weights, topk, options), tracked)
-            return result if out is None else out.copy_(result)
-    return execute(hidden, weights, topk, options, out)

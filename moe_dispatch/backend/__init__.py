@@ -7,10 +7,11 @@ from ..base.validation import validate
 from ..layer.experts import Experts, Projection
 from .capabilities import Capabilities
 from .interface import Backend, derived
-from .problem import Call, Problem, RoutingRule, Tuning
+from .problem import Backward, Call, Problem, RoutingRule, Tuning
 
 __all__ = [
     "Backend",
+    "Backward",
     "Call",
     "Capabilities",
     "Experts",

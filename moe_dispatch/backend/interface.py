@@ -12,7 +12,7 @@ from ..layer.experts import Experts
 from ..quant.formats import Format
 from ..quant.tensor import QuantizedTensor
 from .capabilities import Capabilities
-from .problem import Call, Problem, RoutingRule, Tuning
+from .problem import Backward, Call, Problem, RoutingRule, Tuning
 
 Value = TypeVar("Value")
 
@@ -32,6 +32,14 @@ class Backend(ABC):
     @abstractmethod
     def run(self, prepared: Any, call: Call) -> None:
         """Writes every element of `call.out`, and changes nothing else."""
+
+    def keeps(self, problem: Problem) -> bool:
+        """Tells whether `run` can also fill `call.kept`, which spares a backward pass the first projection."""
+        return False
+
+    def backward(self, prepared: Any, backward: Backward) -> dict[str, Tensor]:
+        """Returns the wanted gradients by name, if it declares the feature. That of w13 is one tensor, in its order."""
+        raise NotImplementedError
 
     def build(self, prepared: Any, problem: Problem) -> None:
         """Compiles what problems like this one need, whatever their tokens and k."""

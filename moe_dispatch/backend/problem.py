@@ -11,6 +11,7 @@ from torch import Tensor
 from ..base.activations import Activation
 from ..base.devices import Target
 from ..base.errors import dtype_name
+from ..layer.lora import NO_FACTORS, Factors
 from ..quant.formats import Format
 
 # A backend gets a call that uses one of these only if it declares it.
@@ -31,6 +32,8 @@ FEATURES = {
     "static_scales": "static activation scales",
     "expert_input_scales": "a static scale for each expert's intermediate",
     "zero_points": "zero points",
+    "lora": "low-rank factors",
+    "backward": "a backward pass",
 }
 
 # A backend that needs one of these gets only the calls where it holds.
@@ -102,7 +105,9 @@ class Call:
     routed_scaling_factor: float = 1.0
     weight_on_input: bool = False
     combine: bool = True
+    lora: Factors = NO_FACTORS
     out: Tensor  # [T, H], or [T, K + shared, H] without `combine`
+    kept: Tensor | None = None  # [T, K + shared, rows of w13], for what each slot's activation takes: gate, then up
 
     def chunks(self, most_tokens: int) -> Iterator["Call"]:
         """Yields calls of about equal length that together do this one's work."""
@@ -121,7 +126,17 @@ class Call:
                 topk_weights=self.topk_weights[part],
                 topk_ids=self.topk_ids[part],
                 out=self.out[part],
+                kept=None if self.kept is None else self.kept[part],
             )
+
+
+@dataclass(kw_only=True, eq=False)
+class Backward:
+    """Asks for the gradients of a call."""
+
+    call: Call  # Its `out` holds the result's gradient, and is only read.
+    wanted: frozenset[str]  # among hidden, topk_weights, w13, w2, bias13, bias2, and the fields of `call.lora`
+    kept: Tensor | None  # what the forward pass kept, on whichever backend; set it to None to free it early
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,17 +1,15 @@
-"""Lets tensors that require grad through, and makes backward say that it is not supported."""
+"""Makes backward raise where there is no gradient to give, so that none is silently missing."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from .errors import UnsupportedError
 
 Result = TypeVar("Result")
-REFUSAL = "moe_dispatch is for inference: backward through run, route or ops is not supported"
+TWICE = "double backward through run or route is not supported: their gradients have no gradients"
 
 
 def needs_grad(*tensors: Tensor | None) -> list[Tensor]:
@@ -19,43 +17,17 @@ def needs_grad(*tensors: Tensor | None) -> list[Tensor]:
     return [t for t in tensors if t is not None and t.requires_grad] if torch.is_grad_enabled() else []
 
 
-def forward_only(compute: Callable[[], Result], tracked: list[Tensor]) -> Result:
-    """Joins `compute()` to `tracked` in the autograd graph, so that their gradients can't silently be missing."""
-    return cast(Result, _ForwardOnly.apply(compute, *tracked)) if tracked else compute()
-
-
-def refuse_backward_of(op: Any) -> None:
-    """Does the same for a custom op. It raises when run, not when traced, so a trainable model compiles."""
-
-    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.refusals = tree_map(_refusal_for, inputs)
-
-    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> Any:
-        return tree_map(lambda refusal: refusal and refusal(gradient), ctx.refusals)
-
-    op.register_autograd(backward, setup_context=setup)
-
-
-def _refusal_for(value: Any) -> Callable[[Tensor], Tensor] | None:
-    is_tracked = isinstance(value, Tensor) and value.requires_grad
-    return partial(_refusal, shape=value.shape, dtype=value.dtype) if is_tracked else None
-
-
-@torch.library.custom_op("moe_dispatch::refuse_backward", mutates_args=())
-def _refusal(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    raise UnsupportedError(REFUSAL)
-
-
-@_refusal.register_fake
-def _(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return gradient.new_empty(shape, dtype=dtype)
+def forward_only(compute: Callable[[], Result], tracked: list[Tensor], refusal: str = TWICE) -> Result:
+    """Joins `compute()` to `tracked` in the autograd graph, by a step whose backward raises."""
+    return cast(Result, _ForwardOnly.apply(compute, refusal, *tracked)) if tracked else compute()
 
 
 class _ForwardOnly(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Any], *tracked: Tensor) -> Any:
+    def forward(ctx: Any, compute: Callable[[], Any], refusal: str, *tracked: Tensor) -> Any:
+        ctx.refusal = refusal
         return compute()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise UnsupportedError(REFUSAL)
+        raise UnsupportedError(ctx.refusal)

@@ -23,7 +23,7 @@ def check_experts(weights: Any) -> None:
     _check_layouts([*w13, w2])
 
     experts, hidden, intermediate = w2.shape
-    rows = intermediate * (2 if weights.is_gated() else 1)
+    rows = weights.w13_rows()
     if not weights.is_gated() and (weights.interleaved or len(w13) == 2):
         raise InvalidInputError("w13 is interleaved or a pair (gate, up), but the activation is ungated")
     for part in w13:

@@ -172,6 +172,9 @@ class Experts:
             return bool(self.activation.gated)
         return isinstance(self.w13, tuple) or self.w13.shape[1] != self.w2.shape[2]
 
+    def w13_rows(self) -> int:
+        return self.w2.shape[2] * (2 if self.is_gated() else 1)
+
     def halves(self) -> tuple[slice, slice]:
         """Returns the rows of gate and of up in a gated w13."""
         width = self.w2.shape[2]
@@ -255,7 +258,8 @@ class Experts:
             **{name: getattr(spec, name) for name in SETTINGS},
         }
         experts = object.__new__(cls)
-        Experts.__setstate__(experts, attributes)
+        for name, value in (attributes | {"_flat": None}).items():  # Unlike `vars`, torch.compile can trace this.
+            setattr(experts, name, value)
         return experts
 
     # The same layer, of other tensors

@@ -31,6 +31,7 @@ __all__ = ["Alignment", "align", "expand", "finalize", "permute", "problem_sizes
 
 _MAX_INDICES = 2**31 - 2**16  # 32 bits, less the last block's overhang
 _MAX_EXPERTS = 1 << 16
+_REFUSAL = "backward through moe_dispatch.ops is not supported; run and route have one"
 _WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.float64)
 _ROW_DTYPES = (*FLOAT_DTYPES, torch.float8_e4m3fn, torch.int8, torch.uint8, torch.int32)
 
@@ -122,7 +123,7 @@ def _run(step: Callable[..., Result], *arguments: Any, min_capability: int = 80)
 
         step = getattr(with_kernels, step.__name__)
     given = [value.detach().contiguous() if isinstance(value, Tensor) else value for value in arguments]
-    return forward_only(lambda: step(*given), needs_grad(*filter(torch.is_tensor, arguments)))
+    return forward_only(lambda: step(*given), needs_grad(*filter(torch.is_tensor, arguments)), _REFUSAL)
 
 
 def _has_kernels(tensor: Tensor, min_capability: int) -> bool:

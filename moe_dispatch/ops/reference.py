@@ -3,18 +3,21 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..backend import Call, Projection
 from ..backend.problem import FEATURES as ALL_FEATURES
+from ..base.gradients import forward_only, needs_grad
 from ..layer.experts import Experts
+from ..layer.lora import Factors
 from ..quant.formats import Format
 from ..quant.tensor import Matrices
 from .with_torch import local_experts
 
-FEATURES = ALL_FEATURES.keys() - {"graph_capture"}  # It reads the ids on the host.
+FEATURES = ALL_FEATURES.keys() - {"graph_capture", "backward"}  # It reads the ids on the host.
 SCRATCH_BYTES = 1 << 30
 CACHED_VALUES = 1 << 20  # A CPU expands this many weights at a time, so that they stay in its cache.
 
@@ -44,10 +47,14 @@ def exact_product(x: Tensor, weight: Matrices, expert: int) -> Tensor:
     """Returns fp32 rows times the transpose of one expert's matrix."""
     count = max(1, CACHED_VALUES // x.shape[1]) if x.is_cpu else weight.shape[1]
     pieces = weight[expert].split(count) if isinstance(weight, Tensor) else weight.decode_rows(expert, count)
+    x = x.to(_exact_dtype(x))
+    return torch.cat([x @ rows.to(x.dtype).T for rows in pieces], 1).float()
+
+
+def _exact_dtype(x: Tensor) -> torch.dtype:
     # The caller may have allowed TF32 or bf16 for fp32 products; no such setting touches fp64.
     settings = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    x = x.to(torch.float32 if settings.matmul.fp32_precision in ("none", "ieee") else torch.float64)
-    return torch.cat([x @ rows.to(x.dtype).T for rows in pieces], 1).float()
+    return torch.float32 if settings.matmul.fp32_precision in ("none", "ieee") else torch.float64
 
 
 def run_chunks(weights: Experts, call: Call, rounding: Rounding, product: Product = exact_product) -> None:
@@ -58,8 +65,14 @@ def run_chunks(weights: Experts, call: Call, rounding: Rounding, product: Produc
         chunk.out.copy_(run_layer(weights, chunk, rounding, product))
 
 
-def run_layer(weights: Experts, call: Call, rounding: Rounding, product: Product = exact_product) -> Tensor:
-    """Returns the result in fp32, in the shape of `call.out`."""
+def run_layer(
+    weights: Experts, call: Call, rounding: Rounding, product: Product = exact_product, learner: Experts | None = None
+) -> Tensor:
+    """Returns the result in fp32, in the shape of `call.out`. Autograd can follow it.
+
+    learner: the layer whose float matrices get the gradients of those of `weights`; by default that itself.
+    """
+    learner, lora = learner or weights, call.lora
     experts = local_experts(call.topk_ids, call.problem.experts, call.problem.shared, call.expert_map)
     rows = call.hidden.new_zeros(*experts.shape, call.problem.hidden, dtype=torch.float32)
     sorted_experts, order = experts.flatten().sort(stable=True)
@@ -69,10 +82,12 @@ def run_layer(weights: Experts, call: Call, rounding: Rounding, product: Product
         input_weights, output_weights = (factors[token, slot, None] for factors in _factors(call))
         scale13, scales2 = rounding.static_scales(weights)
         with torch.autocast(rows.device.type, enabled=False):
-            x = rounding.of_input(call.hidden.float(), scale13)[token] * input_weights
-            x = _round_intermediate(weights.activate(*_gate_and_up(weights, runs, x, product)), runs, rounding, scales2)
-            x = _project(Projection(weight=weights.w2, bias=weights.bias2), runs, x, product)
-            rows[token, slot] = x * output_weights
+            x = _straight_through(call.hidden.float(), lambda x: rounding.of_input(x, scale13))
+            x = x[:, None].expand_as(rows)[token, slot] * input_weights  # x[token] sums gradients in any order.
+            x = weights.activate(*_gate_and_up(weights, learner, runs, x, product, lora))
+            x = _straight_through(x, lambda x: _round_intermediate(x, runs, rounding, scales2))
+            down = _project(Projection(weight=weights.w2, bias=weights.bias2), learner.w2, runs, x, product)
+            rows[token, slot] = _updated(down, x, lora.a2, lora.b2, runs) * output_weights
     return rows.sum(1) if call.combine else rows
 
 
@@ -84,13 +99,36 @@ def _factors(call: Call) -> tuple[Tensor, Tensor]:
     return torch.cat([on_input, shared], 1), torch.cat([on_output * call.routed_scaling_factor, shared], 1)
 
 
-def _gate_and_up(weights: Experts, runs: Runs, x: Tensor, product: Product) -> tuple[Tensor | None, Tensor]:
-    if isinstance(weights.w13, tuple) or not weights.is_gated():
-        gate, up, _ = weights.projections()
-        return _project(gate, runs, x, product) if gate else None, _project(up, runs, x, product)
-    both = _project(Projection(weight=weights.w13, bias=weights.bias13), runs, x, product)
+def _gate_and_up(
+    weights: Experts, learner: Experts, runs: Runs, x: Tensor, product: Product, lora: Factors
+) -> tuple[Tensor | None, Tensor]:
+    if isinstance(weights.w13, tuple):
+        sides = zip(weights.projections()[:2], learner.projections()[:2], strict=True)
+        gate, up = (_project(side, its.weight, runs, x, product) for side, its in sides if side and its)
+        if lora.a13 is None:
+            return gate, up
+        first = torch.stack([gate, up], 2 if weights.interleaved else 1).flatten(1)
+    else:
+        first = _project(Projection(weight=weights.w13, bias=weights.bias13), learner.matrices()[0], runs, x, product)
+    first = _updated(first, x, lora.a13, lora.b13, runs)
     gate_rows, up_rows = weights.halves()
-    return both[:, gate_rows], both[:, up_rows]
+    return (first[:, gate_rows], first[:, up_rows]) if weights.is_gated() else (None, first)
+
+
+def _updated(result: Tensor, x: Tensor, a: Tensor | None, b: Tensor | None, runs: Runs) -> Tensor:
+    if a is None or b is None:
+        return result
+    for factor in (a, b):
+        x = _project(Projection(weight=factor, bias=None), factor, runs, x, exact_product)
+    return result + x
+
+
+def _straight_through(x: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
+    """Rounds the values, and leaves their gradient as it is."""
+    values = x.detach()
+    if (rounded := rounding(values)) is values:
+        return x
+    return rounded + (x - values) if x.requires_grad else rounded
 
 
 def _round_intermediate(x: Tensor, runs: Runs, rounding: Rounding, scales: Tensor | None) -> Tensor:
@@ -99,12 +137,44 @@ def _round_intermediate(x: Tensor, runs: Runs, rounding: Rounding, scales: Tenso
     return torch.cat([rounding.of_intermediate(run, scales[expert]) for expert, run in _split(x, runs)])
 
 
-def _project(projection: Projection, runs: Runs, x: Tensor, product: Product) -> Tensor:
-    results = []
+def _project(projection: Projection, learner: Matrices, runs: Runs, x: Tensor, product: Product) -> Tensor:
+    weight, bias, results = projection.weight, projection.bias, []
+    # Indexing instead would make autograd fill a whole stack with zeros for each expert.
+    learners = learner.unbind() if isinstance(learner, Tensor) and needs_grad(learner) else None
+    biases = bias.unbind() if bias is not None and needs_grad(bias) else bias
     for expert, run in _split(x, runs):
-        result = product(run, projection.weight, expert)
-        results.append(result if projection.bias is None else result + projection.bias[expert].float())
+        if learners or needs_grad(run):
+            result = _Product.apply(run, learners and learners[expert], weight, expert, product)
+        else:
+            result = product(run, weight, expert)
+        results.append(result if biases is None else result + biases[expert].float())
     return torch.cat(results)
+
+
+class _Product(torch.autograd.Function):
+    """Multiplies by one expert's matrix. Backward decodes that again, and gives its gradient to `learner`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, learner: Tensor | None, weight: Matrices, expert: int, product: Product) -> Tensor:
+        ctx.save_for_backward(x, learner)
+        ctx.weight, ctx.expert = weight, expert
+        return product(x, weight, expert)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x, learner), weight, dtype = ctx.saved_tensors, ctx.weight, _exact_dtype(d_out)
+
+        def gradients() -> tuple[Tensor | None, Tensor | None]:
+            d_x = d_weight = None
+            if ctx.needs_input_grad[0]:
+                matrix = weight[ctx.expert] if isinstance(weight, Tensor) else weight.decode(ctx.expert)
+                d_x = (d_out.to(dtype) @ matrix.to(dtype)).float()
+            if learner is not None:
+                d_weight = (d_out.to(dtype).T @ x.to(dtype)).to(learner.dtype)
+            return d_x, d_weight
+
+        with torch.autocast(x.device.type, enabled=False):
+            return *forward_only(gradients, needs_grad(d_out, x, learner)), None, None, None
 
 
 def _split(x: Tensor, runs: Runs) -> Iterator[tuple[int, Tensor]]:

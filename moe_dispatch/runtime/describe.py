@@ -12,6 +12,7 @@ from ..base.activations import Activation
 from ..base.devices import Target
 from ..base.errors import InvalidInputError, dtype_name
 from ..layer.experts import Experts
+from ..layer.lora import Factors
 from ..ops.sizes import has_aligned_rows
 from ..quant.elements import ELEMENTS
 from ..quant.formats import Format
@@ -92,6 +93,18 @@ def describe_call(
         )
     used = layer.features | _those_that_hold(dict(zip(CALL_FEATURES, features, strict=True)))
     return replace(layer, dtype=dtype, tokens=tokens, k=k, all_experts=all_experts, features=used)
+
+
+def with_lora(problem: Problem, lora: Factors) -> Problem:
+    """Returns the problem with these factors. Activations then stay unquantized, as rounding would drown an update."""
+    if lora.a13 is None and lora.a2 is None:
+        return problem
+    return replace(
+        problem,
+        activation_format=None,
+        features=problem.features - {"static_scales", "expert_input_scales"} | {"lora"},
+        conditions=problem.conditions - {"quantized_activations", "input_scales"},
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ from ..api.run import explain, run
 from ..api.weights import ExpertWeights
 from ..base.activations import Activation
 from ..base.errors import InvalidInputError, check_count, check_dtype
+from ..layer.lora import LoRA
 from ..runtime.selection import Decision, Preference
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -46,6 +47,8 @@ class Case:
     def to(self, device: torch.device | str) -> "Case":
         moved = {name: getattr(self, name).to(device) for name in ("hidden", "weights", "scores", "ids")}
         options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in self.options.items()}
+        if lora := options.get("lora"):
+            options["lora"] = [one and LoRA(one.a.to(device), one.b.to(device), one.scale) for one in lora]
         return self.but(**moved, options=options)
 
     def packed(self) -> "Case":
@@ -101,6 +104,18 @@ def make_case(
     )
     inputs = uneven(tokens, hidden, block=(1, 128)).to(dtype)
     return Case(inputs, weights, *make_topk(tokens, experts, k), quant, options)
+
+
+def make_lora(weights: ExpertWeights, ranks: Sequence[int | None]) -> list[LoRA | None]:
+    """Returns updates of these ranks for w13 and w2, about as large as the weights."""
+    held, hidden, intermediate = weights.w2.shape
+
+    def draw(rank: int, outputs: int, inputs: int) -> LoRA:
+        a, b = normal(held, rank, inputs) * inputs**-0.5, normal(held, outputs, rank) * rank**-0.5
+        return LoRA(a.to(weights.dtype), b.to(weights.dtype), 0.5)
+
+    shapes = ((weights.w13_rows(), hidden), (hidden, intermediate))
+    return [draw(rank, *shape) if rank else None for rank, shape in zip(ranks, shapes, strict=True)]
 
 
 def make_topk(tokens: int, experts: int, k: int) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from ..api.run import as_weights
 from ..api.weights import ExpertWeights
 from ..backend.problem import Call
 from ..base.errors import InvalidInputError, summary
+from ..layer.lora import as_factors
 from ..ops.reference import Rounding, run_layer
 from ..quant.elements import ELEMENTS
 from ..quant.formats import SMALLEST_SCALE, Format
@@ -124,6 +125,7 @@ def expected(case: Case, decision: Decision, computed_on: torch.device | str = "
     weights = case.packed().weights
     options: dict[str, Any] = {"routed_scaling_factor": 1.0, "combine": True} | case.options
     options |= {name: getattr(weights, name) for name in ("expert_map", "weight_on_input") if options.get(name) is None}
+    options["lora"] = as_factors(options.get("lora"), weights, problem.dtype)
     unused = case.hidden.new_empty(0)
     call = Call(problem=problem, hidden=case.hidden, topk_weights=case.scores, topk_ids=case.ids, out=unused, **options)
 

@@ -1,12 +1,12 @@
-"""torch.compile and autograd."""
+"""torch.compile."""
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from moe_dispatch import ExpertWeights, UnsupportedError, route, run
+from moe_dispatch import route, run
 from moe_dispatch.testing.cases import make_case, normal, same_bits
-from moe_dispatch.testing.suite.checks import ACTIVATIONS, each_quant
+from moe_dispatch.testing.suite.checks import ACTIVATIONS
 from tests.support.backends import DEVICE
 
 COMPILER = "inductor" if DEVICE.type == "cuda" else "aot_eager"  # on the CPU, inductor needs a C++ compiler
@@ -102,22 +102,3 @@ def test_the_compilers_cuda_graphs():
 def test_a_callable_activation_breaks_the_graph_and_runs():
     case = make_case(activation=torch.tanh)
     assert same_bits(torch.compile(lambda: case.run(), backend=COMPILER)(), case.run())
-
-
-@each_quant
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("trained", ["hidden", "logits", "w2"])
-def test_backward_says_that_it_is_not_supported(trained, compiled, quant):
-    case = make_case()
-    tensors = {"hidden": case.hidden, "logits": normal(4, 4), "w2": case.weights.w2}
-    weights = ExpertWeights(case.weights.w13, tensors["w2"])
-
-    def step():
-        return run(tensors["hidden"], weights, route(tensors["logits"], 2), quant)
-
-    wanted = step()
-    tensors[trained].requires_grad_()
-    out = (torch.compile(step, fullgraph=True, backend=COMPILER) if compiled else step)()
-    assert same_bits(out.detach(), wanted)
-    with pytest.raises(UnsupportedError, match=r"backward .* is not supported"):
-        out.sum().backward()

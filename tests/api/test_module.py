@@ -276,11 +276,11 @@ def test_assignments_to_the_weights_and_to_a_buffer_both_count(hidden):
     assert same_bits(layer(hidden), wanted)
 
 
-def test_an_assigned_parameter_becomes_a_buffer(hidden):
+def test_an_assigned_parameter_is_a_parameter(hidden):
     layer, other = make_layer(), make_layer()
     for name, tensor in other.named_buffers():
         setattr(layer, name, torch.nn.Parameter(tensor))
-    assert same_bits(layer(hidden), other(hidden)) and not list(layer.parameters())
+    assert same_bits(layer(hidden), other(hidden)) and not list(layer.buffers())
 
 
 @pytest.mark.parametrize(
@@ -436,5 +436,6 @@ def test_trainable_tensors_never_lose_their_gradients_silently(trained, hidden):
     weights, router = make_weights(bias=True, activation=slope), make_router()
     if trained != "activation":
         (router.weight if trained == "router" else getattr(weights, trained)).requires_grad_()
-    with pytest.raises(UnsupportedError, match="backward"):
-        MoELayer(weights, router).float()(hidden.float()).sum().backward()
+    layer = MoELayer(weights, router).float()
+    layer(hidden.float()).sum().backward()
+    assert [tensor.grad.any() for tensor in (*layer.parameters(), *layer.buffers()) if tensor.requires_grad] == [True]

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 
 import moe_dispatch.transformers  # noqa: F401
-from moe_dispatch import Activation, UnsupportedError
+from moe_dispatch import Activation
 from moe_dispatch.backend import Target
 from moe_dispatch.base.log import warn_once
 from moe_dispatch.runtime import dispatch, registry
@@ -168,12 +168,13 @@ def test_a_copy_of_a_model_that_has_run_is_its_own():
     assert torch.equal(first_block(twin)(hidden), before)
 
 
-def test_backward_raises_after_calls_without_grad():
+def test_backward_works_after_calls_without_grad():
     model, (scores, ids) = tiny_model("mixtral"), make_topk(5, 8, 2)
     model.set_experts_implementation("moe_dispatch")
     experts_of(model)[0](normal(5, 64), ids, scores)
-    with torch.enable_grad(), pytest.raises(UnsupportedError, match="backward"):
+    with torch.enable_grad():
         experts_of(model)[0](normal(5, 64), ids, scores).sum().backward()
+    assert experts_of(model)[0].down_proj.grad.any()
 
 
 def test_compiles_whole():

@@ -9,7 +9,9 @@ from moe_dispatch import Activation, route
 from moe_dispatch.base.devices import target_of
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import registry
-from moe_dispatch.testing.cases import DEVICE, make_case
+from moe_dispatch.runtime.arguments import output_shape
+from moe_dispatch.testing.cases import DEVICE, make_case, normal
+from moe_dispatch.testing.gradients import distances, expected_gradients, gradients
 from moe_dispatch.testing.oracle import expected, row_errors
 
 ACTIVATIONS = {
@@ -122,3 +124,29 @@ def check(case, backend):
     assert got.dtype == case.hidden.dtype
     assert_within(got, *expected(case, decision))
     return got
+
+
+def gradient_for(case):
+    """Returns a random gradient of the case's result."""
+    shape = output_shape(case.hidden, case.ids, case.weights.shared, case.options.get("combine", True))
+    return normal(*shape).to(case.hidden.dtype)
+
+
+def assert_gradients(found, expected):
+    for name, gradient in found.items():
+        wanted, allowed = expected[name]
+        assert gradient.shape == wanted.shape
+        error = distances(name, gradient.cpu().double() - wanted)
+        wrong = ~(error <= allowed)
+        assert not wrong.any(), (
+            f"the gradient of {name} is too far from float64's in {int(wrong.sum())} of {wrong.numel()} places; "
+            f"first at {wrong.nonzero()[0].tolist()}: {error[wrong][0]:.3g} where {allowed[wrong][0]:.3g} is allowed"
+        )
+
+
+def check_gradients(case, backend, names=None, d_out=None):
+    """Runs both passes, asserts that the gradients of these names, or all, match float64's, and returns them."""
+    decision, d_out = accepted(case, backend), gradient_for(case) if d_out is None else d_out
+    found = gradients(case, backend, d_out, names)
+    assert_gradients(found, expected_gradients(case, decision, d_out))
+    return found
