@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_dispatch import Format, QuantizedTensor
 from moe_dispatch.backend import Backend, Call, Capabilities, Experts, Problem
-from moe_dispatch.ops.reference import FEATURES, Rounding, run_chunks
+from moe_dispatch.ops.reference import FEATURES, Rounding, pack_nibbles, run_chunks, unpack_nibbles
 
 BLOCK_ROWS = 64  # The kernel's blocks have this many rows, or half as many.
 FORMATS = {Format("int4", (1, group)): group for group in (32, 64, 128, 256)}
@@ -44,8 +44,8 @@ class TorchInt4(Backend):
         (_, rows, columns), places = matrices.shape, _places_of_rows()
         plain = torch.empty_like(data, memory_format=torch.contiguous_format)
         for target, packed in zip(plain, data, strict=True):
-            blocks = _nibbles(packed).view(-1, columns, len(places)).mT[:, places].reshape(rows, columns)
-            target.copy_(blocks[:, ::2] | blocks[:, 1::2] << 4)
+            blocks = unpack_nibbles(packed).view(-1, columns, len(places)).mT[:, places].reshape(rows, columns)
+            target.copy_(pack_nibbles(blocks.view(torch.uint8)))
         return plain, scales.clone(memory_format=torch.contiguous_format)
 
     def run(self, prepared: Experts, call: Call) -> None:
@@ -55,7 +55,7 @@ class TorchInt4(Backend):
 def _product(x: Tensor, weight: Tensor | QuantizedTensor, expert: int) -> Tensor:
     weight = cast(QuantizedTensor, weight)
     if weight.layout is None:  # The backend was named for weights that aren't prepared.
-        data, scales = _pack(_nibbles(weight.data[expert])), weight.scales[expert]
+        data, scales = _pack(unpack_nibbles(weight.data[expert])), weight.scales[expert]
     else:
         data, scales = (part[expert] for part in _own_rows(weight))
     # The kernel takes [groups, rows] pairs of a scale and an offset. Widening puts a zero after each scale.
@@ -69,7 +69,7 @@ def _rearrange(*halves: QuantizedTensor) -> tuple[Tensor, Tensor]:
     """Returns the data and scales of these projections, one below the other."""
     data = torch.cat([half.data for half in halves], 1).contiguous()
     for matrix in data:
-        matrix.copy_(_pack(_nibbles(matrix)))
+        matrix.copy_(_pack(unpack_nibbles(matrix)))
     return data, torch.cat([half.scales for half in halves], 1)
 
 
@@ -84,13 +84,9 @@ def _pack(codes: Tensor) -> Tensor:
     return torch._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)  # noqa: SLF001
 
 
-def _nibbles(data: Tensor) -> Tensor:
-    return torch.stack([data & 15, data >> 4], -1).flatten(1)
-
-
 @functools.cache
 def _places_of_rows() -> Tensor:
     """Returns where each row of a block lies among a column's nibbles. That depends on the CPU, so it asks torch."""
     rows, columns = torch.meshgrid(*(torch.arange(n, device="cpu") for n in (BLOCK_ROWS, 2)), indexing="ij")
-    high, low, column = (_nibbles(_pack(digits)).flatten() for digits in (rows // 16, rows % 16, columns))
+    high, low, column = (unpack_nibbles(_pack(digits)).flatten() for digits in (rows // 16, rows % 16, columns))
     return (16 * high + low)[: int(column.argmax())].argsort()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base.errors import FLOAT_DTYPES, UnsupportedError, summary
-from ..quant.elements import ELEMENTS
+from ..quant.elements import ELEMENTS, pack_nibbles, unpack_nibbles
 from ..quant.formats import SCALE_DTYPES, Format
 from .tensors import Stored
 
@@ -50,7 +50,7 @@ def int4_in_bytes(stored: Stored, format: Format) -> Parts:
         raise stored.wrong("weight", "must hold an even number of columns of 4-bit values, as the config says")
     data = values.new_empty(len(values), values.shape[1] // 2, dtype=torch.uint8)
     for target, rows in zip(data.split(ROWS_AT_ONCE), values.view(torch.uint8).split(ROWS_AT_ONCE), strict=True):
-        target.copy_((rows[:, ::2] & 15 | rows[:, 1::2] << 4) ^ 0x88)
+        target.copy_(pack_nibbles(rows & 15) ^ 0x88)
     return _with_float_scales(stored, format, data)
 
 
@@ -191,8 +191,7 @@ def _bytes_of(words: Tensor) -> Tensor:
 
 def _signed_nibbles(words: Tensor) -> Tensor:
     """Returns the eight nibbles of each word along a row, lowest first, each less 8."""
-    pairs = _bytes_of(words)
-    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).view(torch.int8) - 8
+    return unpack_nibbles(_bytes_of(words)) - 8
 
 
 def _awq_order(columns: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from ..backend.problem import FEATURES as ALL_FEATURES
 from ..base.gradients import forward_only, needs_grad
 from ..layer.experts import Experts
 from ..layer.lora import Factors
+from ..quant.elements import pack_nibbles as pack_nibbles
+from ..quant.elements import unpack_nibbles as unpack_nibbles
 from ..quant.formats import Format
 from ..quant.tensor import Matrices
 from .with_torch import local_experts

@@ -53,7 +53,7 @@ class Int4(Element):
         return pack_nibbles((values.round().clamp(-8, 7) + 8).to(torch.uint8))
 
     def decode_in_units(self, data: Tensor) -> tuple[Tensor, float]:
-        return _unpack(data).sub_(8).float(), 1.0
+        return unpack_nibbles(data).sub_(8).float(), 1.0
 
 
 class E2m1(Element):
@@ -88,7 +88,7 @@ def pack_nibbles(nibbles: Tensor) -> Tensor:
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 
-def _unpack(data: Tensor) -> Tensor:
+def unpack_nibbles(data: Tensor) -> Tensor:
     """Returns each nibble as an int8. It widens the bytes, since interleaving two tensors is slow."""
     wide = data.to(torch.int16, memory_format=torch.contiguous_format)
     wide.add_(wide & 0xF0, alpha=15)  # moves the high nibble to the high byte
@@ -97,7 +97,7 @@ def _unpack(data: Tensor) -> Tensor:
 
 def _e2m1_in_halves(data: Tensor) -> Tensor:
     halves = torch.tensor([2 * magnitude for magnitude in E2M1_MAGNITUDES], device=data.device).to(torch.int8)
-    return torch.cat([halves, -halves])[_unpack(data).int()]
+    return torch.cat([halves, -halves])[unpack_nibbles(data).int()]
 
 
 @functools.cache
