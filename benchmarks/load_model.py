@@ -3,8 +3,8 @@
 moe-dispatch build && python benchmarks/load_model.py
 
 It writes the checkpoint first, from random weights, so both loads find it in the page cache. Without the build, our
-load time includes nvcc's. Stock transformers needs compressed-tensors. It exits with 1 if a side fails, or if the two
-sides' logits differ.
+load time includes nvcc's. Stock transformers needs compressed-tensors. It exits with 1 if a side fails, if the two
+sides' logits differ, or if on a GPU our side runs on no CUTLASS backend.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -79,17 +80,31 @@ def watching_host() -> Iterator[list[int]]:
         done.set()
 
 
-def backends_of(work: Callable[[], object]) -> str:
+def backends_of(work: Callable[[], object]) -> list[str]:
     """Returns the names of our backends that the work runs on."""
+    names = set()
 
-    def spy_on(kind: type) -> Any:  # A backend's variant is another object of its class.
-        return mock.patch.object(kind, "run", autospec=True, side_effect=kind.run)
+    def spy_on(kind: Any) -> Any:  # A backend's variant is another object of its class.
+        run = kind.run
+        return mock.patch.object(kind, "run", lambda self, *given: (names.add(self.name), run(self, *given)))
 
     with ExitStack() as stack:
-        backends = registry.installed().backends.items()
-        spies = {name: stack.enter_context(spy_on(type(it))) for name, it in backends}
+        for backend in registry.installed().backends.values():
+            stack.enter_context(spy_on(type(backend)))
         work()
-    return ", ".join(name for name, spy in spies.items() if spy.called) or "none"
+    return sorted(names)
+
+
+def kernels_of(work: Callable[[], object], device: str) -> str:
+    """Returns the kernels that take most of the work's time on the device, as its profiler sees them."""
+    kind = device.upper()
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as profile:
+        seconds(work)
+    times: Counter[str] = Counter()
+    for event in profile.events():
+        if event.device_type.name == kind:
+            times[event.name[:80]] += event.self_cpu_time_total if device == "cpu" else event.time_range.elapsed_us()
+    return ", ".join(f"`{name}` {time:,.0f} µs" for name, time in times.most_common(5))
 
 
 def measure(folder: str, side: str, options: argparse.Namespace) -> Tensor:
@@ -126,9 +141,13 @@ def measure(folder: str, side: str, options: argparse.Namespace) -> Tensor:
 
     report("first prefill", f"{seconds(prefill):.2f} s")
     report(f"prefill of {prompt.numel()} tokens", f"{prompt.numel() / seconds(prefill, 5):,.0f} tokens/s")
-    report("our backends in prefill", backends_of(prefill))
-    report("our backends in decoding", backends_of(lambda: generate(2)))
     report("`generate`, one sequence", f"{steps / seconds(lambda: generate(steps), 3):,.1f} tokens/s")
+    for phase, work in (("prefill", prefill), ("decoding", lambda: generate(2))):
+        report(f"our backends in {phase}", ", ".join(names := backends_of(work)) or "none")
+        if side == "moe_dispatch" and on_gpu and not any(name.startswith("cutlass") for name in names):
+            raise RuntimeError(f"{phase} ran on no CUTLASS backend")
+        if options.kernels:
+            report(f"longest kernels in {phase}", kernels_of(work, options.device))
     return model(prompt, logits_to_keep=64).logits[0].float().cpu()
 
 
@@ -137,6 +156,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=4, help="of the model's 48")
     parser.add_argument("--group-size", type=int, default=128)
+    parser.add_argument("--kernels", action="store_true", help="also profile; that may slow the later timings")
     parser.add_argument("--tiny", action="store_true", help="try the script on the CPU, with small layers")
     options = parser.parse_args()
     options.device = "cpu" if options.tiny else "cuda"
