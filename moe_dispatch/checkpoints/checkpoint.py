@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from ..base.errors import (
     dtype_name,
     summary,
 )
+from ..quant.tensor import QuantizedTensor
 from .config import Config
 from .experts import ExpertReader
 from .families import Family, find_family, language_config, listed_family
@@ -33,6 +34,7 @@ from .source import Source
 from .tensors import Index, LayerTensors, Stored, find_linears
 
 RELEASE_BYTES = 64 << 20  # The files are unmapped each time that this much has been decoded.
+PIECES = 4  # A layer of floats is converted in this many, each a run of experts.
 
 
 class Checkpoint:
@@ -92,13 +94,45 @@ class Checkpoint:
         activation, interleaved: what the model's code says, in place of what its family is known for. The caller then
             also answers for the sizes, and for any tensor of the experts' module that is no projection.
         """
+        return self.convert_experts(layer, None, device=device, activation=activation, interleaved=interleaved)
+
+    def convert_experts(
+        self,
+        layer: int,
+        convert: Callable[[ExpertWeights], ExpertWeights] | None,
+        *,
+        device: torch.device | str | int = "cpu",
+        activation: Activation | Callable[[Tensor], Tensor] | None = None,
+        interleaved: bool | None = None,
+    ) -> ExpertWeights:
+        """Returns `convert` of what `read_experts` gives. Floats go through it a few experts at a time."""
         device, tensors = find_device(device, 'pass "cpu"'), self._layer(layer)
         family = self._family(tensors) if activation is None else listed_family(self._config)
         family = family if interleaved is None else replace(family, interleaved=interleaved)
-        if device.type != "meta":
-            return self._read(tensors, family, range(tensors.count), device, activation=activation).take_ownership()
-        first = self._read(tensors, family, [0], device, activation=activation)
-        return first.map_tensors(lambda _, part: part.new_empty(tensors.count, *part.shape[1:]) if part.dim() else part)
+
+        def read(experts: range) -> ExpertWeights:
+            weights = self._read(tensors, family, experts, device, activation=activation).take_ownership()
+            return convert(weights) if convert else weights
+
+        def for_all(_: str, part: Tensor) -> Tensor:
+            return part.new_empty(tensors.count, *part.shape[1:]) if part.dim() else part
+
+        experts, size = range(tensors.count), -(-tensors.count // PIECES)
+        if device.type == "meta":
+            return read(experts[:1]).map_tensors(for_all)
+        if convert is None or self.is_packed(layer):
+            return read(experts)
+        whole = None
+        for some in (experts[first : first + size] for first in experts[::size]):
+            piece = read(some)
+            if (expert := _first_not_finite(piece)) is not None:
+                raise InvalidInputError(f"{tensors}.{some[expert]} holds a weight that is not finite")
+            whole = whole or piece.map_tensors(for_all).take_ownership()
+            if (shapes := _expert_shapes(piece)) != _expert_shapes(whole):
+                raise InvalidInputError(f"{tensors}.{some[0]} has {shapes}, but the first has {_expert_shapes(whole)}")
+            for target, part in zip(whole.named_tensors().values(), piece.named_tensors().values(), strict=True):
+                target[some.start : some.stop] = part
+        return cast(ExpertWeights, whole)
 
     def read_layer(
         self,
@@ -172,7 +206,7 @@ class Checkpoint:
         activation: Activation | Callable[[Tensor], Tensor] | None = None,
     ) -> ExpertWeights:
         is_by_family = activation is None
-        activation = family.activation(self._config) if activation is None else activation
+        activation = family.activation_in(self._config, tensors.layer) if activation is None else activation
         if isinstance(activation, Activation) and activation.gated and not tensors.has_gate:
             raise InvalidInputError(f"{tensors} have no gate projection, but this family's {activation.name} is gated")
         if isinstance(activation, Activation) and tensors.has_gate and not activation.gated:
@@ -185,6 +219,16 @@ class Checkpoint:
             family.check_sizes(self._config, weights.w2.shape[1], weights.w2.shape[2], weights.shared)
         weights.weight_on_input = family.weight_on_input
         return weights
+
+
+def _first_not_finite(weights: ExpertWeights) -> int | None:
+    """Returns the first expert whose scales show that it was quantized from such a weight."""
+    grids = [matrices.scales for matrices in weights.matrices() if isinstance(matrices, QuantizedTensor)]
+    return min((int(e) for grid in grids for e in (~grid.float().isfinite()).flatten(1).any(1).nonzero()), default=None)
+
+
+def _expert_shapes(weights: ExpertWeights) -> dict[str, list[int]]:
+    return {name: list(tensor.shape[1:]) for name, tensor in weights.named_tensors().items()}
 
 
 def _float_dtype(*configs: Config) -> torch.dtype:

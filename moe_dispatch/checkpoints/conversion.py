@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from ..api.weights import ExpertWeights
 from ..base.errors import InvalidInputError
-from ..quant.tensor import QuantizedTensor
 from .checkpoint import Checkpoint
 from .files import CONFIG, INDEX, Files
+from .stock import guard
 from .writer import name_experts, quantization_config, quantize_to_save
 
 Shard = dict[str, Tensor]
@@ -32,7 +33,7 @@ class Conversion:
     device: torch.device  # where to quantize
 
     def write(self, target: Path, begin: Callable[[str], None]) -> dict[str, Any]:
-        """Makes the folder, whole or not at all, and returns its `quantization_config`.
+        """Makes the folder, whole or not at all, and returns what its config.json holds.
 
         begin: called before each layer, and once more before the rest.
         """
@@ -47,11 +48,11 @@ class Conversion:
             with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as staging:
                 folder = Path(staging, "model")  # Unlike its parent, it gets the user's usual permissions.
                 folder.mkdir()
-                described = self._fill(folder, begin)
+                config = self._fill(folder, begin)
                 folder.replace(target)
         except (OSError, SafetensorError) as error:
             raise InvalidInputError(f"{target} can't be written: {error}") from error
-        return described
+        return config
 
     def _fill(self, folder: Path, begin: Callable[[str], None]) -> dict[str, Any]:
         files, shards, layers = cast(Files, self.checkpoint.source), Shards(folder), {}
@@ -63,21 +64,22 @@ class Conversion:
         for shard in self._others():
             shards.add(shard)
         files.check_listed(lambda name: True)
-        described = quantization_config(layers, files.config.values)
-        _write_json(folder / CONFIG, files.config.values | {"quantization_config": described})
+        config = guard(
+            files.config.values | {"quantization_config": quantization_config(layers, files.config.values)},
+            is_fused=self.checkpoint.is_fused(self.layers[0]),
+            has_floats=len(layers) < len(self.checkpoint.blocks),
+        )
+        _write_json(folder / CONFIG, config)
         _write_json(folder / INDEX, {"metadata": {"total_size": shards.nbytes}, "weight_map": shards.file_of})
-        return described
+        return config
 
     def _convert(self, layer: int, shards: "Shards") -> ExpertWeights:
         """Writes one layer, and returns its weights on the meta device."""
         checkpoint, block = self.checkpoint, self.checkpoint.blocks[layer]
         # Only fused tensors need a known family, for the order of their rows. Any activation does for the others.
         activation = None if checkpoint.is_fused(layer) else torch.clone
-        weights = checkpoint.read_experts(layer, device=self.device, activation=activation)
-        weights = quantize_to_save(weights, self.quant, self.group_size).to("cpu")
-        for matrices in cast(list[QuantizedTensor], weights.matrices()):
-            if not all(scales.float().isfinite().all() for scales in matrices.scales):
-                raise InvalidInputError(f"{checkpoint.source}: {block}experts hold a weight that is not finite")
+        convert = partial(quantize_to_save, quant=self.quant, group_size=self.group_size)
+        weights = checkpoint.convert_experts(layer, convert, device=self.device, activation=activation).to("cpu")
         is_short = any(".w2." in name for name in checkpoint.expert_names(layer))
         shards.add(name_experts(weights, block, checkpoint.source.config.values, is_short))
         return weights.to("meta")

@@ -4,12 +4,17 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Annotated
+
+from msgspec import Meta
 
 from ..base.activations import Activation
+from ..base.errors import InvalidInputError
 from .config import Config
 from .routers import Rule
 from .tensors import COUNT_KEYS
 
+Limit = Annotated[float, Meta(ge=0)]
 ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -22,7 +27,7 @@ ACTIVATION_KEYS = re.compile(r"((mlp|moe|experts?|ffn|hidden)_)+act(ivation)?(_f
 MODIFIER_KEYS = re.compile(r"swiglu|(mlp|moe|expert|ffn|hidden_act|activation).*(clamp|clip|limit|softcap)")
 WITH_POST_EXPERT_NORM = ("ergo", "muse_spark")
 WITH_OWN_ACTIVATION = ("aria", "glm5_next", "hy_v4", "inkling2", "openai_privacy_filter")
-WITH_TEXT_CONFIG = ("gemma4", "llama4", "minimax_m3_vl", "qwen3_5_moe", "qwen3_vl_moe", "qwen4_exp")
+WITH_TEXT_CONFIG = ("gemma4", "llama4", "minimax_m3_vl", "qwen3_5_moe", "qwen3_vl_moe", "qwen4_exp", "step3p7")
 
 
 def _named_activation(config: Config, key: str = "hidden_act", default: str | None = "silu") -> Activation:
@@ -59,12 +64,21 @@ def _deepseek_v4_activation(config: Config) -> Activation:
 class Family:
     activation: Callable[[Config], Activation] = _named_activation
     modifiers: tuple[str, ...] = ()  # the keys that `activation` reads, of those that would change it
+    limits_key: str | None = None  # a list of each layer's limit, which applies after the function; 0 is none
     router: Rule | None = None  # only where it is tested against transformers
     interleaved: bool = False  # in fused tensors
     weight_on_input: bool = False
     hidden_keys: tuple[str, ...] = ("hidden_size",)  # The first that has a value gives the experts' H.
     intermediate_key: str | None = "moe_intermediate_size"
     shared_key: str | None = None  # the number or width of shared experts, if they are simply added
+
+    def activation_in(self, config: Config, layer: int) -> Activation:
+        activation = self.activation(config)
+        if not self.limits_key or not (limits := config.get(self.limits_key, list[Limit | None])):
+            return activation
+        if layer >= len(limits):
+            raise InvalidInputError(f"{config.where}{self.limits_key} has no entry for layer {layer}")
+        return replace(activation, limit=limits[layer], clamp_after=True) if limits[layer] else activation
 
     def check_adds_shared(self, config: Config) -> None:
         if self.shared_key is None:
@@ -90,6 +104,11 @@ DEEPSEEK_V3 = Family(
 DEEPSEEK_V4 = Family(activation=_deepseek_v4_activation, modifiers=("swiglu_limit",), shared_key="n_shared_experts")
 CLAMPED = Family(
     activation=_gpt_oss_activation, modifiers=("swiglu_alpha", "swiglu_limit"), intermediate_key="intermediate_size"
+)
+STEP = Family(
+    activation=lambda config: Activation("silu"),
+    modifiers=("swiglu_limits", "swiglu_limits_shared"),
+    limits_key="swiglu_limits",
 )
 UNLISTED = Family(
     activation=_unlisted_activation,
@@ -136,6 +155,8 @@ FAMILIES = {
     "qwen3_next": Family(router=Rule(norm_topk_prob=True)),
     "qwen3_vl_moe": Family(router=Rule()),
     "qwen4_exp": Family(router=Rule(norm_topk_prob=True)),
+    "step3p5": STEP,
+    "step3p7": STEP,
 }
 
 

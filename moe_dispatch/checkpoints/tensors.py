@@ -19,14 +19,15 @@ COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_e
 SHARED_SIZE_KEYS = re.compile("shared.*(size|experts)$")
 LOOKALIKES = re.compile("mtp|vision|visual|audio|shared_mlp")  # other stacks of layers, and Granite's shared expert
 LAYER = re.compile(r"(?:.*\.)?\blayers\.(\d{1,9})\.")
-BLOCK = re.compile(r"((?:.*?\.)?layers\.\d{1,9}\.(?:\w+\.)?)(?:experts|input_linear|output_linear)\.")
-ROUTED = re.compile(r"\.experts\.|moe\.(in|out)put_linear\.")
+STACKED = r"(?<=\.moe\.)(?:gate|up|down)_proj\."  # Step's fused experts lie in the block itself.
+BLOCK = re.compile(rf"((?:.*?\.)?layers\.\d{{1,9}}\.(?:\w+\.)?)(?:(?:experts|input_linear|output_linear)\.|{STACKED})")
+ROUTED = re.compile(rf"\.experts\.|moe\.(in|out)put_linear\.|{STACKED}")
 WEIGHTS = ("weight", "weight_packed", "qweight", "blocks")
 BESIDE_WEIGHTS = ("bias", "k_scale", "v_scale", "k_bias", "v_bias")  # ModelOpt files the KV cache's under k_proj.
 SEPARATE = re.compile(rf"(experts\.\d+|shared_experts?)\.({'|'.join(ROLES)})\.(.+)")
-FUSED = re.compile(rf"(?:experts\.|(?=\w+_linear))({'|'.join(FUSED_ROLES)})(?:[._](.+))?")
+FUSED = re.compile(rf"(?:experts\.|(?=\w+_linear|{STACKED}))({'|'.join(FUSED_ROLES)})(?:[._](.+))?")
 # Within a layer, this matches a shared expert, or any dense MLP beside the experts.
-SHARED = re.compile(r"(?!.*(attn|attention|router|\bexperts\.)).*\b(shared?_(?!head)|(down_proj|w2)\b)")
+SHARED = re.compile(rf"(?!.*(attn|attention|router|\bexperts\.|{STACKED})).*\b(shared?_(?!head)|(down_proj|w2)\b)")
 
 
 @dataclass
@@ -99,10 +100,10 @@ class Index:
 
 
 class LayerTensors:
-    """Sorts a layer's tensors by expert and role. Fused experts are stacked in one tensor, with gate and up joined."""
+    """Sorts a layer's tensors by expert and role. Fused experts are stacked in one tensor, as gate and up may be."""
 
     def __init__(self, source: Source, config: Config, index: Index, layer: int) -> None:
-        self.source = source
+        self.source, self.layer = source, layer
         self.block = index.block(layer)  # the prefix of the experts' names, with the final dot
         self._layer = "".join(self.block.rpartition(f"layers.{layer}.")[:2])
         count_key = config.first(*COUNT_KEYS)
@@ -163,22 +164,22 @@ class LayerTensors:
         return name.startswith(self._layer) and bool(SHARED.match(name, len(self._layer)))
 
     def _enter(self, name: str) -> None:
-        rest = name.removeprefix(self.block)
-        if match := SEPARATE.fullmatch(rest):
+        start = len(self.block)
+        if match := SEPARATE.fullmatch(name, start):
             owner = SHARED_OWNER if match[1].startswith("shared") else match[1]
-            key, suffix, module = (owner, ROLES[match[2]]), match[3], rest[: match.end(2)]
-        elif match := FUSED.fullmatch(rest):
-            key, suffix, module = (FUSED_OWNER, FUSED_ROLES[match[1]]), match[2] or "weight", rest[: match.end(1)]
-        elif rest.startswith("experts."):
+            key, suffix, module = (owner, ROLES[match[2]]), match[3], name[: match.end(2)]
+        elif match := FUSED.fullmatch(name, start):
+            key, suffix, module = (FUSED_OWNER, FUSED_ROLES[match[1]]), match[2] or "weight", name[: match.end(1)]
+        elif name.startswith("experts.", start):
             self._unknown.append(name)
             return
         else:
             return
-        stored = self._projections.setdefault(key, Stored(self.source, self.block + module))
+        stored = self._projections.setdefault(key, Stored(self.source, module))
         if stored.names.setdefault(suffix, name) != name:
             raise stored.wrong(suffix, f"and {name} name the same tensor")
         if suffix != "input_scale":  # W4AFP8 files those under w1, w2 and w3.
-            stored.module = self.block + module
+            stored.module = module
 
     def _check_owners(self) -> None:
         expected = {FUSED_OWNER} if self.is_fused else {f"experts.{expert}" for expert in range(self.count)}

@@ -29,6 +29,7 @@ WITH_SHORT_NAMES = {
         ("kimi_linear", "minimax", "minimax_m2", "minimax_m3", "minimax_m3_vl", "mixtral", "phimoe"), "block_sparse_moe"
     ),
 }
+MODULES = WITH_SHORT_NAMES | {"step3p5": "moe", "step3p7": "moe"}
 GRIDS = {"scales", "zero_points"}
 BLOCK = re.compile(r"((?:.*\.)?layers\.(\d+)\.)(?:\w+\.)?")
 GPT_OSS_FLOATS = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
@@ -49,7 +50,7 @@ def write_experts(weights: ExpertWeights, block: str, config: Mapping[str, Any])
     block: the module that holds the experts, with the final dot, as the files or transformers name it.
     config: what the model's config.json holds.
     """
-    layer, module = _parse(block)[1], WITH_SHORT_NAMES.get(_family(config))
+    layer, module = _parse(block)[1], MODULES.get(family_of(config))
     return name_experts(weights, f"{layer}{module}." if module else block, config)
 
 
@@ -57,7 +58,7 @@ def name_experts(
     weights: ExpertWeights, block: str, config: Mapping[str, Any], is_short: bool = False
 ) -> dict[str, Tensor]:
     """Does the same within exactly this block. `is_short` asks for w1, w3 and w2 whatever the family."""
-    form, family = _form(weights, block), _family(config)
+    form, family = _form(weights, block), family_of(config)
     weights = weights.restored()
     if family == "gpt_oss" and _fits_gpt_oss(weights, form):
         return _as_gpt_oss(weights, block)
@@ -79,7 +80,7 @@ def quantization_config(layers: Mapping[str, ExpertWeights], config: Mapping[str
     if not layers:
         raise InvalidInputError("layers must hold the packed experts of one layer or more, got none")
     forms = {int(_parse(block)[2]): _form(weights, block) for block, weights in layers.items()}
-    if _family(config) == "gpt_oss" and all(map(_fits_gpt_oss, layers.values(), forms.values())):
+    if family_of(config) == "gpt_oss" and all(map(_fits_gpt_oss, layers.values(), forms.values())):
         floats = [f"model.layers.{n}.mlp.experts" for n in range(config.get("num_hidden_layers", 0)) if n not in forms]
         return {"quant_method": "mxfp4", "modules_to_not_convert": [*GPT_OSS_FLOATS, *floats]}
     groups = {}
@@ -98,7 +99,7 @@ def quantization_config(layers: Mapping[str, ExpertWeights], config: Mapping[str
     }
 
 
-def _family(config: Mapping[str, Any]) -> str:
+def family_of(config: Mapping[str, Any]) -> str:
     if not isinstance(config, Mapping):
         raise InvalidInputError(f"config must be a mapping, got {summary(config)}")
     return family_name(language_config(Config(dict(config), "config: ")))

@@ -10,7 +10,7 @@ from ..base.devices import default_device, find_device
 from ..base.errors import InvalidInputError
 from ..checkpoints import Checkpoint
 from ..checkpoints.conversion import Conversion
-from ..checkpoints.quantization import OWN_METHOD
+from ..checkpoints.stock import GUARD_KEY, is_guard
 from ..quant.schemes import SCHEMES
 from .options import check_quant, count_option, device_option
 from .output import Report, ReportCommand, format_bytes, progress
@@ -44,14 +44,14 @@ def quantize(
         raise InvalidInputError("--skip-layers leaves no layer to quantize")
     conversion = Conversion(checkpoint, layers, quant, group_size, find_device(device or default_device(), "pass cpu"))
     with progress(len(layers) + 1) as begin:
-        method = conversion.write(target, begin)["quant_method"]
+        config = conversion.write(target, begin)
+    method = config["quantization_config"]["quant_method"]
     size = sum(path.stat().st_size for path in target.expanduser().glob("*.safetensors"))
     fields = {"target": str(target), "quant": quant, "quant_method": method, "layers": layers, "weight_bytes": size}
     done = f"{len(layers)} of {len(checkpoint.blocks)} layers' experts are {format}"
     lines = [f"wrote {format_bytes(size)} to {target}, with quant_method {method}: {done}"]
-    is_misread = quant == "nvfp4" or skip_layers or checkpoint.is_fused(layers[0])
-    if method == OWN_METHOD or (is_misread and method != "mxfp4"):
-        lines.append('In transformers, pass experts_implementation="moe_dispatch". Without, it may run wrong experts.')
+    if is_guard(config.get(GUARD_KEY)):
+        lines.append(config[GUARD_KEY])
     return Report(fields, lines)
 
 

@@ -20,6 +20,7 @@ from ..base.log import logger
 from ..checkpoints import Checkpoint, quantization_config
 from ..checkpoints.files import MODELOPT, Files
 from ..checkpoints.quantization import METHODS
+from ..checkpoints.stock import GUARD_KEY, is_guard
 from ..checkpoints.tensors import COUNT_KEYS, LOOKALIKES
 from ..quant.formats import Format
 from . import llama4
@@ -52,16 +53,23 @@ def options_for_modelopt(name: Any, options: dict[str, Any]) -> dict[str, Any]:
 def choose_loader(config: Any, given: Any, device_map: Any) -> "Loader | None":
     """Returns our loader if the model asks for it. `given` is the caller's `quantization_config`."""
     parts = [config, config.get_text_config(decoder=True)]
-    stored = next((dict(part.quantization_config) for part in parts if getattr(part, "quantization_config", None)), {})
-    method = "modelopt" if "quant_algo" in stored else str(stored.get("quant_method")).lower()
+    described: Any = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), {})
     options = given if isinstance(given, MoEDispatchConfig) else None
+    is_own = isinstance(described, dict) and described.get("quant_method") == NAME
+    if not (options or is_own or any(getattr(part, "_experts_implementation", None) == NAME for part in parts)):
+        return None
+    stored = dict(described)
+    method = "modelopt" if "quant_algo" in stored else str(stored.get("quant_method")).lower()
     is_sharded = getattr(config, "distributed_config", None) is not None
-    if options is None and method != NAME:
+    guarded = [part for part in parts if is_guard(getattr(part, GUARD_KEY, None))]
+    if options is None and not is_own:
         is_readable = given is AS_STORED or (given is None and method in METHODS)
         has_experts = any(getattr(parts[1], key, None) for key in COUNT_KEYS)
-        if not (is_readable and has_experts) or all(part._experts_implementation != NAME for part in parts):
+        if not (is_readable and has_experts):
             return None
-        is_misread = given is AS_STORED or "nvfp4" in str(stored).lower()  # transformers gives wrong logits for these
+        # transformers gives wrong logits for these. Under fp8 it knows only DeepSeek-V4's word for fp4 experts.
+        is_fp4 = "nvfp4" in str(stored).lower() or (method == "fp8" and "mxfp4" in str(stored).lower())
+        is_misread = given is AS_STORED or is_fp4 or guarded
         if not is_misread and (is_sharded or (method == "fp8" and _runs_fp8(device_map))):
             return None
     if is_sharded:
@@ -70,6 +78,8 @@ def choose_loader(config: Any, given: Any, device_map: Any) -> "Loader | None":
         config._experts_implementation = NAME
     for part in parts:
         vars(part).pop("quantization_config", None)
+    for part in guarded:
+        vars(part).pop(GUARD_KEY, None)
     return Loader(options)
 
 
@@ -151,7 +161,7 @@ class Loader(Quantizer):
                 packed.to("meta")
             pack(modules[path], packed)
             layers[path.removesuffix("experts")] = weights = packed.weights  # This frees what `prepare` has replaced.
-            if path in self.to_convert and device.type == "cpu":
+            if device.type == "cpu":
                 _trim_heap()
         if layers:
             model.config.quantization_config = quantization_config(layers, model.config.to_dict())
@@ -189,11 +199,15 @@ class Loader(Quantizer):
 
     def _read(self, path: str, device: torch.device) -> ExpertWeights:
         shape, settings = self.layers[path]
-        weights = self.checkpoint.read_experts(layer_number(path), device=device, **settings)
+
+        def adapt(weights: ExpertWeights) -> ExpertWeights:
+            weights = PackedExperts(weights).to(self.dtype).weights
+            return self.options.convert(weights, self.warned) if self.options and path in self.to_convert else weights
+
+        weights = self.checkpoint.convert_experts(layer_number(path), adapt, device=device, **settings)
         if weights.w2.shape != shape:
             raise InvalidInputError(f"{path} has E, H and I of {list(shape)}, but the checkpoint has {weights.sizes()}")
-        weights = PackedExperts(weights).to(self.dtype).weights
-        return self.options.convert(weights, self.warned) if self.options and path in self.to_convert else weights
+        return weights
 
     def _other_tensors(self) -> tuple[dict[str, Deferred], set[str]]:
         """Returns all that transformers loads, and the names of those that are decoded from quantized linears."""

@@ -31,6 +31,11 @@ class MoEDispatchConfig(QuantizationConfigMixin):
             check_count("each of skip_layers", layer, 0)
         self.rehearse(128, 128)
 
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **changes: Any) -> Any:
+        options = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(options, return_unused_kwargs, **changes)
+
     def rehearse(self, hidden: int, intermediate: int) -> ExpertWeights:
         """Returns an expert of these sizes, converted on the meta device. It raises for options that don't fit."""
         w2 = torch.empty(1, hidden, intermediate, dtype=torch.bfloat16, device="meta")

@@ -1,10 +1,12 @@
 """Saves a model that has packed experts."""
 
 import copy
+import json
 import os
 import re
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from ..base.errors import InvalidInputError, UnsupportedError
 from ..base.log import logger
 from ..checkpoints import quantization_config, write_experts
+from ..checkpoints.files import CONFIG
+from ..checkpoints.stock import GUARD_KEY, guard
 from .packed import packed_modules
 from .quantizer import Quantizer
-from .reading import CONVERTED, NAME, read_weights, tensor_names, uses_hook
+from .reading import CONVERTED, read_weights, tensor_names, uses_hook
+
+WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 
 
 def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], options: dict[str, Any]) -> None:
@@ -23,6 +29,8 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
     target = Path(folder).resolve()
     if target.is_file():
         raise InvalidInputError(f"save_directory must be a folder, but {folder} is a file")
+    if options.get("variant"):
+        raise UnsupportedError("packed experts can't be saved as a variant, since all variants share one config.json")
     if not isinstance(quantizer := getattr(model, "hf_quantizer", None), Quantizer | None):
         raise UnsupportedError(
             f"{type(quantizer).__name__} has quantized other parts of this model, and a checkpoint has one method; "
@@ -40,38 +48,37 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
     plain.config.quantization_config = described = quantization_config(layers, config)
     plain.config.get_text_config().quantization_config = described  # The language model may be loaded by itself.
-    if cause := _misread_by_stock(model, described):
-        logger.warning('stock transformers misreads %s; load this with experts_implementation="%s"', cause, NAME)
+    patterns = [pattern for step in get_model_conversion_mapping(model) for pattern in step.source_patterns]
+    is_fused = not any("experts.*" in pattern for pattern in patterns)
+    has_floats = sum(map(uses_hook, model.modules())) > len(packed)
+
+    def add_guard(path: Path) -> None:  # transformers leaves the guard's key out of a config that it writes.
+        if path.exists():  # Only the main process writes.
+            values = guard(json.loads(path.read_bytes()), is_fused=is_fused, has_floats=has_floats)
+            path.write_text(json.dumps(values, indent=2) + "\n")
+            if GUARD_KEY in values:
+                logger.warning(values[GUARD_KEY])
 
     target.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as temporary:
         staged = Path(temporary, target.name)  # `push_to_hub` names the repository after it.
+        uploads: list[Callable[[], Any]] = []  # They wait for the guard.
+        plain._upload_modified_files = lambda *given, **named: uploads.append(
+            partial(model._upload_modified_files, *given, **named)
+        )
         stock(plain, staged, **options | {"state_dict": state})
-        _move_in(staged, target, options.get("variant"))
+        add_guard(staged / CONFIG)
+        for upload in uploads:
+            upload()
+        _move_in(staged, target)
 
 
-def _misread_by_stock(model: Any, described: dict[str, Any]) -> str | None:
-    """Names what transformers would load without an error, but as random or wrong experts."""
-    if described["quant_method"] == NAME:
-        return "this format"
-    if described["quant_method"] != "compressed-tensors" or model.config.model_type.startswith("llama4"):
-        return None
-    patterns = [pattern for step in get_model_conversion_mapping(model) for pattern in step.source_patterns]
-    if not any("experts.*" in pattern for pattern in patterns):
-        return f"the packed experts of {model.config.model_type}"
-    if sum(map(uses_hook, model.modules())) > len(packed_modules(model)):
-        return "layers of float experts beside packed ones"
-    return "nvfp4" if "nvfp4" in described["format"] else None
-
-
-def _move_in(staged: Path, target: Path, variant: str | None) -> None:
+def _move_in(staged: Path, target: Path) -> None:
     """Moves the files, and removes the weights of an earlier save, which a reader might take for these."""
-    tag = re.escape(f".{variant}" if variant else "")
-    weights = re.compile(rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json")
     names = sorted(path.name for path in staged.iterdir())
     for name in names:
         os.replace(staged / name, target / name)
-    if any(map(weights.fullmatch, names)):  # Only the main process writes.
+    if any(map(WEIGHTS.fullmatch, names)):  # Only the main process writes.
         for path in target.iterdir():
-            if weights.fullmatch(path.name) and path.name not in names:
+            if WEIGHTS.fullmatch(path.name) and path.name not in names:
                 path.unlink()

@@ -145,8 +145,9 @@ def test_an_unlisted_family_must_name_one_activation(tmp_path, small, key):
 def test_no_family_of_transformers_is_given_an_activation_that_its_code_does_not_take(tmp_path, small):
     """Each family whose experts do more than apply `hidden_act` is listed or refused."""
     # These clamp only if a list in the config says so, which is refused. Beam's only widens to fp32.
-    plain_by_default = {"bailing_hybrid", "step3p7", "beam"}
+    plain_by_default = {"bailing_hybrid", "beam"}
     tested = {case.split()[0] for case in MODELS} | {"gemma4", "diffusion_gemma", "lfm2_moe", "minimax_m3_vl"}
+    tested.add("step3p7")
     own = []
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
         for body in re.findall(r"^class \w+Experts\(nn.Module\):\n(?:(?: .*)?\n)+", path.read_text(), re.MULTILINE):

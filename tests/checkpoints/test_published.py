@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import transformers
 
-from moe_dispatch import Activation, load, run
+from moe_dispatch import Activation, InvalidInputError, load, run
 from tests.checkpoints import writers
 from tests.checkpoints.test_checkpoint import in_memory
 from tests.checkpoints.test_configs import nested
@@ -12,6 +13,7 @@ from tests.checkpoints.test_families import (
     HIDDEN,
     LOCAL,
     QWEN,
+    SIZES,
     assert_close,
     block_of,
     routed_part,
@@ -20,6 +22,7 @@ from tests.checkpoints.test_families import (
 from tests.checkpoints.test_formats import NVFP4, WHOLE, assert_decodes_to, nvfp4, static_fp8
 from tests.checkpoints.writers import BLOCK, PROJECTIONS, E, H, I
 
+STEP = {"n_routed_experts": 8, "moe_intermediate_size": 16, "mlp_layer_types": ["sparse"] * 2, "head_dim": 16}
 WITHOUT_ROUTER = {
     "lfm2_moe": QWEN | {"num_dense_layers": 1, "layer_types": ["full_attention"] * 2},
     "minimax_m3_vl_text": LOCAL | {"shared_intermediate_size": 16, "swiglu_limit": 2.0, "swiglu_alpha": 1.3},
@@ -51,6 +54,44 @@ def test_a_familys_clamp_is_read(outer, inner, activation):
     written = writers.unquantized(hidden=16, intermediate=8)
     del written.config["hidden_act"]
     assert in_memory(nested(written, outer, inner)).read_layer(1).activation == activation
+
+
+@torch.no_grad()
+def test_step_clamps_each_layer_as_transformers_does(tmp_path):
+    text = SIZES | STEP | {"swiglu_limits": [0, 2], "swiglu_limits_shared": [0, 16]}
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    config = transformers.Step3p7Config(text_config=text, vision_config=vision)
+    model = transformers.Step3p7ForConditionalGeneration(config)
+    for tensor in model.parameters():
+        tensor.normal_(std=0.7)  # reaches past the clamp
+    model.save_pretrained(tmp_path)
+    for number, layer in enumerate(model.model.language_model.layers):
+        hidden, ids, scores, wanted = routed_part(layer.mlp, torch.randn(64, HIDDEN))
+        weights = load(tmp_path, number)
+        assert_close(run(hidden, weights, (scores, ids)), wanted)
+        assert weights.shared_undecided
+
+
+@pytest.mark.parametrize("write", [writers.block_fp8, lambda: writers.modelopt(nvfp4(), "NVFP4")])
+def test_step_stacks_each_quantized_projection(write):
+    written = write()
+    written.config |= {"model_type": "step3p5", "swiglu_limits": [0.0, 7.0]}
+    written.tensors = {
+        name.replace("mlp.experts.0", "moe"): torch.stack(
+            [written.tensors[name.replace(".0.", f".{e}.")] for e in range(E)]
+        )
+        for name in written.tensors
+        if ".experts.0." in name
+    }
+    checkpoint = in_memory(written)
+    weights = checkpoint.read_layer(1)
+    assert weights.activation == Activation(limit=7.0, clamp_after=True)
+    assert not weights.shared_undecided and not checkpoint.quantized_linears()
+    for name, projection in zip(PROJECTIONS, weights.projections(), strict=True):
+        assert_decodes_to(projection.weight, written.stacked(name))
+    written.config["swiglu_limits"] = [7.0]
+    with pytest.raises(InvalidInputError, match="swiglu_limits has no entry for layer 1"):
+        in_memory(written).read_layer(1)
 
 
 def test_mistral_small_4_is_fused_static_fp8():

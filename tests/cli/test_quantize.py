@@ -63,8 +63,8 @@ def test_the_experts_are_quantized_and_all_else_is_kept(quantize, tmp_path, monk
     assert len({path.stat().st_mode for path in target.glob("*.*")}) == 1
 
 
-def assert_transformers_reads(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+def assert_transformers_reads(folder, **options):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     assert model(torch.arange(3)[None]).logits.isfinite().all()
     experts = next(module.experts for module in model.model.layers[1].children() if hasattr(module, "experts"))
@@ -95,13 +95,22 @@ def test_transformers_reads_the_same_weights(quantize, tmp_path, family, quant):
 
 def test_transformers_reads_granite_as_the_manual_says(quantize, tmp_path):
     code, out, _ = quantize(saved(tmp_path, "granitemoe"), "--quant", "w4a16")
-    assert code == 0 and "transformers" in out
+    assert code == 0 and "transformers alone can't read" in out
+    with pytest.raises(ValueError, match="can't read the packed experts of granitemoe"):
+        assert_transformers_reads(tmp_path / "packed")
     stock = conversion_mapping.get_checkpoint_conversion_mapping("granitemoe")
     try:
         exec(next(e.code for e in examples(ROOT / "docs/guide/checkpoints.md") if "WeightConverter" in e.code), {})
-        assert_transformers_reads(tmp_path / "packed")
+        assert_transformers_reads(tmp_path / "packed", transformers_weights=None)
     finally:
         conversion_mapping.register_checkpoint_conversion_mapping("granitemoe", stock, overwrite=True)
+
+
+def test_experts_of_another_size_are_refused_in_any_piece(quantize, tmp_path):
+    written, narrow = writers.unquantized(), writers.unquantized(intermediate=64)
+    written.tensors |= {name: tensor for name, tensor in narrow.tensors.items() if ".experts.2." in name}
+    code, _, err = quantize(written.save(tmp_path / "floats"), "--quant", "w8a16")
+    assert code == 2 and "experts.2 has" in err
 
 
 def test_an_unknown_family_keeps_its_names(quantize, tmp_path):
@@ -167,7 +176,7 @@ print(status("VmHWM") - before)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_follows_one_layer_and_not_the_model(tmp_path):
-    matrix, layers = torch.ones(512, 1024, dtype=torch.bfloat16), 6
+    matrix, layers = torch.ones(512, 1024, dtype=torch.bfloat16), 3
     shapes = {"gate_proj": matrix, "up_proj": matrix, "down_proj": matrix.mT}
     tensors = {
         f"model.layers.{layer}.mlp.experts.{expert}.{name}.weight": weight
@@ -178,4 +187,4 @@ def test_memory_follows_one_layer_and_not_the_model(tmp_path):
     source = writers.Checkpoint(writers.model_config() | {"n_routed_experts": 32}, tensors).save(tmp_path / "floats")
     arguments = ["quantize", source, tmp_path / "packed", "--quant", "w4a16", "--device", "cpu"]
     printed = subprocess.run([sys.executable, "-c", MEASURE, *arguments], check=True, stdout=subprocess.PIPE).stdout
-    assert int(printed.split()[-1]) < 1.5 * 32 * 3 * matrix.nbytes + (160 << 20)  # the second is for temporaries
+    assert int(printed.split()[-1]) < 32 * 3 * matrix.nbytes + (128 << 20)  # the second is for temporaries

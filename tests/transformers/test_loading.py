@@ -1,9 +1,11 @@
 """`from_pretrained` of quantized checkpoints, and with a `MoEDispatchConfig`."""
 
+import itertools
 import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, Mxfp4Config
 
@@ -11,8 +13,9 @@ from moe_dispatch import InvalidInputError, QuantizedTensor, UnsupportedError
 from moe_dispatch.runtime import registry
 from moe_dispatch.transformers import MoEDispatchConfig, loading, quantize_experts
 from moe_dispatch.transformers.packed import packed_modules
+from tests.checkpoints.test_published import STEP
 from tests.support.backends import DEVICE
-from tests.support.models import count_calls, experts_of, logits, tiny_model
+from tests.support.models import SIZES, count_calls, experts_of, logits, tiny_model
 from tests.transformers.checkpoints import FORMATS, load, write
 
 pytestmark = pytest.mark.usefixtures("no_grad", "on_the_reference")
@@ -39,11 +42,11 @@ def test_loads_packed_and_matches_the_decoded_model(family, format, tmp_path, mo
     assert relative_error(logits(model), logits(twin)) < (2**-3 if "fp8" in format else 2**-6)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "mxfp4"])
-def test_takes_little_more_than_its_file(format, tmp_path):
-    """As in published models, the experts have nearly all the weights."""
-    family, count = ("gpt_oss", "num_local_experts") if format == "mxfp4" else ("qwen3_moe", "num_experts")
-    packed, _ = write(family, format, tmp_path, num_hidden_layers=1, head_dim=64, **{count: 48})
+@pytest.mark.parametrize(("family", "format"), [*zip(itertools.cycle(FAMILIES), FORMATS), ("gpt_oss", "mxfp4")])
+def test_takes_little_more_than_its_file(family, format, tmp_path):
+    """As in published models, the experts have nearly all the weights. The others are decoded."""
+    count = {"qwen3_moe": "num_experts", "deepseek_v3": "n_routed_experts"}.get(family, "num_local_experts")
+    packed, _ = write(family, format, tmp_path, num_hidden_layers=1, **{count: 256 if family == "deepseek_v3" else 64})
     model = load(packed, **OURS, dtype=torch.bfloat16)
     assert model.get_memory_footprint() < 1.1 * (packed / "model.safetensors").stat().st_size
 
@@ -56,6 +59,7 @@ def test_a_model_that_does_not_ask_loads_as_transformers_has_it(tmp_path, monkey
         assert not packed_modules(model) and experts_of(model)[0].down_proj.is_floating_point()
     tiny_model("mixtral").save_pretrained(tmp_path / "floats")
     assert not hasattr(load(tmp_path / "floats", **OURS), "hf_quantizer")
+    assert not loading.choose_loader(transformers.PreTrainedConfig(text_config={"a": 1}), None, None)  # remote code's
 
 
 def test_transformers_keeps_the_loading_that_it_does_better(monkeypatch):
@@ -73,6 +77,7 @@ def test_transformers_keeps_the_loading_that_it_does_better(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(loading, "is_kernels_available", lambda: True)
     assert not choose("mixtral", fp8, "auto") and choose("mixtral", fp8, {"": "cpu"})
+    assert choose("mixtral", fp8 | {"store_dtype": "mxfp4"}, "auto")
     monkeypatch.setattr(loading, "is_kernels_available", lambda: False)
     assert choose("mixtral", fp8, "auto")
 
@@ -97,6 +102,30 @@ def test_quantizing_on_load_is_quantizing_afterwards(family, tmp_path):
     on_load = load(tmp_path, quantization_config=MoEDispatchConfig("w4a16", **options), dtype=torch.bfloat16)
     later = quantize_experts(load(tmp_path, **OURS, dtype=torch.bfloat16), "w4a16", **options)
     assert len(packed_modules(on_load)) == 1 and torch.equal(logits(on_load.to(DEVICE)), logits(later.to(DEVICE)))
+
+
+def test_quantizing_on_load_holds_few_floats_and_names_a_bad_expert(tmp_path, monkeypatch):
+    model, counts, convert = tiny_model("mixtral"), [], MoEDispatchConfig.convert
+    options = MoEDispatchConfig.from_dict(MoEDispatchConfig("w4a16").to_dict())
+    experts_of(model)[1].down_proj[5, 0, 0] = torch.inf
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr(MoEDispatchConfig, "convert", lambda *given: counts.append(len(given[1].w2)) or convert(*given))
+    with pytest.raises(InvalidInputError, match=r"layers\.1\.block_sparse_moe\.experts\.5 holds a weight that is not"):
+        load(tmp_path, quantization_config=options)
+    assert set(counts) == {2}
+
+
+def test_step_is_quantized_on_load_and_saved_under_its_own_names(tmp_path):
+    text = SIZES | STEP | {"swiglu_limits": [0, 0.01], "sliding_window": 8}
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    kind = transformers.Step3p7ForConditionalGeneration
+    floats = kind(transformers.Step3p7Config(text_config=text, vision_config=vision)).eval().to(DEVICE)
+    if not experts_of(floats):
+        pytest.skip("in this release of transformers, Step does not use the hook")
+    floats.save_pretrained(tmp_path)
+    kind.from_pretrained(tmp_path, quantization_config=MoEDispatchConfig("w8a16")).save_pretrained(tmp_path)
+    assert "model.layers.1.moe.experts.3.up_proj.weight_packed" in load_file(tmp_path / "model.safetensors")
+    assert torch.equal(logits(kind.from_pretrained(tmp_path, **OURS)), logits(quantize_experts(floats, "w8a16")))
 
 
 def test_a_quantized_checkpoint_can_be_converted_on_load(tmp_path, caplog):

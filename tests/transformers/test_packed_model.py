@@ -1,6 +1,8 @@
 """A model with packed experts is saved, and behaves, as any other."""
 
 import json
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from transformers import CompileConfig
 from moe_dispatch import InvalidInputError, UnsupportedError
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.testing.cases import normal
-from moe_dispatch.transformers import MoEDispatchConfig, quantize_experts
+from moe_dispatch.transformers import MoEDispatchConfig, loading, quantize_experts
 from moe_dispatch.transformers.packed import packed_modules
 from tests.support.backends import DEVICE
 from tests.support.models import logits, tiny_model
@@ -27,7 +29,7 @@ def assert_close(got, wanted):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def method(folder):
@@ -57,7 +59,7 @@ def test_what_is_saved_loads_the_same(family, quant, tmp_path):
 def test_stock_transformers_reads_the_same_weights(family, tmp_path, caplog):
     model = quantize_experts(tiny_model(family, **FAMILIES[family]).bfloat16(), "w4a16")
     model.save_pretrained(tmp_path, max_shard_size="500KB")
-    assert "misreads" not in caplog.text
+    assert "transformers alone" not in caplog.text
     stock, findings = load(tmp_path, dtype=torch.bfloat16, device_map=str(DEVICE), output_loading_info=True)
     assert method(tmp_path) == "compressed-tensors" and not any(findings.values()) and not packed_modules(stock)
     torch.testing.assert_close(stock.state_dict(), model.dequantize().state_dict(), rtol=0, atol=0, check_dtype=False)
@@ -70,22 +72,45 @@ def test_stock_transformers_reads_llama4(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "quant", "skip_layers", "cause"),
+    ("family", "steps", "cause"),
     [
-        ("granitemoe", "w8a16", [], "the packed experts of granitemoe"),
-        ("mixtral", "w8a16", [0], "layers of float experts"),
-        ("mixtral", "nvfp4", [], "nvfp4"),
+        ("granitemoe", [("w8a16", [])], "the packed experts of granitemoe"),
+        ("mixtral", [("w8a16", [0])], "layers of float experts"),
+        ("llama4_text", [("w8a16", [0])], "layers of float experts"),
+        ("mixtral", [("w8a16", [0]), ("w4a16", [1])], "layers of experts in several formats"),
+        ("mixtral", [("nvfp4", [])], "nvfp4 experts"),
+        ("mixtral", [("int8", [])], "int8 experts"),
+        ("mixtral", [("fp8", [])], "fp8 experts"),
     ],
 )
-def test_saving_warns_of_what_stock_transformers_misreads(family, quant, skip_layers, cause, tmp_path, caplog):
-    quantize_experts(tiny_model(family), quant, skip_layers=skip_layers).save_pretrained(tmp_path)
-    assert method(tmp_path) == "compressed-tensors" and f"misreads {cause}" in caplog.text
+def test_stock_transformers_raises_for_what_it_cannot_read(family, steps, cause, tmp_path, caplog):
+    model = tiny_model(family, **FAMILIES.get(family, {}))
+    for quant, skip_layers in steps:
+        quantize_experts(model, quant, skip_layers=skip_layers)
+    model.save_pretrained(tmp_path)
+    assert method(tmp_path) == "compressed-tensors" and f"can't read {cause}" in caplog.text
+    with pytest.raises(ValueError, match=f"can't read {cause}.*experts_implementation"):
+        load(tmp_path)
+    load(tmp_path, **OURS).dequantize().save_pretrained(tmp_path)
+    assert not packed_modules(load(tmp_path))
 
 
-def test_a_format_that_compressed_tensors_lacks_is_saved_in_ours(tmp_path):
+def test_what_is_pushed_has_its_guard(tmp_path, monkeypatch):
+    model, pushed = quantize_experts(tiny_model("granitemoe"), "w8a16"), []
+    for name in ("hf_api", "create_and_tag_model_card"):
+        monkeypatch.setattr(transformers.modeling_utils, name, mock.MagicMock())
+    monkeypatch.setattr(type(model), "_upload_modified_files", lambda _, path, *a, **k: pushed.append(contents(path)))
+    model.save_pretrained(tmp_path, push_to_hub=True)
+    assert pushed == [contents(tmp_path)] and b"transformers alone" in pushed[0]["config.json"]
+
+
+def test_a_format_that_compressed_tensors_lacks_is_saved_in_ours(tmp_path, monkeypatch):
     model = quantize_experts(tiny_model("mixtral"), "w4a16")  # I=48 ends in half a group.
     model.save_pretrained(tmp_path)
     assert method(tmp_path) == "moe_dispatch" and torch.equal(logits(load(tmp_path).to(DEVICE)), logits(model))
+    monkeypatch.setattr(loading, "choose_loader", lambda *_: None)  # as in a process that hasn't imported us
+    with pytest.raises(ValueError, match="can't read this format"):
+        load(tmp_path)
 
 
 def test_a_composite_model_and_its_language_model_load_what_it_saved(tmp_path):
@@ -94,9 +119,11 @@ def test_a_composite_model_and_its_language_model_load_what_it_saved(tmp_path):
     vision |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 32)
     whole = transformers.Llama4ForConditionalGeneration
     model = whole(transformers.Llama4Config(text_config=text, vision_config=vision)).eval().to(DEVICE)
-    quantize_experts(model, "w8a16").save_pretrained(tmp_path)
+    quantize_experts(model, "w8a16", skip_layers=[0]).save_pretrained(tmp_path)
     for kind in (whole, transformers.Llama4ForCausalLM, transformers.AutoModelForCausalLM):
-        assert torch.equal(logits(kind.from_pretrained(tmp_path, **OURS)), logits(model))
+        assert_close(logits(kind.from_pretrained(tmp_path, **OURS)), logits(model))
+        with pytest.raises(ValueError, match="transformers alone"):
+            kind.from_pretrained(tmp_path)
 
 
 def test_a_loaded_model_is_saved_over_its_own_files(tmp_path):
@@ -128,6 +155,8 @@ def test_a_save_that_fails_leaves_what_was_there(part, tmp_path, monkeypatch):
     assert written and contents(tmp_path) == before
     with pytest.raises(InvalidInputError, match="is a file"):
         model.save_pretrained(tmp_path / "config.json")
+    with pytest.raises(UnsupportedError, match="variant"):
+        model.save_pretrained(tmp_path, variant="packed")
     model.save_pretrained(tmp_path)
     assert_close(logits(load(tmp_path, **OURS)), logits(model))
 

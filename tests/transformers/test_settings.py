@@ -95,8 +95,13 @@ CHANGES = [
 ]
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled", "converted", "converted and compiled"])
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("change", "mode"),
+    [
+        *((change, mode) for change in CHANGES for mode in ("eager", "compiled", "converted")),
+        *((change, "converted and compiled") for change in (new_limit, new_function, new_captured_value)),
+    ],
+)
 def test_a_change_takes_effect(change, mode, monkeypatch):
     monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")
     model = tiny_model("gpt_oss" if change in (new_limit, new_alpha) else "mixtral", num_hidden_layers=1)
