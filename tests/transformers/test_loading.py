@@ -22,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_grad", "on_the_reference")
 
 OURS = {"experts_implementation": "moe_dispatch", "device_map": str(DEVICE)}
 FAMILIES = ("qwen3_moe", "mixtral", "deepseek_v3", "llama4_text")
+MOSTLY_EXPERTS = ("qwen3_moe", "mixtral", "llama4_text")  # DeepSeek is so only with its 256, which are slow to write.
 CASES = [*((family, format) for format in FORMATS for family in FAMILIES), ("gpt_oss", "mxfp4")]
 
 
@@ -42,11 +43,11 @@ def test_loads_packed_and_matches_the_decoded_model(family, format, tmp_path, mo
     assert relative_error(logits(model), logits(twin)) < (2**-3 if "fp8" in format else 2**-6)
 
 
-@pytest.mark.parametrize(("family", "format"), [*zip(itertools.cycle(FAMILIES), FORMATS), ("gpt_oss", "mxfp4")])
+@pytest.mark.parametrize(("family", "format"), [*zip(itertools.cycle(MOSTLY_EXPERTS), FORMATS), ("gpt_oss", "mxfp4")])
 def test_takes_little_more_than_its_file(family, format, tmp_path):
     """As in published models, the experts have nearly all the weights. The others are decoded."""
-    count = {"qwen3_moe": "num_experts", "deepseek_v3": "n_routed_experts"}.get(family, "num_local_experts")
-    packed, _ = write(family, format, tmp_path, num_hidden_layers=1, **{count: 256 if family == "deepseek_v3" else 64})
+    count = "num_experts" if family == "qwen3_moe" else "num_local_experts"
+    packed, _ = write(family, format, tmp_path, num_hidden_layers=1, **{count: 48})
     model = load(packed, **OURS, dtype=torch.bfloat16)
     assert model.get_memory_footprint() < 1.1 * (packed / "model.safetensors").stat().st_size
 
