@@ -7,7 +7,7 @@ import torch
 from moe_dispatch import Format, hookimpl
 from moe_dispatch.backend import Backend, Capabilities, Problem
 
-from .backend import DTYPES, FP8_BLOCKS, FP8_ROWS, INT4, INT8_GROUPS, INT8_ROWS, MXFP4, NVFP4, CutlassBackend
+from .backend import DTYPES, E4M7, FP8_BLOCKS, FP8_ROWS, INT4, INT8_GROUPS, INT8_ROWS, MXFP4, NVFP4, CutlassBackend
 from .builder import Library
 from .schedule import Kernels
 
@@ -101,6 +101,13 @@ class CutlassW4a16(CutlassBackend):
     )
 
 
+class CutlassW12a16(CutlassBackend):
+    name = "cutlass_w12a16"
+    kernels = replace(CutlassW8a16.kernels, weight_bytes=1.5, max_gemv_width=8192)
+    libraries = _on_hopper("wna16", "e4m7")
+    capabilities = replace(ON_HOPPER, formats=(E4M7,), size_multiple=32)
+
+
 class CutlassW16a16(CutlassBackend):
     name = "cutlass_w16a16"
     kernels = Kernels(weight_bytes=2, max_gemv_width=8192, short_tiles=((10, 32), (24, 64)))
@@ -110,4 +117,5 @@ class CutlassW16a16(CutlassBackend):
 
 @hookimpl
 def moe_dispatch_backends() -> list[Backend]:
-    return [CutlassFp8(), CutlassInt8(), CutlassW4a8(), CutlassW8a16(), CutlassW4a16(), CutlassW16a16()]
+    kinds = (CutlassFp8, CutlassInt8, CutlassW4a8, CutlassW8a16, CutlassW4a16, CutlassW12a16, CutlassW16a16)
+    return [kind() for kind in kinds]

@@ -21,6 +21,7 @@ FP8_ROWS, INT8_ROWS = ((Format(element, (1, None)), Format(element, (None, None)
 INT4 = tuple(Format("int4", (1, group)) for group in (32, 64, 128, 256, 512, 1024, None))
 INT8_GROUPS = tuple(Format("int8", (1, group)) for group in (128, 256, 512, 1024))
 NVFP4, MXFP4 = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0")
+E4M7 = Format("e4m7", (1, None), "e8m0")
 
 
 class CutlassBackend(Backend):
@@ -81,7 +82,7 @@ class CutlassBackend(Backend):
             return f"{problem.format.element}_rows"
         if problem.format in (FP8_BLOCKS, *INT8_GROUPS):
             return f"{problem.format.element}_{'blocks' if self._quantizes() else 'groups'}"
-        return {None: "plain", NVFP4: "nvfp4", MXFP4: "mxfp4"}[problem.format]
+        return {None: "plain", NVFP4: "nvfp4", MXFP4: "mxfp4", E4M7: "e4m7"}[problem.format]
 
     def _quantizes(self) -> bool:
         return "quantized_activations" in self.capabilities.needs

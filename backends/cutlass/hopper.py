@@ -83,9 +83,13 @@ def _projection(projection: Projection) -> native.Projection:
     if isinstance(weight, Tensor):
         return native.Projection(view(weight), bias=bias)
     _, outputs, inputs = weight.shape
+    data, *exponents = weight.planes()
+    if exponents:  # To the kernels, a byte of them is the scale of two weights.
+        views = map(view, (data, *exponents, None, weight.scales))
+        return native.Projection(*views, bias, outputs, inputs // 2, 1, 0)
     height, group = weight.format.block
     scales = weight.scales if height else weight.scales.expand(-1, outputs, -1)  # one for all is read as each row's
-    views = map(view, (weight.data, scales, weight.zero_points, weight.global_scales))
+    views = map(view, (data, scales, weight.zero_points, weight.global_scales))
     shifts = ((size - 1).bit_length() for size in (group or inputs, height or 1))
     return native.Projection(*views, bias, *scales.shape[1:], *shifts)
 

@@ -4,9 +4,9 @@ import msgspec
 from msgspec.structs import replace
 
 from moe_dispatch.backend import Problem
-from moe_dispatch.ops.sizes import next_power_of_2
+from moe_dispatch.ops.sizes import cdiv, next_power_of_2
 
-from .tiles import KEYS, Size, Step, is_packed, matrix_shape, power_between, scale_run, weights_per_tile
+from .tiles import KEYS, Size, Step, is_packed, matrix_shape, power_between, scale_run, weight_bits, weights_per_tile
 
 MAX_VALUES_PER_THREAD = 256
 MAX_PIPELINED_BYTES = 96 << 10  # fits every card
@@ -34,7 +34,9 @@ def legalize(config: GemvConfig, problem: Problem, step: Step) -> GemvConfig:
     k = power_between(config.k, 64, min(4096, max(64, next_power_of_2(matrix_shape(problem, step)[1]))))
     warps = power_between(config.warps, 1, 8)
     n = power_between(config.n, 1, min(64, max(1, MAX_VALUES_PER_THREAD * 32 * warps // (k * halves))))
-    weight_bytes = 1 + 5 / run if problem.format else problem.dtype.itemsize  # with a scale and a zero point
+    weight_bytes = (
+        cdiv(weight_bits(problem), 8) + 5 / run if problem.format else problem.dtype.itemsize
+    )  # with a scale and a zero point
     stages = min(config.stages, 8, int(MAX_PIPELINED_BYTES // (k * (4 + n * halves * weight_bytes))))
     return GemvConfig(n=n, k=k, warps=warps, stages=max(1, stages), run=run)
 

@@ -25,10 +25,10 @@ class ProjectionViews:
         self._tensors: tuple[Tensor | None, ...]
         if isinstance(weight, Tensor):
             self.data, format = weight.detach() if weight.requires_grad else weight, None
-            self._tensors = (self.data, None, None, None, bias)
+            self._tensors = (self.data, None, None, None, None, bias)
         else:
-            self.data, format = weight.data, weight.format
-            self._tensors = (self.data, weight.scales, weight.zero_points, weight.global_scales, bias)
+            (self.data, exponents, *_), format = (*weight.planes(), None), weight.format
+            self._tensors = (self.data, exponents, weight.scales, weight.zero_points, weight.global_scales, bias)
         strides = [None if tensor is None else tensor.stride() for tensor in self._tensors]
         self.spec = _specialize(weight.shape, self.data.shape[2], format, pointers(*self._tensors), *strides)
         self._descriptors: dict[tuple[int, int], TensorDescriptor | None] = {}
@@ -59,7 +59,7 @@ def _specialize(shape: torch.Size, items: int, format: Format | None, pointers: 
     _, outputs, inputs = shape
     block = format.block_of(outputs, inputs) if format else (outputs, inputs)
     kinds = (format.element, format.scale) if format else ("float", "float")
-    is_symmetric_bf16 = kinds[0] == "int4" and pointers[1][0] == torch.bfloat16 and not pointers[2]
+    is_symmetric_bf16 = kinds[0] == "int4" and pointers[2][0] == torch.bfloat16 and not pointers[3]
     folds = (kinds[0] == "e2m1" or is_symmetric_bf16) and not is_row_scaled(format)
     return Spec(
         per_item=inputs // items,

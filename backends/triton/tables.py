@@ -62,6 +62,8 @@ def file_name(problem: Problem) -> str:
         name += f",dtype={kind}"
     elif problem.format and problem.format.element == "int8":
         name += ",dtype=int8_w8a8" if problem.activation_format else ",dtype=int8_w8a16"
+    elif problem.format and problem.format.element == "e4m7":
+        name += ",dtype=w12a16"
     elif problem.format:
         height, width = problem.format.block
         name += ",dtype=fp8_w8a8"

@@ -104,10 +104,9 @@ def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
 def shared_memory(tile: GemmConfig, problem: Problem, step: Step) -> int:
     """Returns the bytes that Triton allocates, estimated from above."""
     x_bytes = 1 if multiplies_quantized(problem) else problem.dtype.itemsize
-    w_bits = 4 if is_packed(problem) else 8 if problem.format else 8 * problem.dtype.itemsize
     scale_bytes = 4 * (1 + ("zero_points" in problem.features)) * tile.n * (tile.k // run_of(tile, problem))
     scales = 4 * tile.m + scale_bytes if problem.format else 0
-    loop = tile.stages * (tile.k * (tile.m * x_bytes + tile.n * w_bits // 8) + scales)
+    loop = tile.stages * (tile.k * (tile.m * x_bytes + tile.n * weight_bits(problem) // 8) + scales)
     if problem.format and (x_bytes > 1 or "strided_weights" in problem.features):
         loop += tile.n * tile.k * x_bytes  # Decoded or transposed weights pass through once more.
     stored_bytes = 4 if step == "up" and problem.format else problem.dtype.itemsize
@@ -150,8 +149,12 @@ def is_row_scaled(format: Format | None) -> bool:
     return format is not None and format.block[1] is None
 
 
+def weight_bits(problem: Problem) -> int:
+    return problem.format.bits if problem.format else 8 * problem.dtype.itemsize
+
+
 def is_packed(problem: Problem) -> bool:
-    return problem.format is not None and problem.format.element in ("int4", "e2m1")
+    return weight_bits(problem) == 4
 
 
 def scale_run(problem: Problem, columns: int) -> int:

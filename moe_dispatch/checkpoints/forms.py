@@ -39,7 +39,7 @@ class Form:
         fills_groups = height != 1 or not any(columns % (width or 1) for columns in self.widths)
         if not (_strategy(self.format) and fills_groups) or (self.has_zero_points and height != 1):
             return OWN_METHOD
-        if element == "e2m1":
+        if element in ("e2m1", "e4m7"):
             return {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized"}.get(self.format, OWN_METHOD)
         if element == "e4m3":
             return "float-quantized"

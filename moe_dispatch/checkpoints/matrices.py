@@ -22,7 +22,7 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, int]:
         rows, items = self.parts["data"].shape
-        return rows, items * (ELEMENTS[self.format.element].per_item if self.format else 1)
+        return rows, ELEMENTS[self.format.element].columns_of(items) if self.format else items
 
     @property
     def kind(self) -> str:

@@ -145,7 +145,7 @@ def _with_float_scales(stored: Stored, format: Format, data: Tensor, suffix: str
 
 def _scales(stored: Stored, suffix: str, scales: Tensor, format: Format, data: Tensor) -> Tensor:
     """Checks scales against the grid of the config's block, since shapes alone can't tell where blocks end."""
-    shape = (len(data), data.shape[1] * ELEMENTS[format.element].per_item)
+    shape = (len(data), ELEMENTS[format.element].columns_of(data.shape[1]))
     grid = format.grid_of(*shape)
     is_flattened = scales.dim() < 2 and grid == (scales.numel(), 1)
     is_padded = scales.shape == (grid[0], 1, grid[1], 1)  # as ModelOpt leaves its blocks

@@ -115,13 +115,16 @@ def _cut(matrices: Matrices, axis: int, runs: Sequence[range]) -> Matrices:
         return _gather(matrices, axis, runs)
     matrices = matrices.restored()
     block = matrices.format.block[axis - ROWS]
-    per_item = ELEMENTS[matrices.format.element].per_item if axis == COLUMNS else 1
-    values_per_entry = {"data": per_item, "scales": block, "zero_points": block, "global_scales": None}
+    planes = ELEMENTS[matrices.format.element].planes if axis == COLUMNS else (1,)
 
     def cut(name: str, part: Tensor) -> Tensor:
-        if (size := values_per_entry[name]) is None:  # one entry serves the whole axis
+        if name == "global_scales" or (name != "data" and block is None):  # one entry serves the whole axis
             return part.clone(memory_format=torch.contiguous_format)
-        return _gather(part, axis, [range(run.start // size, -(-run.stop // size)) for run in runs])
+        entries, first = [], 0
+        for size in planes if name == "data" else (block or 1,):
+            entries += [range(first + run.start // size, first - (-run.stop // size)) for run in runs]
+            first += matrices.shape[axis] // size
+        return _gather(part, axis, entries)
 
     return matrices.map_parts(cut)
 

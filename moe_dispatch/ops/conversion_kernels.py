@@ -52,12 +52,12 @@ def convert(
 @functools.lru_cache(maxsize=256)
 def _spec(shape: torch.Size, strides: tuple[int, ...], format: Format) -> kernels.Spec:
     """Chooses a tile that is long where the source is contiguous, and that holds whole blocks where it can."""
-    (_, rows, columns), (height, width) = shape, format.block
+    (_, rows, columns), (height, width), element = shape, format.block, ELEMENTS[format.element]
     per_row = height == 1 and width is None
     tile_k = min(next_power_of_2(columns), TILE_VALUES) if per_row and strides[2] <= strides[1] else 128
     tile_n = max(height or 1, TILE_VALUES // tile_k)
     scale_n, scale_k = height or cdiv(rows, tile_n) * tile_n, width or cdiv(columns, tile_k) * tile_k
     span = scale_k if per_row else tile_k
-    kinds = (format.element, format.scale, ELEMENTS[format.element].largest)
+    kinds = (format.element, format.scale, element.largest)
     tiling = (scale_n, scale_k, tile_n, tile_k, span, cdiv(rows, tile_n) * cdiv(columns, span))
-    return kernels.Spec(*constants(rows, columns, *strides, *kinds, *tiling))
+    return kernels.Spec(*constants(rows, columns, element.items_of(columns), *strides, *kinds, *tiling))

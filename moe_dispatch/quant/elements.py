@@ -16,8 +16,24 @@ class Element:
 
     storage: torch.dtype
     largest: float
-    per_item: int = 1  # values in one item of `storage`, along a row
+    planes: tuple[int, ...] = (1,)  # a row is so many runs of items, with so many values in an item of each
     scale_dtype: torch.dtype = torch.float32  # of float scales, when converting
+
+    @property
+    def per_item(self) -> int:
+        """Returns the most values that share an item."""
+        return max(self.planes)
+
+    def items_of(self, columns: int) -> int:
+        return sum(columns // per_item for per_item in self.planes)
+
+    def columns_of(self, items: int) -> int:
+        return items * self.per_item // self.items_of(self.per_item)
+
+    def split(self, data: Tensor) -> tuple[Tensor, ...]:
+        """Returns a view of each plane."""
+        columns = self.columns_of(data.shape[-1])
+        return data.split([columns // per_item for per_item in self.planes], -1)
 
     def encode(self, values: Tensor) -> Tensor:
         return values.clamp(-self.largest, self.largest).to(self.storage)
@@ -75,11 +91,30 @@ class E2m1(Element):
         return fours.view(torch.int8).float().view(*data.shape[:-1], -1), 0.5
 
 
+class E4m7(Element):
+    """Stores bf16's sign and mantissa in a byte. After a row's bytes come its exponents, in nibbles, with a bias of 7."""
+
+    def encode(self, values: Tensor) -> Tensor:
+        sizes = values.abs().nan_to_num(0.0).clamp(max=self.largest)
+        binades = ((sizes.view(torch.int32) >> 23) - 121).clamp(min=0)  # Subnormals have the steps of the first.
+        per_step = ((140 - binades) << 23).view(torch.float32)
+        codes = (sizes * per_step).round().int() + (binades << 7)
+        mantissas = (codes & 0x7F | 0x80 * values.signbit()).to(torch.uint8)
+        return torch.cat([mantissas, pack_nibbles((codes >> 7).to(torch.uint8))], -1)
+
+    def decode_in_units(self, data: Tensor) -> tuple[Tensor, float]:
+        """Goes through fp16, whose exponent's bias is 8 more."""
+        mantissas, exponents = self.split(data)
+        bits = mantissas.view(torch.int8).to(torch.int16).mul_(8).bitwise_and_(~0x7C00)
+        return bits.add_(_unpack(exponents), alpha=1 << 10).view(torch.float16).float().mul_(256), 1.0
+
+
 ELEMENTS = {
     "e4m3": E4m3(torch.float8_e4m3fn, largest=448.0),
     "int8": Int8(torch.int8, largest=127.0),
-    "int4": Int4(torch.uint8, largest=7.0, per_item=2, scale_dtype=torch.bfloat16),
-    "e2m1": E2m1(torch.uint8, largest=6.0, per_item=2),
+    "int4": Int4(torch.uint8, largest=7.0, planes=(2,), scale_dtype=torch.bfloat16),
+    "e2m1": E2m1(torch.uint8, largest=6.0, planes=(2,)),
+    "e4m7": E4m7(torch.uint8, largest=510.0, planes=(1, 2)),
 }
 
 

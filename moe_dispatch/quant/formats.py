@@ -65,6 +65,11 @@ class Format:
         return rounded * scale.float().reshape(()) if self.has_global_scale and scale is not None else rounded
 
     @property
+    def bits(self) -> int:
+        """Returns the size of one value."""
+        return ELEMENTS[self.element].items_of(8)
+
+    @property
     def has_global_scale(self) -> bool:
         return self.scale == "e4m3"
 
@@ -84,7 +89,7 @@ class Format:
         for width in widths:
             if width % per_item:
                 raise InvalidInputError(
-                    f"weights: {self.element} packs {per_item} values a byte, "
+                    f"weights: {self.element} shares a byte between {per_item} values, "
                     f"so H and I must be multiples of {per_item}, got {width}"
                 )
 

@@ -7,7 +7,7 @@ from .formats import Format
 
 PER_TOKEN, PER_TENSOR = Format("e4m3", (1, None)), Format("e4m3", (None, None))
 NVFP4, MXFP4 = Format("e2m1", (1, 16), "e4m3"), Format("e2m1", (1, 32), "e8m0")
-INT8_ROWS = Format("int8", (1, None))
+INT8_ROWS, E4M7_ROWS = Format("int8", (1, None)), Format("e4m7", (1, None), "e8m0")
 WITH_GROUP_SIZE = ("w4a16", "w4a8", "w8a16", "fp8_w8a16")
 
 
@@ -50,6 +50,7 @@ SCHEMES = {
         Scheme("w4a8", Format("int4", (1, 128)), PER_TOKEN, static=PER_TENSOR),
         Scheme("nvfp4", NVFP4, None, static=NVFP4),
         Scheme("mxfp4", MXFP4, None, on_blackwell=Format("e4m3", (1, 32), "e8m0")),
+        Scheme("w12a16", E4M7_ROWS, None, any_block=False),
     )
 }
 KINDS = dict.fromkeys((scheme.weights.element, scheme.weights.scale) for scheme in SCHEMES.values())
@@ -76,3 +77,5 @@ def check_runnable(format: Format) -> None:
     if (format.element, format.scale) not in KINDS:
         scales = " or ".join(repr(scale) for element, scale in KINDS if element == format.element)
         raise InvalidInputError(f"format: weights of {format.element} take scale={scales}, got {format.scale!r}")
+    if format.element == E4M7_ROWS.element and format != E4M7_ROWS:
+        raise InvalidInputError(f"format: weights of {format.element} take block=(1, None), got {format.block}")

@@ -70,7 +70,9 @@ class QuantizedTensor:
         if not isinstance(self.layout, Layout | None):
             raise InvalidInputError(f"layout must be None, as only prepare() sets it; got {summary(self.layout)}")
         (experts, rows, items), beside = self.data.shape, ("data", self.data.device)
-        down, across = self.format.grid_of(rows, items * element.per_item)
+        if element.items_of(columns := element.columns_of(items)) != items:
+            raise InvalidInputError(f"data must hold whole rows of {self.format.element}, got {summary(self.data)}")
+        down, across = self.format.grid_of(rows, columns)
         grid = {"experts": experts, "blocks down": down, "blocks across": across}
         check_tensor("scales", self.scales, SCALE_DTYPES[self.format.scale], grid, beside)
         if self.zero_points is not None:
@@ -101,7 +103,7 @@ class QuantizedTensor:
         experts, rows, items = self.data.shape
         if self.layout is not None:
             return torch.Size((experts, self.layout.rows, self.layout.columns))
-        return torch.Size((experts, rows, items * ELEMENTS[self.format.element].per_item))
+        return torch.Size((experts, rows, ELEMENTS[self.format.element].columns_of(items)))
 
     @property
     def device(self) -> torch.device:
@@ -109,6 +111,10 @@ class QuantizedTensor:
 
     def parts(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
+
+    def planes(self) -> tuple[Tensor, ...]:
+        """Returns views of `data`: itself, or for e4m7 its bytes of sign and mantissa, and then its exponents."""
+        return ELEMENTS[self.format.element].split(self.data)
 
     def map_parts(self, change: Callable[[str, Tensor], Tensor]) -> "QuantizedTensor":
         """Returns it with `change(name, part)` for each part."""
@@ -181,7 +187,7 @@ def empty_quantized(values: Tensor, format: Format) -> QuantizedTensor:
     experts, rows, columns = values.shape
     element = ELEMENTS[format.element]
     format.check_packable(columns)
-    data = values.new_empty((experts, rows, columns // element.per_item), dtype=element.storage)
+    data = values.new_empty((experts, rows, element.items_of(columns)), dtype=element.storage)
     scales = values.new_empty((experts, *format.grid_of(rows, columns)), dtype=format.scale_dtype)
     global_scales = values.new_empty(experts, dtype=torch.float32) if format.has_global_scale else None
     return QuantizedTensor(data, scales, format, dtype=values.dtype, global_scales=global_scales)

@@ -132,5 +132,5 @@ def _those_that_hold(facts: Mapping[str, object]) -> frozenset[str]:
 def _has_aligned_rows(weights: Experts, converting: Format | None) -> bool:
     if converting:
         element = ELEMENTS[converting.element]
-        return all(size // element.per_item * element.storage.itemsize % 16 == 0 for size in weights.w2.shape[1:])
+        return all(element.items_of(size) % 16 == 0 for size in weights.w2.shape[1:])
     return all(has_aligned_rows(m if isinstance(m, Tensor) else m.data, 16) for m in weights.matrices())

@@ -137,7 +137,9 @@ def test_ungated_experts(kind, intermediate):
     check_all(kind, case, [*at_every_tile_height(kind, case), first_tokens(case, 1), first_tokens(case, 5)])
 
 
-@kinds("bf16", "fp8", "fp8_channel", "int8", "w8a16", "weight_only_blocks", "int8_g128", "w4a8", "awq", "mxfp4")
+@kinds(
+    "bf16", "fp8", "fp8_channel", "int8", "w8a16", "weight_only_blocks", "int8_g128", "w4a8", "awq", "mxfp4", "w12a16"
+)
 def test_a_batch_that_fills_the_card(kind):
     check(kind, layer(kind, 8192, 2048, 768, experts=32, k=4))
 

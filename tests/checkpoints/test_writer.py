@@ -70,7 +70,9 @@ def test_every_scheme_is_saved_with_biases(quant, interleaved, tmp_path):
     sample = (torch.randn(8, H).bfloat16(), route(torch.randn(8, E), E)) if SCHEMES[quant].static else None
     weights = floats(interleaved=interleaved, bias13=torch.randn(E, 2 * I), bias2=torch.randn(E, H))
     weights = weights.quantize(quant, calibration=sample)
-    assert_compressed_tensors_decodes(weights, *assert_read_back(weights, tmp_path))
+    tensors, described = assert_read_back(weights, tmp_path)
+    if quant != "w12a16":  # It has only our form.
+        assert_compressed_tensors_decodes(weights, tensors, described)
 
 
 @pytest.mark.parametrize("options", [{"interleaved": True}, {"intermediate": 192}])

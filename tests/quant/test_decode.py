@@ -17,6 +17,7 @@ VIEWS = {
     "every other row": lambda data: data[::2],
     "transposed": lambda data: data.mT,
 }
+ONE_PLANE = [name for name, element in ELEMENTS.items() if len(element.planes) == 1]
 
 
 def by_definition(element, data):
@@ -27,7 +28,7 @@ def by_definition(element, data):
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("element, nans", [*((name, ()) for name in ELEMENTS), ("e4m3", [0x7F]), ("e4m3", [0xFF])])
+@pytest.mark.parametrize("element, nans", [*((name, ()) for name in ONE_PLANE), ("e4m3", [0x7F]), ("e4m3", [0xFF])])
 def test_every_pair_of_bytes(element, nans, view):
     data = torch.arange(1 << 16).to(torch.uint16).view(torch.uint8).view(-1, 256)
     for code in {0x7F, 0xFF} - set(nans) if element == "e4m3" else ():

@@ -24,6 +24,7 @@ COSTS = {
     "w4a16": (4 + 16 / 32, 0.1),
     "nvfp4": (4 + 8 / 16, 0.097),
     "mxfp4": (4 + 8 / 32, 0.12),
+    "w12a16": (12 + 8 / 512, 2.0**-9),  # These floats are fp32, so this is bf16's rounding.
 }
 
 
@@ -61,6 +62,20 @@ def test_e2m1_rounds_to_the_nearest_and_ties_to_even():
     assert ELEMENTS["e2m1"].decode(ELEMENTS["e2m1"].encode(values)).tolist() == wanted
     assert ELEMENTS["e2m1"].encode(torch.tensor([0.5, -6.0])).tolist() == [0xF1]
     assert ELEMENTS["int4"].encode(torch.tensor([-8.0, 1.0])).tolist() == [0x90]
+
+
+def test_w12a16_keeps_every_bf16_within_14_binades_of_its_rows_largest():
+    every = torch.arange(1 << 16).to(torch.uint16).view(torch.bfloat16).float()
+    largest = torch.tensor([[255 / 128], [1.0], [129 / 128], [2.0**-100], [torch.finfo(torch.bfloat16).max]])
+    rows = every.where(every.abs() <= largest, 0)
+    back, is_large = SCHEMES["w12a16"].weights.round(rows), rows.abs() >= largest * 2.0**-14
+    assert torch.equal(back[is_large], rows[is_large]) and torch.equal(back.signbit(), rows.signbit())
+    assert ((back - rows).abs() <= largest * 2.0**-22).all() and not torch.equal(back, rows)
+
+
+def test_e4m7_is_a_rows_signs_and_mantissas_and_then_its_exponents():
+    values = torch.tensor([1.0, -510.0, 2.0**-13, 3 * 2.0**-14, 999.0, 1 + 3 / 256])  # two ties, and one too large
+    assert ELEMENTS["e4m7"].encode(values).tolist() == [0x00, 0xFF, 0x01, 0x02, 0x7F, 0x02, 0xF7, 0x00, 0x7F]
 
 
 def test_powers_of_two_are_rounded_up_so_that_nothing_saturates():

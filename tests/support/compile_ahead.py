@@ -109,7 +109,9 @@ def formula_launches(architecture):
 def conversions(target):
     """The formats take turns, since they compile alike for every card but in how they round to e4m3."""
     source, ids = empty(3, 200, 288), empty(4, 2, dtype=torch.int32)
-    for quant in {80: ("fp8", "nvfp4"), 90: ("fp8", "mxfp4"), 89: ("int8",)}.get(target.capability, ("w4a16",)):
+    for quant in {80: ("fp8", "nvfp4"), 90: ("fp8", "mxfp4"), 89: ("int8", "w12a16")}.get(
+        target.capability, ("w4a16",)
+    ):
         with patch.multiple(conversion_kernels, start_all=(start_all := Mock()), target_of=lambda device: target):
             conversion_kernels.convert([source], [quantize(source, SCHEMES[quant].weights)], ids, 1, None)
         yield from start_all.call_args.args[0]

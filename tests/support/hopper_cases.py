@@ -41,6 +41,7 @@ KINDS = {
             "w4a8": ["w4a8"],
             "w8a16": ["w8a16", "fp8_w8a16"],
             "w4a16": ["nvfp4", "mxfp4"],
+            "w12a16": ["w12a16"],
         }.items()
         for quant in quants
         for suffix, dtype in (("", torch.bfloat16), ("_fp16", torch.float16))
@@ -64,7 +65,9 @@ def kinds(*names):
 
 
 every_kind = kinds(*KINDS)
-each_decoder = kinds("bf16", "fp8", "fp8_channel", "int8", "w8a16", "w4a8", "int4_g64", "awq", "nvfp4", "mxfp4")
+each_decoder = kinds(
+    "bf16", "fp8", "fp8_channel", "int8", "w8a16", "w4a8", "int4_g64", "awq", "nvfp4", "mxfp4", "w12a16"
+)
 each_kind_of_scale = kinds(
     "fp8",
     "fp8_channel",
@@ -77,6 +80,7 @@ each_kind_of_scale = kinds(
     "awq",
     "nvfp4",
     "mxfp4",
+    "w12a16",
 )
 ACTIVATIONS = {
     "gelu": Activation("gelu"),
@@ -190,7 +194,7 @@ def with_small_tensors(kind, tokens, dtype, aligned):
     def held(name, matrices):
         if not isinstance(matrices, QuantizedTensor):
             return matrices
-        scales = matrices.scales if kind.library == "w4a16" else matrices.scales.to(dtype)
+        scales = matrices.scales if kind.library in ("w4a16", "w12a16") else matrices.scales.to(dtype)
         tensors[f"{name} scales"] = scales = moved(scales, **{"row_stride": 32} if aligned else {"start": 1})
         if matrices.zero_points is not None:
             tensors[f"{name} zero points"] = matrices.zero_points

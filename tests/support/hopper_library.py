@@ -19,6 +19,7 @@ FORMATS = {  # their groups come with each projection
     "e4m3_groups": Format("e4m3", (128, None)),
     "int8_groups": Format("int8", (1, None)),
     **dict.fromkeys(("int4_symmetric", "int4", "int4_any_scale"), Format("int4", (1, None))),
+    "e4m7": Format("e4m7", (1, None), "e8m0"),
     "nvfp4": Format("e2m1", (1, None), "e4m3"),
     "mxfp4": Format("e2m1", (1, None), "e8m0"),
 }
@@ -95,6 +96,12 @@ def weights_of(kind, projection, expert, outputs, inputs):
     """Returns one expert's matrix in fp32."""
     view = projection.weights
     assert view.data % 16 == view.expert_bytes % 16 == view.row_bytes % 16 == 0  # TMA needs it
+    if kind.format == "e4m7":
+        exponents = projection.scales
+        assert exponents.data == view.data + inputs and exponents.row_bytes == view.row_bytes  # the GEMV needs it
+        assert (projection.scale_rows, projection.scale_columns, projection.scale_shift) == (outputs, inputs // 2, 1)
+        data = of_expert(view, expert, outputs, inputs * 3 // 2)
+        return FORMATS["e4m7"].decode(data, of_expert(projection.global_scales, expert, outputs, 1))
     data = of_expert(view, expert, outputs, inputs // (2 if TYPES[view.type] == torch.uint8 else 1))
     if kind.format == "plain":
         assert data.dtype == DTYPES[kind.dtype]

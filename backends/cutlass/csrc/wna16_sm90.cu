@@ -1,4 +1,4 @@
-// Weights of 4 or 8 bits, decoded in registers, times bf16 or fp16 rows.
+// Weights of 4, 8 or 12 bits, decoded in registers, times bf16 or fp16 rows.
 
 #include <algorithm>
 
@@ -15,7 +15,10 @@ struct DecodedWeights : RegisterWeights {
   static constexpr bool kIsShort = max_rows == kShortBlockM;
   static constexpr int kMaxRows = max_rows, kMaxSwappedRows = kMaxRows, kProducerRegisters = kIsShort ? 48 : 40;
   static constexpr int kStepsPerStage = kIsShort ? kPanelWidth / kBlockKBytes : 1;
-  static constexpr int kMaxStages = kIsShort ? 2 : kWeightBits == 8 ? 3 : 4, kWindows = kGroupScales + kTakesZeroPoints;
+  static constexpr int kMaxStages = kIsShort ? 2 : kHasExponents ? 5 : kWeightBits == 8 ? 3 : 4;
+  static constexpr int kWindows = kGroupScales + kTakesZeroPoints;
+  static constexpr int kWindow = kHasExponents ? kStepsPerStage * kBlockK / 2 : RegisterWeights::kWindow;
+  static constexpr int kWindowsBytes = kBlockN * kWindow;
 
   struct alignas(128) Scales {
     uint8_t windows[std::max(kWindows * kWindowsBytes, 1)];
@@ -34,7 +37,7 @@ struct DecodedWeights : RegisterWeights {
       has_zero_points_ = has_zero_points(params.layer);
       block_bytes_ = chunk_at<kRowBytes>(block_bit_, 0), which_bytes_ = chunk_at<kRowBytes>(which_bit_, 0);
       first_weights_ = chunk_at<kRowBytes>(first_, threadIdx.x % 4 * kChunks);
-      const unsigned own_group = threadIdx.x % 4 * 32 >> scale_shift_;
+      const unsigned own_group = threadIdx.x % 4 * kLaneValues >> scale_shift_;
       first_scale_ = first_ * kWindow + own_group * scale_bytes_;
       first_zero_point_ = kWindowsBytes + first_ * kWindow + own_group;
       keep(first_weights_, first_scale_, block_bytes_, which_bytes_);
@@ -42,17 +45,17 @@ struct DecodedWeights : RegisterWeights {
         global_scales_[block] = global_scale_of(params.layer.projections[is_down ? 2 : block], tile.expert);
     }
 
-    // A thread has 32 weights of each row. The tensor cores multiply each eight while the next are decoded.
+    // A thread has a run of each row. The tensor cores multiply each eight while the next are decoded.
     template <class Acc>
     CUTE_DEVICE void add(const Pipeline<DecodedWeights>& pipeline, int step, Acc& acc) const {
       constexpr int kTogether = kIsShort ? 1 : 2;  // blocks that registers hold
       const int part = unsigned(step) % kStepsPerStage;
-      const Operand<2 * kStepsPerStage> right(pipeline.inputs() + 2 * part * kPanelBytes);
+      const Operand<kPanels * kStepsPerStage> right(pipeline.inputs() + kPanels * part * kPanelBytes);
       const unsigned group = step * kBlockK >> scale_shift_;
       pin(acc.values);
       CUTE_UNROLL
       for (int first = 0; first < 2; first += kTogether) {
-        uint32_t words[2][2][4], left[4][kTogether][2][4];
+        uint32_t words[2][2][4], left[kEights][kTogether][2][4];
         auto decoder_of = [&](int block, int which) {
           const unsigned row = row_bits(block, which) * kWindow;
           return Decoder(Group{pipeline.scales().windows, group * scale_bytes_ % kWindow + (first_scale_ ^ row),
@@ -60,7 +63,7 @@ struct DecodedWeights : RegisterWeights {
         };
         const Decoder decoders[2][2] = {{decoder_of(0, 0), decoder_of(0, 1)}, {decoder_of(1, 0), decoder_of(1, 1)}};
         CUTE_UNROLL
-        for (int eight = 0; eight < 4; ++eight) {
+        for (int eight = 0; eight < kEights; ++eight) {
           CUTE_UNROLL
           for (int i = 0; i < 8 * kTogether; ++i) {
             const int block = first + i / 8, n = 4 * eight + i / 2 % 4, which = i % 2;
@@ -78,7 +81,7 @@ struct DecodedWeights : RegisterWeights {
             const int k = i / kTogether, block = i % kTogether;
             Wgmma<Half, Acc::kWidth>::start(left[eight][block][k], right[2 * eight + k], acc.values[first + block]);
           }
-          if (kTogether == 1 || eight == 3) cute::warpgroup_commit_batch();
+          if (kTogether == 1 || eight == kEights - 1) cute::warpgroup_commit_batch();
           if (kTogether == 1) cute::warpgroup_wait<1>();
         }
       }
@@ -115,7 +118,8 @@ struct DecodedWeights : RegisterWeights {
     }
 
    private:
-    static constexpr int kRowBytes = kStepsPerStage * kBlockKBytes, kChunks = 32 / kChunkValues;
+    static constexpr int kRowBytes = kStepsPerStage * kBlockKBytes, kChunks = kLaneValues / kChunkValues;
+    static constexpr int kEights = kLaneValues / 8, kPanels = 2 * kBlockK / kPanelWidth;
 
     static CUTE_DEVICE int quad() { return threadIdx.x % kWarpgroup / 4; }
     static CUTE_DEVICE int is_swapped() { return quad() % 2; }
@@ -144,9 +148,9 @@ struct DecodedWeights : RegisterWeights {
 bool fits_short_tiles(const Layer& layer) {
   auto fits = [&](int projection) {
     const int groups = 2 * kGroupSize >> layer.projections[projection].scale_shift;
-    return groups * bytes_of(ScaleGather::group_scale_type(layer, projection)) <= kWindow;
+    return groups * bytes_of(ScaleGather::group_scale_type(layer, projection)) <= RegisterWeights::kWindow;
   };
-  return !kGroupScales || (fits(0) && fits(2));
+  return !kGroupScales || kHasExponents || (fits(0) && fits(2));
 }
 
 void dispatch(const Layer& layer, const Call& call, Arena& arena, Launcher* launch) {

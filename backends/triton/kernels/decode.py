@@ -13,13 +13,22 @@ SPREAD = tl.constexpr("""{ .reg .b32 low, high;
 
 
 @triton.jit
-def decode(tile: tl.tensor, KIND: tl.constexpr, dtype: tl.constexpr, zero_points: tl.tensor = 0.0) -> tl.tensor:
-    """Returns a tile of weights or scales as `dtype`. One of nibbles becomes twice as wide."""
-    if KIND == "int4" or KIND == "e2m1":
-        half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
+def decode(tile: tl.tensor, KIND: tl.constexpr, dtype: tl.constexpr, beside: tl.tensor = 0.0) -> tl.tensor:
+    """Returns a tile of weights or scales as `dtype`. One of nibbles becomes twice as wide.
+
+    `beside` holds int4's zero points, or e4m7's exponents.
+    """
+    half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
+    if KIND == "e4m7":
+        shift: tl.constexpr = half.fp_mantissa_width - 7
+        signed = (tile.to(tl.int8, bitcast=True).to(tl.int16) << shift).to(tl.uint16, bitcast=True)
+        exponents = nibble_bits(beside, "int4", half).to(tl.uint16, bitcast=True)
+        bits = signed & (0x8000 | 0x7F << shift) | exponents << half.fp_mantissa_width
+        return (bits.to(half, bitcast=True) * tl.full([], 2.0 ** (half.exponent_bias - 7), half)).to(dtype)
+    elif KIND == "int4" or KIND == "e2m1":
         values = nibble_bits(tile, KIND, half) * tl.full([], 2.0**126 if half == tl.bfloat16 else 2.0**14, half)
         if KIND == "int4":  # It counts in steps of the last bit.
-            values = values * (1 << half.fp_mantissa_width) - by_runs(values, tl.cast(zero_points, half) + 8)
+            values = values * (1 << half.fp_mantissa_width) - by_runs(values, tl.cast(beside, half) + 8)
         return values.to(dtype)
     elif KIND == "e8m0":  # The smallest is a subnormal.
         return tl.maximum(tile.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True).to(dtype)

@@ -11,7 +11,7 @@ from moe_dispatch.ops.kernels.rows import within
 from moe_dispatch.ops.kernels.slots import Slots, expert_of, input_weight, output_weight
 
 from .decode import decode
-from .operands import Corner, Operand, load_bias, load_global_scale, load_grid, load_weights
+from .operands import Corner, Operand, Strided, load_bias, load_global_scale, load_grid, load_items
 
 
 class GemvTile(NamedTuple):
@@ -105,16 +105,25 @@ def _load_vector(start: tl.tensor, k: tl.tensor, SIZE: tl.constexpr, tile: GemvT
 def _products(x: tl.tensor, w: Operand, at: Corner, tile: GemvTile, live: tl.tensor) -> tl.tensor:
     """Returns partial sums of [N, K / RUN]."""
     tl.static_assert(w.SCALE_K >= w.K or w.SCALE_K % tile.RUN == 0, "the columns of a run must share a scale")
-    # One-byte weights could come 16 to a thread; in runs as long as x's, the two need no exchange between threads.
     RUNS: tl.constexpr = tile.K // tile.RUN
-    columns = tl.max_contiguous(tl.arange(0, tile.K // w.PER_ITEM), max(1, tile.RUN // w.PER_ITEM))
-    zero_points = 0.0 if w.zero_points is None else load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, live)
-    weights = decode(load_weights(w, at, tile.N, columns, live), w.ELEMENT, tl.float32, zero_points)
+    beside = 0.0 if w.zero_points is None else load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, live)
+    if w.exponents is not None:
+        beside = _load_runs(w.exponents, 2, w, at, tile, live)
+    weights = decode(_load_runs(w.data, w.PER_ITEM, w, at, tile, live), w.ELEMENT, tl.float32, beside)
     sums = tl.sum((weights * x).reshape(tile.N, RUNS, tile.RUN), axis=2)
     if w.scales is not None:
         scales = decode(load_grid(w.scales, w, at, tile.N, RUNS, tile.RUN, live), w.SCALE, tl.float32)
         sums *= scales * load_global_scale(w, at.expert, live)
     return sums
+
+
+@triton.jit
+def _load_runs(
+    plane: Strided, PER_ITEM: tl.constexpr, w: Operand, at: Corner, tile: GemvTile, live: tl.tensor
+) -> tl.tensor:
+    # One-byte weights could come 16 to a thread; in runs as long as x's, the two need no exchange between threads.
+    columns = tl.max_contiguous(tl.arange(0, tile.K // PER_ITEM), max(1, tile.RUN // PER_ITEM))
+    return load_items(plane, PER_ITEM, w, at, tile.N, columns, live)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
 
 from .decode import decode, nibble_bits
-from .operands import Corner, Operand, by_runs, load_global_scale, load_grid, load_weights
+from .operands import Corner, Operand, by_runs, load_global_scale, load_grid, load_items
 from .schedule import RowBlock, Tile
 
 GAIN = tl.constexpr(2.0**48)  # Weights that FOLD stay this much too small, so that scales below 2^42 fit in bf16.
@@ -75,7 +75,7 @@ def multiply(
 @triton.jit
 def _load_operand(w: Operand, w_tma: tl.tensor_descriptor | None, at: Corner, tile: Tile) -> tl.tensor:
     if w_tma is None:
-        return load_weights(w, at, tile.N, tl.arange(0, tile.K // w.PER_ITEM), True)
+        return load_items(w.data, w.PER_ITEM, w, at, tile.N, tl.arange(0, tile.K // w.PER_ITEM), True)
     else:
         return w_tma.load([at.expert, at.n, at.k // w.PER_ITEM]).reshape(tile.N, tile.K // w.PER_ITEM)
 
@@ -85,8 +85,10 @@ def _accumulate(
     total: tl.tensor, x_tile: tl.tensor, x_scales: tl.tensor, w: Operand, w_tile: tl.tensor, at: Corner, tile: Tile
 ) -> tl.tensor:
     RUNS: tl.constexpr = tile.K // tile.RUN
-    zero_points = 0.0 if w.zero_points is None else load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, True)
-    weights = decode(w_tile, w.ELEMENT, x_tile.dtype, zero_points)
+    beside = 0.0 if w.zero_points is None else load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, True)
+    if w.exponents is not None:
+        beside = load_items(w.exponents, 2, w, at, tile.N, tl.arange(0, tile.K // 2), True)
+    weights = decode(w_tile, w.ELEMENT, x_tile.dtype, beside)
     if w.scales is None or (w.ROW_SCALED and x_tile.dtype.primitive_bitwidth > 8):
         return _product(x_tile, weights, total, tile)
     else:

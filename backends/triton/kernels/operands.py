@@ -21,6 +21,7 @@ class Operand(NamedTuple):
     """Describes one projection of every expert, of N outputs by K inputs."""
 
     data: Strided  # as bytes, where Triton or the GPU has no such type; so too the scales
+    exponents: Strided | None  # of e4m7, whose data is then the signs and mantissas
     scales: Strided | None
     zero_points: Strided | None
     global_scales: Strided | None
@@ -45,12 +46,20 @@ class Corner(NamedTuple):
 
 
 @triton.jit
-def load_weights(w: Operand, at: Corner, BLOCK_N: tl.constexpr, columns: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Returns the tile of BLOCK_N rows and the items `columns` (0, 1, ...), with zeros past the edges."""
-    item = at.k // w.PER_ITEM
-    start = w.data.start + _wide(at.expert) * w.data.EXPERT + _wide(at.n) * w.data.ROW + _wide(item) * w.data.COLUMN
-    offsets = _wide(tl.arange(0, BLOCK_N))[:, None] * w.data.ROW + _wide(columns)[None, :] * w.data.COLUMN
-    mask = within(at.n, BLOCK_N, w.N)[:, None] & within(item, columns.shape[0], w.K // w.PER_ITEM)[None, :] & live
+def load_items(
+    plane: Strided,
+    PER_ITEM: tl.constexpr,
+    w: Operand,
+    at: Corner,
+    BLOCK_N: tl.constexpr,
+    columns: tl.tensor,
+    live: tl.tensor,
+) -> tl.tensor:
+    """Returns BLOCK_N rows of data or exponents at the items `columns` (0, 1, ...), with zeros past the edges."""
+    item = at.k // PER_ITEM
+    start = plane.start + _wide(at.expert) * plane.EXPERT + _wide(at.n) * plane.ROW + _wide(item) * plane.COLUMN
+    offsets = _wide(tl.arange(0, BLOCK_N))[:, None] * plane.ROW + _wide(columns)[None, :] * plane.COLUMN
+    mask = within(at.n, BLOCK_N, w.N)[:, None] & within(item, columns.shape[0], w.K // PER_ITEM)[None, :] & live
     return tl.load(start + offsets, mask=mask, other=0.0)
 
 

@@ -16,6 +16,7 @@ class Spec(NamedTuple):
 
     N: tl.constexpr
     K: tl.constexpr
+    ITEMS: tl.constexpr  # in a converted row
     EXPERT_STRIDE: tl.constexpr
     ROW_STRIDE: tl.constexpr
     COLUMN_STRIDE: tl.constexpr
@@ -122,11 +123,16 @@ def _convert_tile(
         DOWN: tl.constexpr = (spec.N + spec.SCALE_N - 1) // spec.SCALE_N
         ACROSS: tl.constexpr = (spec.K + spec.SCALE_K - 1) // spec.SCALE_K
         grid = scales.reshape(blocks.shape[0], blocks.shape[2])
-        _store(job.scales, grid, expert, n // spec.SCALE_N, k // spec.SCALE_K, DOWN, ACROSS)
+        _store(job.scales, grid, expert, n // spec.SCALE_N, k // spec.SCALE_K, DOWN, ACROSS, ACROSS)
 
-    data = _encode((blocks * tl.div_rn(1.0, steps)).reshape(spec.TILE_N, spec.TILE_K), job.data, spec)
-    PER_ITEM: tl.constexpr = spec.TILE_K // data.shape[1]
-    _store(job.data, data, expert, n, k // PER_ITEM, spec.N, spec.K // PER_ITEM)
+    values = (blocks * tl.div_rn(1.0, steps)).reshape(spec.TILE_N, spec.TILE_K)
+    if spec.ELEMENT == "e4m7":
+        codes = _round_magnitude(tl.where(values == values, values, 0.0), 7, -6, spec.MAX_VALUE)[0]
+        _store(job.data, codes & 0x7F | _sign_bit(values), expert, n, k, spec.N, spec.K, spec.ITEMS)
+        _store(job.data + spec.K, _pack_nibbles(codes >> 7), expert, n, k // 2, spec.N, spec.K // 2, spec.ITEMS)
+    else:
+        data = _encode(values, job.data, spec)
+        _store(job.data, data, expert, n, k // (spec.K // spec.ITEMS), spec.N, spec.ITEMS, spec.ITEMS)
 
 
 @triton.jit
@@ -143,11 +149,18 @@ def _load(job: Job, spec: Spec, expert: tl.tensor, n: tl.tensor, k: tl.tensor) -
 
 @triton.jit
 def _store(
-    out: tl.tensor, tile: tl.tensor, expert: tl.tensor, n: tl.tensor, k: tl.tensor, N: tl.constexpr, K: tl.constexpr
+    out: tl.tensor,
+    tile: tl.tensor,
+    expert: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PITCH: tl.constexpr,
 ) -> None:
     rows, columns = n + tl.arange(0, tile.shape[0]), tl.multiple_of(k, tile.shape[1]) + tl.arange(0, tile.shape[1])
     mask = within(n, tile.shape[0], N)[:, None] & within(k, tile.shape[1], K)[None, :]
-    tl.store(out + (expert * N + rows)[:, None] * K + columns[None, :], tile.to(out.dtype.element_ty), mask=mask)
+    tl.store(out + (expert * N + rows)[:, None] * PITCH + columns[None, :], tile.to(out.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -164,26 +177,35 @@ def _scale_for(maxima: tl.tensor, MAX_VALUE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _encode(values: tl.tensor, out: tl.tensor, spec: Spec) -> tl.tensor:
-    """Returns scaled values as the items of `out`. Those of four bits come two to a byte, the even column low."""
+    """Returns scaled values as the items of `out`."""
     if spec.ELEMENT == "e4m3":
         return round_to_odd(values) if out.dtype.element_ty.is_fp8() else _to_e4m3(values)[0]
     elif spec.ELEMENT == "int8":
         return round_to_integer(values, -127, 127)
+    elif spec.ELEMENT == "int4":
+        return _pack_nibbles(round_to_integer(values, -8, 7) + 8)
     else:
-        if spec.ELEMENT == "int4":
-            codes = round_to_integer(values, -8, 7) + 8
-        else:
-            tl.static_assert(spec.ELEMENT == "e2m1")
-            codes = _round_magnitude(values, 1, 0, 6.0)[0] + tl.where(values < 0, 8, 0)
-        low, high = codes.reshape(spec.TILE_N, spec.TILE_K // 2, 2).split()
-        return low | high << 4
+        tl.static_assert(spec.ELEMENT == "e2m1")
+        return _pack_nibbles(_round_magnitude(values, 1, 0, 6.0)[0] + tl.where(values < 0, 8, 0))
+
+
+@triton.jit
+def _pack_nibbles(codes: tl.tensor) -> tl.tensor:
+    low, high = codes.reshape(codes.shape[0], codes.shape[1] // 2, 2).split()
+    return low | high << 4
+
+
+@triton.jit
+def _sign_bit(values: tl.tensor) -> tl.tensor:
+    """Returns the sign at the top of a byte."""
+    return values.to(tl.int32, bitcast=True) >> 24 & 0x80
 
 
 @triton.jit
 def _to_e4m3(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns the bytes and the rounded magnitudes, with no need of the GPU's own e4m3."""
     codes, magnitudes = _round_magnitude(values, 3, -6, E4M3_MAX)
-    return tl.where(values == values, codes, 0x7F) | (values.to(tl.int32, bitcast=True) >> 24 & 0x80), magnitudes
+    return tl.where(values == values, codes, 0x7F) | _sign_bit(values), magnitudes
 
 
 @triton.jit
@@ -196,5 +218,5 @@ def _round_magnitude(
     # The last bit of this number is worth one step of the small type, so adding it rounds.
     rounder = ((exponents + (23 - MANTISSA_BITS)) << 23).to(tl.float32, bitcast=True)
     sums = sizes + rounder
-    codes = (sums.to(tl.int32, bitcast=True) & 0xFF) + ((exponents - (127 + MIN_EXPONENT)) << MANTISSA_BITS)
+    codes = (sums.to(tl.int32, bitcast=True) & 0xFFFF) + ((exponents - (127 + MIN_EXPONENT)) << MANTISSA_BITS)
     return codes, sums - rounder

@@ -22,7 +22,7 @@ from moe_dispatch.testing.suite.checks import (
 )
 
 pytestmark = every_quant
-FOUR_BITS = [name for name, scheme in SCHEMES.items() if scheme.weights.element in ("int4", "e2m1")]
+BITS = {name: scheme.weights.bits for name, scheme in SCHEMES.items()}
 
 
 class FilledAllocations(TorchDispatchMode):
@@ -160,7 +160,7 @@ def test_both_sides_of_the_largest_tiny_batch(backend, quant, tokens):
     [(160, 192), (67, 45), pytest.param(2880, 2880, marks=pytest.mark.gpu), (2880, 64), (64, 2880)],
 )
 def test_awkward_sizes(backend, quant, hidden, intermediate, tokens):
-    if quant in FOUR_BITS:  # Two values share a byte.
+    if BITS.get(quant, 16) % 8:  # Two values share a byte.
         hidden, intermediate = hidden + hidden % 2, intermediate + intermediate % 2
     shape = {"hidden": hidden, "intermediate": intermediate, "experts": 2}
     check(case_for(backend, tokens, **shape, quant=quant, extras={"bias": True}), backend)
@@ -173,7 +173,7 @@ def test_gate_and_up_of_very_different_magnitude(backend, quant, tokens):
     unquantized = case.but(quant=None).run("torch").float()
     # Five roundings in quadrature. To e4m3 each is 2**-4; had up shared the gate's blocks, a third would be lost.
     # To 4 bits it is about half a step of 1/7 of a group's largest value, which is about 3 standard deviations.
-    of_weights = 3 / 14 if quant in FOUR_BITS else 2.0**-4
+    of_weights = 3 / 14 if BITS.get(quant) == 4 else 2.0**-4
     relative = (3 * of_weights**2 + 2 * 2.0**-8) ** 0.5
     assert_within(check(case, backend), unquantized, relative * unquantized.norm(dim=-1))
 

@@ -218,6 +218,20 @@ def test_every_e4m3_weight_is_decoded_exactly(backend):
         assert torch.equal(out[-1], w2[0, :, 0].bfloat16())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_e4m7_weight_is_decoded_exactly(backend, dtype):
+    """Token n picks column n of w2, whose 128 by 32 weights have every code."""
+    exponents, mantissas, signs = torch.cartesian_prod(torch.arange(16), torch.arange(128), torch.tensor([1, -1])).T
+    values = signs * (mantissas + 128 * (exponents > 0)) * 2.0 ** (exponents.clamp(min=1) - 14)
+    w2, one = values[torch.randperm(4096)].view(1, 128, 32).to(DEVICE), torch.eye(32, 128, device=DEVICE)
+    w2[0, :, -1] = 510  # so that every row's scale is 1
+    weights = ExpertWeights(one[None].to(dtype), w2.to(dtype), activation="relu2").quantize("w12a16")
+    for tokens in (1, 32):
+        case = make_case(tokens, experts=1, k=1).but(weights=weights, hidden=one[:tokens].to(dtype))
+        accepted(case, backend)
+        assert torch.equal(case.run(backend), w2[0].T[:tokens].to(dtype))
+
+
 @each_quant
 @tiny_and_sorted
 def test_out(backend, tokens, quant):

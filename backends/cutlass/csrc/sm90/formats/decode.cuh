@@ -15,7 +15,7 @@ constexpr int kChunkValues = 128 / kWeightBits, kChunkPairs = kChunkValues / 2;
 
 CUTE_DEVICE Pair both(float value) { return as<Pair>(pack(value, value)); }
 
-// Where the scale and the zero point of a thread's 32 weights lie in shared memory.
+// Where the scale and the zero point of a thread's run of weights lie in shared memory.
 struct Group {
   const uint8_t* aligned;
   unsigned scale_at, zero_point_at;
@@ -209,12 +209,33 @@ struct Mxfp4Decoder : E2m1Decoder {
   Pair scale_;
 };
 
+// Put together in a 16-bit float's fields, e4m7 reads too small by the difference of the exponents' biases.
+struct E4m7Decoder : NibbleDecoder {
+  static constexpr float kGain = kIsFp16 ? 0x1p8f : 1.f;
+
+  CUTE_DEVICE explicit E4m7Decoder(const Group& group) : exponents_(group.scale<uint2>()) {}
+
+  CUTE_DEVICE uint32_t operator()(const Chunk& words, int n) const {
+    constexpr int kMantissaBits = kIsFp16 ? 10 : 7;
+    const uint32_t doubled = __byte_perm(words[n / 4 * 2], words[n / 4 * 2 + 1], 0x4400 + n % 4 * 0x1111);
+    const uint32_t nibbles = n < 4 ? exponents_.x : exponents_.y;
+    const int shift = kMantissaBits - n % 4 * 4;
+    const uint32_t exponents = (shift > 0 ? nibbles << shift : nibbles >> -shift) & 0x000F000F << kMantissaBits;
+    if (kIsFp16) return (doubled & 0x80008000) | (doubled << 3 & 0x03F803F8) | exponents;
+    return as<uint32_t>(as<Pair>((doubled & 0x807F807F) | exponents) * both(0x1p120f));
+  }
+
+ private:
+  uint2 exponents_;
+};
+
 using FourBitDecoder =
     std::conditional_t<kFormat == Format::nvfp4, Nvfp4Decoder,
                        std::conditional_t<kFormat == Format::mxfp4, Mxfp4Decoder,
                                           std::conditional_t<kTakesZeroPoints, Int4Decoder, SymmetricInt4Decoder>>>;
 template <Dtype kBytesAs>
-using EightBitDecoder = std::conditional_t<kGroupScales, ScaledByteDecoder, ByteDecoder<kBytesAs>>;
+using EightBitDecoder = std::conditional_t<kHasExponents, E4m7Decoder,
+                                           std::conditional_t<kGroupScales, ScaledByteDecoder, ByteDecoder<kBytesAs>>>;
 
 // The decoder of this library's format. Unscaled bytes can become either type, and fp16 is the nearer.
 template <Dtype kBytesAs>

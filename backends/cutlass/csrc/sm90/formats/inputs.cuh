@@ -38,8 +38,8 @@ struct PlainInputs {
 };
 
 // 16-bit floats in the order that weights are decoded, so that those can stay as stored. Lane c of four reads the c'th
-// 32 weights of a group. Of bytes it takes neighbours, and of nibbles pair p of a word is nibbles p and p + 4.
-// So for nibbles a group's inputs go 0 4 32 36 64 68 96 100, 1 5 33 37 65 69 97 101, and from the 33rd on, 8 12 40 44.
+// run of kLaneValues. Of bytes it takes neighbours, and of nibbles pair p of a word is nibbles p and p + 4.
+// So for 4 bits a group's inputs go 0 4 32 36 64 68 96 100, 1 5 33 37 65 69 97 101, and from the 33rd on, 8 12 40 44.
 struct ReorderedInputs {
   static constexpr int kValueBytes = 2, kLanes = kGroupSize / 8, kIters = 4;
   static constexpr Scaling kScaling = Scaling::none;
@@ -47,8 +47,8 @@ struct ReorderedInputs {
 
   // Returns the input that goes into an element of the group's pair 4 n + c, which is lane c's n'th.
   static CUTE_DEVICE int source(int pair, int element) {
-    const int n = pair / 4;
-    return pair % 4 * 32 + (kWeightBits == 8 ? 2 * n + element : n / 4 * 8 + n % 4 + 4 * element);
+    const int step = kLaneValues < 32 ? pair / (2 * kLaneValues) : 0, n = pair / 4 - step * kLaneValues / 2;
+    return (4 * step + pair % 4) * kLaneValues + (kReadsNibbles ? n / 4 * 8 + n % 4 + 4 * element : 2 * n + element);
   }
 
   static int parts(const Conversion& job) { return cdiv(job.rows * job.groups(), kIters * kInputThreads / kLanes); }
@@ -64,8 +64,9 @@ struct ReorderedInputs {
       const uint16_t* group = static_cast<const uint16_t*>(job.from) + int64_t(row) * job.width + start;
       CUTE_UNROLL
       for (int c = 0; c < 4; ++c) {
-        if (row >= job.rows || start + 32 * c >= job.width) continue;
-        for (int element : {0, 1}) eights[iter].values[c][element] = group[source(4 * lane, element) + 32 * c];
+        const int run = source(4 * lane, 0) / kLaneValues + c;
+        if (row >= job.rows || start + kLaneValues * run >= job.width) continue;
+        for (int element : {0, 1}) eights[iter].values[c][element] = group[source(4 * lane, element) + kLaneValues * c];
       }
     }
     CUTE_UNROLL

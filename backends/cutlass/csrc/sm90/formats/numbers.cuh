@@ -14,6 +14,9 @@ namespace moe {
 
 constexpr int kGroupSize = 128;  // neighbouring inputs that share a scale or are reordered together
 
+constexpr int kLaneValues = kHasExponents ? 16 : 32;  // neighbouring weights of a row that a thread decodes in a step
+constexpr bool kReadsNibbles = kWeightBits == 4 || kHasExponents;
+
 CUTE_HOST_DEVICE constexpr int in_whole_groups(int width) { return cdiv(width, kGroupSize) * kGroupSize; }
 
 CUTE_HOST_DEVICE constexpr int weight_bytes(int width) { return width * kWeightBits / 8; }
@@ -30,10 +33,12 @@ CUTE_DEVICE float2 unpack(Dtype type, uint32_t pair) {
 // Starts the load of a float of any type. Only `widened` waits for it, so a kernel can do other work in between.
 CUTE_DEVICE uint32_t load_bits(Dtype type, const uint8_t* at) {
   __builtin_assume(__isGlobal(at));
+  if (kHasExponents && type == Dtype::e8m0) return *at;
   return type == Dtype::fp32 ? *reinterpret_cast<const uint32_t*>(at) : *reinterpret_cast<const uint16_t*>(at);
 }
 
 CUTE_DEVICE float widened(Dtype type, uint32_t bits) {
+  if (kHasExponents && type == Dtype::e8m0) return as<float>(max(bits << 23, 1u << 22));
   return type == Dtype::fp32 ? as<float>(bits) : unpack(type, bits).x;
 }
 

@@ -9,8 +9,9 @@ namespace moe {
 
 // Their operands are always swapped, since only wgmma's left operand can come from registers.
 struct RegisterWeights {
-  static constexpr int kBlockK = kGroupSize, kBlockKBytes = kBlockK * kWeightBits / 8, kRowsPerShape = 32;
-  static constexpr bool kLoadsFarAhead = kWeightBits == 8;
+  static constexpr int kBlockK = 4 * kLaneValues, kBlockKBytes = kBlockK * kWeightBits / 8, kRowsPerShape = 32;
+  static constexpr int kWindow = 16, kWindowsBytes = kBlockN * kWindow;
+  static constexpr bool kLoadsFarAhead = kBlockKBytes == kPanelWidth;
 
   struct Staging {};
 };
@@ -19,6 +20,7 @@ struct RegisterWeights {
 // It uses TMA, since gathering them with cp.async would hold up every load from shared memory.
 template <class Weights>
 struct WindowLoader {
+  static constexpr int kWindow = Weights::kWindow, kWindowsBytes = Weights::kWindowsBytes;
   const int warp;
 
   CUTE_DEVICE WindowLoader(const Params&, const Tile&, int warp) : warp(warp) {}

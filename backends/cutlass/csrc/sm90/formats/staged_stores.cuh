@@ -14,7 +14,7 @@ struct alignas(128) Staging {
 
 struct StagedWeights {
   using Staging = moe::Staging;
-  static constexpr int kBlockKBytes = kPanelWidth, kStepsPerStage = 1, kMaxRows = kBlockM, kWindows = 0;
+  static constexpr int kBlockKBytes = kPanelWidth, kStepsPerStage = 1, kMaxRows = kBlockM, kWindows = 0, kWindow = 0;
   static constexpr bool kLoadsFarAhead = true;
 };
 

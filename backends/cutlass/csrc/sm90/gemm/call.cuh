@@ -148,7 +148,8 @@ class GroupedCall {
     };
     auto encode_windows = [&](Part part, const View& view) {
       return !kGroupScales || !view.data ||
-             encode(part, view, of.scale_columns * view.column_bytes, kWindow, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+             encode(part, view, of.scale_columns * view.column_bytes, Weights::kWindow,
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
     };
     return encode(kWeights, of.weights, weight_bytes(width), Storage::kWeightRowBytes, caching_of(width).fetch) &&
            encode_windows(kScales, of.scales) && encode_windows(kZeroPoints, of.zero_points);

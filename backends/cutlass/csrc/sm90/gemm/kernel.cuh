@@ -10,7 +10,7 @@
 //   kMaxStages             in flight, if they fit
 //   kProducerRegisters     the consumers get the rest
 //   Scales, ScaleLoader    a stage's scales in shared memory, and what copies them there
-//   kWindows               that it copies by TMA for each weight row: none, of scales, or of zero points too
+//   kWindows, kWindow      that it copies by TMA for each weight row (none, of scales, of zero points too), and bytes
 //   Staging                the shared memory of its epilogues
 //   Consumer               of one tile: adds each step to the accumulators, and stores them
 #pragma once
@@ -70,7 +70,7 @@ CUTE_DEVICE void with_entries(const Params& params, const Tile& tile, View Proje
 // Asks for the scales that the epilogue will need, a weight row's by each consumer thread.
 CUTE_DEVICE void prefetch_row_scales(const Params& params, const Tile& tile, int half) {
   const int output = min(tile.first_output(half) + threadIdx.x % kHalfN, params.gemms[tile.is_down()].outputs - 1);
-  prefetch_to_l1(row_of(params.layer.projections[tile.projection(half)].scales, tile.expert, output));
+  prefetch_to_l1(row_of(params.layer.projections[tile.projection(half)].*kSumScales, tile.expert, output));
 }
 
 template <class Weights, class Acc>
@@ -93,7 +93,7 @@ CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline
 
   if (!tile.is_down()) weigh_inputs(params, tile, acc);
   if (kRowScales) {
-    with_entries(params, tile, &Projection::scales, consumer, acc, [](float& value, float scale) { value *= scale; });
+    with_entries(params, tile, kSumScales, consumer, acc, [](float& value, float scale) { value *= scale; });
   }
   if (params.layer.projections[tile.projection(0)].bias.data) {
     with_entries(params, tile, &Projection::bias, consumer, acc, [](float& value, float bias) { value += bias; });
@@ -161,7 +161,8 @@ __global__ void __launch_bounds__(3 * kWarpgroup, SharedStorage<Weights>::kBlock
   static_assert(Weights::kBlockK * Weights::Inputs::kValueBytes % kPanelWidth == 0, "a step's inputs are whole panels");
   static_assert(Weights::kMaxStages >= 2 && 2 * Storage::stage_bytes(Weights::kMaxRows) <= sizeof(Storage::stages),
                 "the producer must be able to fill one stage while the consumers read another");
-  static_assert(sizeof(typename Weights::Scales) >= Weights::kWindows * kWindowsBytes, "TMA fills the windows");
+  static_assert(sizeof(typename Weights::Scales) >= Weights::kWindows * kBlockN * Weights::kWindow,
+                "TMA fills the windows");
   static_assert(Storage::kBlocksPerSm * (sizeof(Storage) + 1024) <= 228 * 1024, "the blocks must fit in an SM");
 
   extern __shared__ __align__(1024) uint8_t memory[];

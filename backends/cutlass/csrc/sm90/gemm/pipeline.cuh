@@ -34,7 +34,8 @@ struct SharedStorage {
     alignas(16) Tile tile;
   };
 
-  alignas(kPanelBytes) uint8_t stages[192 * 1024 / kBlocksPerSm];
+  // Exponents take room from the stages.
+  alignas(kPanelBytes) uint8_t stages[(kHasExponents ? 160 : 192) * 1024 / kBlocksPerSm];
   typename Weights::Staging staging;
   Notes notes[kMaxStages];
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];

@@ -16,7 +16,6 @@ constexpr int kConsumerWarps = 8;
 
 // What TMA copies of a projection. Of scales and zero points, a stage has a window for each weight row.
 enum Part : int { kWeights, kScales, kZeroPoints };
-constexpr int kWindow = 16, kWindowsBytes = kBlockN * kWindow;
 
 // What one projection reads.
 struct Gemm {

@@ -51,8 +51,9 @@ struct StreamStorage {
 // one of up, which are the two segments. Without a gate, the first and the second half of up stand for those.
 template <class Decoder, bool kDown>
 class RowStream {
-  static constexpr int kChunks = kChunkValues == 32 ? 1 : 2, kPieceValues = 4 * kChunks * kChunkValues;
-  static constexpr int kPitch = kDown ? 2 : 1;  // a segment's rows in a pair
+  static constexpr int kChunks = kReadsNibbles ? 1 : 2, kPieceValues = 4 * kChunks * kChunkValues;
+  static constexpr int kPitch = kDown ? 2 : 1;                           // a segment's rows in a pair
+  static constexpr bool kCopiesScales = kGroupScales && !kHasExponents;  // exponents come with their row
   static constexpr bool kScalesSums = kBlockScales || kRowScales;
   static constexpr int kScalesPerPair = !kScalesSums ? 0 : kDown && kBlockScales ? 1 : 2;
 
@@ -62,7 +63,7 @@ class RowStream {
   static GemvConfig config_for(const Layer& layer, int width, int segments) {
     const Projection &like = layer.projections[kDown ? 2 : 0], &other = layer.projections[kDown ? 2 : 1];
     auto padded = [&](const View& view) {
-      return kGroupScales ? cdiv(like.scale_columns * view.column_bytes, 16) * 16 : 0;
+      return kCopiesScales ? cdiv(like.scale_columns * view.column_bytes, 16) * 16 : 0;
     };
     GemvConfig config{};
     config.pairs = kDown ? layer.hidden / 2 : layer.intermediate / (layer.activation.gated ? 1 : 2);
@@ -70,14 +71,14 @@ class RowStream {
     config.warps_per_pair = cdiv(pieces(width) * (kDown ? segments : 1), 8);
     config.stage_pairs = kStreamWarps / config.warps_per_pair;
     config.segments = segments, config.producer_sets = config.warps() / segments;
-    config.row_bytes = weight_bytes(width);
+    config.row_bytes = weight_bytes(width) + kHasExponents * width / 2;
     config.scale_bytes = padded(like.scales), config.zero_point_bytes = padded(like.zero_points);
     config.segment_bytes = kPitch * config.stage_pairs * config.bytes_per_row();
     config.stage_bytes = segments * config.segment_bytes;
     config.stages = min(kMaxStreamStages, (kStreamBytes - int(sizeof(StreamStorage))) / config.stage_bytes);
     auto is_dense = [&](const Projection& of) {
       return of.weights.row_bytes == config.row_bytes && of.zero_points.row_bytes == config.zero_point_bytes &&
-             (!kGroupScales || of.scales.row_bytes == config.scale_bytes);
+             (!kCopiesScales || of.scales.row_bytes == config.scale_bytes);
     };
     config.is_dense = is_dense(like) && is_dense(other);
     return config;
@@ -98,7 +99,8 @@ class RowStream {
       keep(weights_at_[chunk]);
     }
     const int rows = kPitch * config.stage_pairs, scales_start = first_byte + rows * config.row_bytes;
-    scale_at_ = scales_start + first_row * config.scale_bytes + scale_byte(projection(0), column(0));
+    scale_at_ = (kHasExponents ? first_byte + width : scales_start) + first_row * scale_pitch() +
+                scale_byte(projection(0), column(0));
     zero_point_at_ = scales_start + rows * config.scale_bytes + first_row * config.zero_point_bytes +
                      (column(0) >> projection(0).scale_shift);
     const int warp = uniform(thread() / 32);
@@ -134,7 +136,7 @@ class RowStream {
     keep(data_.start, scales_.start);
     for (int which = 0; which < kScalesPerPair; ++which) {
       const Projection& of = projection(which);
-      sum_scales_[which] = row_of(of.scales, max(own_expert, 0)) + scale_byte(of, column(0));
+      sum_scales_[which] = row_of(of.*kSumScales, max(own_expert, 0)) + (kHasExponents ? 0 : scale_byte(of, column(0)));
       for (int pair : {pairs.first, pairs.end - 1}) {
         if (pairs.first < pairs.end) prefetch_to_l1(sum_scale(which, pair));
       }
@@ -170,7 +172,7 @@ class RowStream {
     for (int first = pairs_.first, stage = 0, phase = 0; first + own_pair < pairs_.end; first += config_.stage_pairs) {
       uint32_t stored[2];
       for (int which = 0; which < kScalesPerPair; ++which) {
-        stored[which] = load_bits(projection(which).scales.type, sum_scale(which, first + own_pair));
+        stored[which] = load_bits(sum_scales(which).type, sum_scale(which, first + own_pair));
       }
       shared().full[stage].wait(phase);
       asm volatile("" ::: "memory");
@@ -181,7 +183,7 @@ class RowStream {
         if (ahead < pairs_.end && threadIdx.x % 32 == 0) shared().empty[stage].arrive();
       });
       for (int which = 0; kScalesSums && which < 2; ++which) {
-        scales[which] *= widened(projection(which).scales.type, stored[kScalesPerPair > 1 ? which : 0]);
+        scales[which] *= widened(sum_scales(which).type, stored[kScalesPerPair > 1 ? which : 0]);
       }
 
       // Even quads end up with the first row's sum, and odd ones with the second's. Lanes 0 and 4 keep them.
@@ -224,11 +226,15 @@ class RowStream {
 
   CUTE_DEVICE const Projection& projection(int segment) const { return layer_.projections[kDown ? 2 : segment]; }
 
+  CUTE_DEVICE const View& sum_scales(int segment) const { return projection(segment).*kSumScales; }
+
+  CUTE_DEVICE int scale_pitch() const { return kHasExponents ? config_.row_bytes : config_.scale_bytes; }
+
   CUTE_DEVICE unsigned column(int chunk) const { return min(columns_[chunk], width_ - kChunkValues); }
 
   CUTE_DEVICE const uint8_t* sum_scale(int which, unsigned pair) const {
     const unsigned row = kPitch * pair + which * config_.second_row;
-    return advanced(sum_scales_[which], kBlockScales ? row / kGroupSize : row, projection(which).scales.row_bytes);
+    return advanced(sum_scales_[which], kBlockScales ? row / kGroupSize : row, sum_scales(which).row_bytes);
   }
 
   CUTE_DEVICE void fill(int stage, int first_pair) const {
@@ -243,7 +249,7 @@ class RowStream {
         to += kPitch * config_.stage_pairs * row_bytes;
       };
       from(data_, config_.row_bytes);
-      if (kGroupScales) from(scales_, config_.scale_bytes);
+      if (kCopiesScales) from(scales_, config_.scale_bytes);
       if (has_zero_points(layer_)) from(zero_points_, config_.zero_point_bytes);
     };
     if (is_filled_ && config_.is_dense) copy(0, rows);
@@ -261,7 +267,7 @@ class RowStream {
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         load_words(stage + further(config_.row_bytes) + weights_at_[chunk], words[which][chunk]);
       }
-      return Decoder(Group{stage, further(config_.scale_bytes) + scale_at_,
+      return Decoder(Group{stage, further(scale_pitch()) + scale_at_,
                            further(config_.zero_point_bytes) + zero_point_at_, projection(0).scales.type,
                            has_zero_points(layer_)});
     };
