@@ -220,6 +220,7 @@ def main():
     parser.add_argument("--compile-only", action="store_true", help="fill the caches; time later with --jobs 0")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args(namespace=argparse.Namespace(crashed=set()))
+    peers.batch_sizes += args.tokens
     if args.jobs and not args.only:
         compile_in_parallel(args)
     if args.compile_only:

@@ -8,6 +8,7 @@ import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import sys
 
@@ -15,6 +16,7 @@ import torch
 
 FP8 = torch.float8_e4m3fn
 SERVER_ONLY = {"meteorjson", "zmq", "IPython", "openai", "fastapi", "starlette", "setproctitle", "blake3"}
+batch_sizes = []  # all that will be timed
 
 
 class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -222,12 +224,26 @@ HUMMING_FORMATS = {
 }  # fmt: skip
 
 
+def _keep_humming_to(slot_counts):
+    """It would compile its kernel for every range of batch sizes, several times as many as are timed."""
+    from sglang.srt.layers.moe.moe_runner.humming import HummingMethod
+
+    every = inspect.unwrap(HummingMethod.get_default_tuning_configs)
+
+    @functools.wraps(every)
+    def timed(*arguments, **named):
+        return [entry for entry in every(*arguments, **named) if any(entry[0] < n <= entry[1] for n in slot_counts)]
+
+    HummingMethod.get_default_tuning_configs = staticmethod(timed)
+
+
 def sglang_humming(w, w13, w2):
     """Runs what `--quantization humming` makes of a checkpoint in the workload's format."""
     _skip_fused_moe_init()
     from sglang.srt.layers.moe.moe_runner.humming import HummingMoeQuantInfo
     from sglang.srt.layers.quantization.humming import HummingConfig, HummingMoEMethod
 
+    _keep_humming_to([tokens * w.top_k for tokens in batch_sizes])
     config = HummingConfig(HUMMING_FORMATS[w.quant]).get_quant_config_for_layer("experts", "moe")
 
     def checkpoint(weight, input_amax):

@@ -48,10 +48,10 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
     crowded = hardware.has_only_mma_sync(problem.target)  # Hopper's largest tiles would spill.
     if is_packed(problem):  # On the left, decoded weights stay in registers.
         m = 16 if rows <= 8 else 32 if rows <= 40 else 64 if rows <= 96 or narrow else 128
-        wide_down = step == "down" and not narrow
-        k = 64 if m == 128 or (m == 64 and (wide_down or crowded)) else 128
+        k = 64 if m == 128 or (m == 64 and (step == "down" or crowded)) else 128
         warps = 8 if m == 128 and crowded else 4
-        return GemmConfig(m, 128, k, 16, warps, 3 if narrow else 4, swap=True, tma=True, span=4 if narrow else 1)
+        stages = 3 if m == 128 or (narrow and m < 64) else 4
+        return GemmConfig(m, 128, k, 16, warps, stages, swap=True, tma=True, span=4 if narrow else 1)
     if rows <= 16:  # Memory is the bound.
         m, stages = 16 if rows <= 8 else 32, 5 if step == "up" and quantized else 3
         return GemmConfig(m, 128, 128, 16, 4, stages, swap=True, tma=True, span=2 if narrow else 1)

@@ -40,6 +40,7 @@ class Capabilities:
     # `prepare` reads no values, so its result may serve later calls, and `run` reads only the experts in use.
     prepares_views: bool = False
     scale_alignment: Count = 1  # bytes; it is fastest if each row of scales starts at a multiple
+    data_alignment: Count = 1  # the same for packed data, where padding costs little
     # Further limits, by architecture or by the weights' Format.
     narrower: Mapping[Any, "Capabilities"] = field(default_factory=dict, hash=False)
 

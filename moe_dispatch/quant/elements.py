@@ -24,11 +24,16 @@ class Element:
         """Returns the most values that share an item."""
         return max(self.planes)
 
+    @functools.cached_property
+    def bits(self) -> int:
+        """Returns the size of one value. Every item is a byte."""
+        return sum(8 // per_item for per_item in self.planes)
+
     def items_of(self, columns: int) -> int:
-        return sum(columns // per_item for per_item in self.planes)
+        return columns * self.bits // 8
 
     def columns_of(self, items: int) -> int:
-        return items * self.per_item // self.items_of(self.per_item)
+        return items * 8 // self.bits
 
     def split(self, data: Tensor) -> tuple[Tensor, ...]:
         """Returns a view of each plane."""

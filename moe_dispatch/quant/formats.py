@@ -67,7 +67,7 @@ class Format:
     @property
     def bits(self) -> int:
         """Returns the size of one value."""
-        return ELEMENTS[self.element].items_of(8)
+        return ELEMENTS[self.element].bits
 
     @property
     def has_global_scale(self) -> bool:

@@ -124,12 +124,13 @@ class QuantizedTensor:
     def take_ownership(self) -> None:
         object.__setattr__(self, "owned", True)
 
-    def move(self, name: str, copy: Tensor) -> None:
+    def move(self, name: str, copy: Tensor, *, keeps_old: bool) -> None:
         """Points a part, for all who hold that tensor, at a copy that lies elsewhere.
 
-        The old memory lasts as long as this object, since a graph may have been captured with it.
+        keeps_old: the old memory lasts as long as this object, since a graph has been captured with it.
         """
-        object.__setattr__(self, f"_old_{name}", getattr(self, name).untyped_storage())
+        if keeps_old:
+            object.__setattr__(self, f"_old_{name}", getattr(self, name).untyped_storage())
         getattr(self, name).data = copy
 
     def restored(self) -> "QuantizedTensor":

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import cast
 
@@ -17,8 +17,10 @@ from ..ops.sizes import cdiv, has_aligned_rows
 from ..quant.tensor import Layout, QuantizedTensor
 from . import arguments, selection, snapshots, winners
 from .dispatch import get_built, get_ready
-from .prepared import get_prepared
+from .prepared import captured, get_prepared
 from .selection import Preference
+
+MAX_PADDING = 1 / 24  # of packed data
 
 
 @torch.no_grad()
@@ -61,18 +63,27 @@ def _laid_out(weights: Weights, backends: Collection[Backend]) -> Weights | None
     if weights.layout_owner() != (owner and owner.name):
         return _snapshot(weights, _in_layout_of(owner, weights))
 
-    alignment = max(backend.capabilities.scale_alignment for backend in backends)
     packed = [matrices for matrices in weights.matrices() if isinstance(matrices, QuantizedTensor)]
-    grids = [(m, name, part) for m in packed for name, part in m.parts().items() if name in ("scales", "zero_points")]
-    unaligned = [grid for grid in grids if alignment > 1 and not has_aligned_rows(grid[-1], alignment)]
+    unaligned = [(matrices, *part) for matrices in packed for part in _unaligned(matrices, backends)]
     if owner or not unaligned:
         return None
     if not all(matrices.owned for matrices in packed):
         return _snapshot(weights, weights).take_ownership()
     # Everything that holds these tensors follows, so there is one copy, and no call can mix two.
-    for matrices, name, part in unaligned:
-        matrices.move(name, _padded(part, alignment))
-    return weights.map_tensors(lambda _, tensor: tensor).take_ownership()  # it does not hold the old scales
+    for matrices, name, part, alignment in unaligned:
+        matrices.move(name, _padded(part, alignment), keeps_old=part.untyped_storage() in captured)
+    return weights.map_tensors(lambda _, tensor: tensor).take_ownership()  # it does not hold the old memory
+
+
+def _unaligned(matrices: QuantizedTensor, backends: Collection[Backend]) -> Iterator[tuple[str, Tensor, int]]:
+    """Yields the parts whose rows should be padded, and to how many bytes."""
+    for_scales = max(backend.capabilities.scale_alignment for backend in backends)
+    for_data, items = max(backend.capabilities.data_alignment for backend in backends), matrices.data.shape[2]
+    is_cheap = -items % for_data <= MAX_PADDING * items
+    alignments = {"scales": for_scales, "zero_points": for_scales, "data": for_data if is_cheap else 1}
+    for name, part in matrices.parts().items():
+        if (alignment := alignments.get(name, 1)) > 1 and not has_aligned_rows(part, alignment):
+            yield name, part, alignment
 
 
 def _snapshot(source: Experts, arranged: Weights) -> Weights:
@@ -94,7 +105,7 @@ def _in_layout_of(owner: Backend | None, weights: Weights) -> Weights:
     return weights.with_matrices([replace(m, data=data, scales=scales, layout=to) for m, (data, scales), to in parts])
 
 
-def _padded(scales: Tensor, alignment: int) -> Tensor:
-    *outer, columns = scales.shape
-    width = cdiv(columns * scales.itemsize, alignment) * alignment
-    return scales.new_zeros(*outer, width, dtype=torch.uint8).view(scales.dtype)[..., :columns].copy_(scales)
+def _padded(part: Tensor, alignment: int) -> Tensor:
+    *outer, columns = part.shape
+    width = cdiv(columns * part.itemsize, alignment) * alignment
+    return part.new_zeros(*outer, width, dtype=torch.uint8).view(part.dtype)[..., :columns].copy_(part)

@@ -50,6 +50,8 @@ class PreparedLayer:
         quant, _, scaling_factor, expert_map, weight_on_input, combine = options
         if (layer := self._descriptions.get((quant, target))) is None:
             layer = self._descriptions[quant, target] = describe_layer(weights, quant, target)
+        if capturing:
+            captured.update(tensor.untyped_storage() for tensor in weights.flatten().tensors)
         all_experts = None if expert_map is None else expert_map.shape[0]
         features = (expert_map is not None, scaling_factor != 1, weight_on_input, not combine, capturing)
         return describe_call(layer, dtype, tokens, k, all_experts, *features)
@@ -79,6 +81,7 @@ class PreparedLayer:
 
 
 _layers: weakref.WeakKeyDictionary[Any, dict[Hashable, PreparedLayer]] = weakref.WeakKeyDictionary()
+captured: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that a CUDA graph may read
 
 
 def get_prepared(weights: Experts) -> PreparedLayer:

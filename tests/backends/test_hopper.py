@@ -189,6 +189,15 @@ def test_sizes(kind, hidden, intermediate):
     check(kind, case, 1, 9)
 
 
+@kinds("mxfp4", "nvfp4", "int4_g32", "awq_bf16")
+@pytest.mark.parametrize("form", [{}, {"interleaved": True}, {"activation": Activation("relu2")}], ids=str)
+def test_padded_rows(kind, form):
+    case = layer(kind, 150, 2880, 1856, experts=3, **form)
+    case = case.but(weights=case.weights.prepare(kind.backend))
+    assert [matrices.data.stride(1) for matrices in case.weights.matrices()] == [1472, 960]
+    check(kind, case, 1, 9)
+
+
 @kinds("bf16", "fp8", "w4a8", "nvfp4")
 def test_the_most_experts(kind):
     """Most have no rows, and the last has several blocks of them."""

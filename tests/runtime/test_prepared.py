@@ -15,6 +15,7 @@ from moe_dispatch.backend import derived
 from moe_dispatch.base.log import warn_once
 from moe_dispatch.ops import conversion
 from moe_dispatch.quant.schemes import SCHEMES
+from moe_dispatch.runtime import dispatch
 from moe_dispatch.testing.cases import make_case, same_bits
 from moe_dispatch.testing.suite.checks import accepted, check
 from moe_dispatch_backends.reference import TorchBackend
@@ -186,12 +187,26 @@ def test_weights_that_own_their_memory_get_padded_scales_in_place(unaligned, mod
         source = unaligned.weights.dequantize().quantize("mxfp4")
     layer, old = MoELayer(source), weakref.ref(source.w2.scales.untyped_storage())
     wanted, prepared = unaligned.but(weights=source).run(), unaligned.but(weights=source.prepare())
-    assert prepared.weights.w2.scales.stride(1) == 16 and same_bits(prepared.run(), wanted)
+    assert prepared.weights.w2.scales.stride(1) == 16 and same_bits(prepared.run(), wanted) and old() is None
     assert all(a is b for a, b in zip(prepared.weights.tensors(), source.tensors(), strict=True))
     with mode():
         overwrite(source)
     assert same_bits(prepared.run(), layer(unaligned.hidden, unaligned.topk)) and not same_bits(prepared.run(), wanted)
-    del source, layer
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_data_is_padded_where_that_costs_little_and_only_a_graph_keeps_the_old(captured, install, monkeypatch):
+    install(Plugin(prepares_views=True, data_alignment=64, features=("graph_capture", "strided_weights")))
+    case = make_case(hidden=1984, intermediate=192, experts=2)  # rows of 992 and 96 bytes
+    case = case.but(weights=case.weights.quantize("mxfp4"))
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "is_capturing", lambda device: captured)
+        wanted, old = case.run(), weakref.ref(case.weights.w13.data.untyped_storage())
+    prepared = case.but(weights=case.weights.prepare())
+    assert [matrices.data.stride(1) for matrices in prepared.weights.matrices()] == [1024, 96]
+    assert same_bits(prepared.run(), wanted) and (old() is not None) == captured
+    assert MoELayer(prepared.weights).state_dict()["w13"].is_contiguous()
+    del case
     assert old() is None
 
 

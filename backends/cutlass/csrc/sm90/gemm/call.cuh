@@ -50,6 +50,7 @@ class GroupedCall {
     activated_ = converted(arena, nullptr, slots, layer.intermediate, layer.input_scales[1]);
     if (!Inputs::kConverted) activated_.to = arena.take<uint8_t>(slots * int64_t(row_bytes(layer.intermediate)));
     gate_up = reading(hidden_, layer.intermediate), down = reading(activated_, layer.hidden);
+    gate_up.evicts_first = caching_of(1).evicts_first, down.evicts_first = caching_of(2).evicts_first;
 
     if (!kConvertsRows<Weights>) {  // a step's scales of a tile's rows lie side by side
       params_.activated = {activated_.to, activated_.scales, down.input_bytes / Inputs::kValueBytes, slots};
@@ -122,13 +123,16 @@ class GroupedCall {
   };
 
   // What L2 fetches of the weights beyond a stage's own bytes must stay until it is read, or it is fetched twice.
-  static Caching caching_of(int width) {
-    const int bytes = weight_bytes(width);
+  Caching caching_of(int projection) const {
+    const int bytes = weight_bytes(params_.gemms[projection / 2].width);
+    if (kHasExponents) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};  // each row is two streams already
     // Memory is a few percent faster if lines come in pairs.
     if (Weights::kLoadsFarAhead || bytes >= 2048) return {CU_TENSOR_MAP_L2_PROMOTION_L2_256B, Weights::kLoadsFarAhead};
     if (bytes % 128 == 0) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};
     // Half lines are the least that memory gives. Tall tiles are not bound by it, and need L2 for their rows.
-    return {CU_TENSOR_MAP_L2_PROMOTION_L2_64B, bytes % 64 == 0 || Weights::kMaxRows > kShortBlockM};
+    const View& rows = layer_.projections[projection].weights;
+    const bool shares_none = (uintptr_t(rows.data) | rows.row_bytes) % 64 == 0;
+    return {CU_TENSOR_MAP_L2_PROMOTION_L2_64B, shares_none || Weights::kMaxRows > kShortBlockM};
   }
 
   static Gemm reading(const Conversion& inputs, int outputs) {
@@ -136,7 +140,6 @@ class GroupedCall {
     gemm.input_bytes = row_bytes(inputs.width);
     gemm.scale_row_stride = scales_per_row(inputs.width), gemm.scale_step_stride = 1;
     gemm.outputs = outputs, gemm.width = inputs.width, gemm.steps = cdiv(inputs.width, Weights::kBlockK);
-    gemm.evicts_first = caching_of(inputs.width).evicts_first;
     return gemm;
   }
 
@@ -151,7 +154,7 @@ class GroupedCall {
              encode(part, view, of.scale_columns * view.column_bytes, Weights::kWindow,
                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
     };
-    return encode(kWeights, of.weights, weight_bytes(width), Storage::kWeightRowBytes, caching_of(width).fetch) &&
+    return encode(kWeights, of.weights, weight_bytes(width), Storage::kWeightRowBytes, caching_of(projection).fetch) &&
            encode_windows(kScales, of.scales) && encode_windows(kZeroPoints, of.zero_points);
   }
 

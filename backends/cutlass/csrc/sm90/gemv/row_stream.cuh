@@ -14,7 +14,7 @@
 namespace moe {
 
 constexpr int kStreamWarps = 16, kStreamThreads = 32 * kStreamWarps, kMaxPieces = 8 * kStreamWarps;
-constexpr int kMaxStreamStages = 4, kMaxPartialSums = 1024;
+constexpr int kMaxStreamStages = 4, kMaxPartialSums = 1024, kMaxPaddingShare = 24;
 
 // Exactly half of an SM's shared memory. With unequal shares, it becomes too fragmented for two blocks.
 constexpr int kStreamBytes = 113 * 1024;
@@ -33,6 +33,7 @@ struct GemvConfig {
   int warps_per_pair, stage_pairs, segments, stages, producer_sets;
   int row_bytes, scale_bytes, zero_point_bytes, segment_bytes, stage_bytes;
   int is_dense;  // in global memory too, so that one copy takes all of a segment
+  int padding;   // of `row_bytes`, which is then copied too, but for the last row's
 
   CUTE_HOST_DEVICE int warps() const { return warps_per_pair * stage_pairs; }
   CUTE_HOST_DEVICE int bytes_per_row() const { return row_bytes + scale_bytes + zero_point_bytes; }
@@ -71,7 +72,9 @@ class RowStream {
     config.warps_per_pair = cdiv(pieces(width) * (kDown ? segments : 1), 8);
     config.stage_pairs = kStreamWarps / config.warps_per_pair;
     config.segments = segments, config.producer_sets = config.warps() / segments;
-    config.row_bytes = weight_bytes(width) + kHasExponents * width / 2;
+    const int stored = weight_bytes(width) + kHasExponents * width / 2, padding = like.weights.row_bytes - stored;
+    config.row_bytes = stored + (padding > 0 && padding <= stored / kMaxPaddingShare ? padding : 0);
+    config.padding = config.row_bytes - stored;
     config.scale_bytes = padded(like.scales), config.zero_point_bytes = padded(like.zero_points);
     config.segment_bytes = kPitch * config.stage_pairs * config.bytes_per_row();
     config.stage_bytes = segments * config.segment_bytes;
@@ -242,20 +245,21 @@ class RowStream {
     const int rows = kPitch * min(config_.stage_pairs, pairs_.end - first_pair);
     auto copy = [&](int first_row, int count) {
       uint8_t* to = shared().stages + stage * config_.stage_bytes + filled_segment_ * config_.segment_bytes;
-      auto from = [&](const Source& source, int row_bytes) {
+      auto from = [&](const Source& source, int row_bytes, int padding = 0) {
         cute::SM90_BULK_COPY_G2S::copy(advanced(source.start, kPitch * first_pair + first_row, source.pitch),
                                        reinterpret_cast<uint64_t*>(&shared().full[stage]), to + first_row * row_bytes,
-                                       count * row_bytes);
+                                       count * row_bytes - padding);
         to += kPitch * config_.stage_pairs * row_bytes;
       };
-      from(data_, config_.row_bytes);
+      from(data_, config_.row_bytes, config_.padding);
       if (kCopiesScales) from(scales_, config_.scale_bytes);
       if (has_zero_points(layer_)) from(zero_points_, config_.zero_point_bytes);
     };
     if (is_filled_ && config_.is_dense) copy(0, rows);
     CUTE_NO_UNROLL
     for (int row = 0; is_filled_ && !config_.is_dense && row < rows; ++row) copy(row, 1);
-    shared().full[stage].arrive_and_expect_tx(is_filled_ ? rows * config_.bytes_per_row() : 0);
+    const int bytes = rows * config_.bytes_per_row() - (config_.is_dense ? 1 : rows) * config_.padding;
+    shared().full[stage].arrive_and_expect_tx(is_filled_ ? bytes : 0);
   }
 
   // Row q of the left operand and column q of the right one both lie in quad q, so its sums are on the diagonal.
