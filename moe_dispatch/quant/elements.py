@@ -38,7 +38,7 @@ class Element:
     def split(self, data: Tensor) -> tuple[Tensor, ...]:
         """Returns a view of each plane."""
         columns = self.columns_of(data.shape[-1])
-        return data.split([columns // per_item for per_item in self.planes], -1)
+        return torch.split(data, [columns // per_item for per_item in self.planes], -1)
 
     def encode(self, values: Tensor) -> Tensor:
         return values.clamp(-self.largest, self.largest).to(self.storage)
@@ -97,7 +97,7 @@ class E2m1(Element):
 
 
 class E4m7(Element):
-    """Stores bf16's sign and mantissa in a byte. After a row's bytes come its exponents, in nibbles, with a bias of 7."""
+    """Stores bf16's sign and mantissa in a byte. A row's exponents follow in nibbles, with a bias of 7."""
 
     def encode(self, values: Tensor) -> Tensor:
         sizes = values.abs().nan_to_num(0.0).clamp(max=self.largest)

@@ -241,7 +241,7 @@ def test_explanations_read_well():
         "not flashinfer_fp4: does not support weights of e4m3 in 128x128 blocks",
         *(
             f"not cutlass_{name}: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks"
-            for name in ("int8", "w4a8", "w16a16")
+            for name in ("int8", "w4a8", "w12a16", "w16a16")
         ),
         "not cutlass_w8a16: runs on sm90, not on sm100",
         "not cutlass_w4a16: runs on sm90, not on sm100; does not support weights of e4m3 in 128x128 blocks",

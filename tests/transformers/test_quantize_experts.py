@@ -26,8 +26,8 @@ def formats(model):
 @pytest.mark.parametrize("quant", [*SCHEMES, "fp4"])
 def test_each_quant_generates(quant, monkeypatch):
     model, scheme = tiny_model("qwen3_moe").bfloat16(), SCHEMES.get(quant, SCHEMES["nvfp4"])
-    size = model.get_memory_footprint()
-    assert quantize_experts(model, quant) is model and model.get_memory_footprint() < 0.7 * size
+    size, share = model.get_memory_footprint(), 0.7 if scheme.weights.bits <= 8 else 0.85
+    assert quantize_experts(model, quant) is model and model.get_memory_footprint() < share * size
     calls = count_calls(monkeypatch, registry.installed().backends["torch"])
     model.generate(torch.tensor([[5, 6, 7]], device=DEVICE), min_new_tokens=2, max_new_tokens=2)
     kinds = [(call.problem.format, call.problem.activation_format) for call in calls]
