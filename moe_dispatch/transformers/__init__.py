@@ -3,6 +3,7 @@
 try:
     from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    from transformers.utils import is_peft_greater_or_equal
 except ImportError as error:
     error.add_note("moe_dispatch.transformers needs transformers 5.17 or later: pip install 'transformers>=5.17'")
     raise
@@ -12,6 +13,9 @@ from .conversion import quantize_experts
 from .hook import experts_forward
 from .quantizer import MoEDispatchConfig
 from .reading import NAME
+
+if is_peft_greater_or_equal("0.22.0", accept_dev=True):
+    from . import adapters  # noqa: F401  Importing it installs them.
 
 __all__ = ["MoEDispatchConfig", "quantize_experts"]
 

@@ -13,9 +13,9 @@ FLAGS = {"has_gate": True, "has_bias": False, "is_transposed": True, "is_concate
 
 
 class RoutedExperts(Llama4TextExperts):
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **lora: Any) -> Tensor:
         if self.config._experts_implementation == NAME:
-            return experts_forward(self, hidden_states, top_k_index, top_k_weights)
+            return experts_forward(self, hidden_states, top_k_index, top_k_weights, **lora)
         scores = top_k_weights.new_zeros(len(hidden_states), self.num_experts).scatter(1, top_k_index, top_k_weights)
         rows: Tensor = super().forward((scores.T[..., None] * hidden_states).flatten(0, 1).contiguous())
         return rows.view(self.num_experts, *hidden_states.shape).sum(0)

@@ -75,7 +75,11 @@ class Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True
+
+    @property
+    def is_qat_trainable(self) -> bool:
+        return True  # `Trainer` then takes a model without adapters, whose float parts can learn.
 
     @property
     def is_compileable(self) -> bool:

@@ -134,14 +134,6 @@ def test_an_adapter_on_float_experts_counts_and_must_be_merged_before_converting
     assert (logits(quantize_experts(adapted.merge_and_unload(), "w8a16")) - wanted).norm() < 0.05 * wanted.norm()
 
 
-def test_converted_experts_take_no_adapter():
-    model = quantize_experts(tiny_model("qwen3_moe"), "w8a16")
-    before, names = logits(model), list(model.state_dict())
-    with pytest.raises(ValueError, match="target_parameters"):
-        with_lora(model, ON_EXPERTS[0])
-    assert list(model.state_dict()) == names and torch.equal(logits(model), before)
-
-
 def test_an_adapter_elsewhere_goes_with_converted_experts():
     adapted = with_lora(tiny_model("qwen3_moe"), {"target_modules": ["q_proj"]})
     wanted = logits(adapted)
