@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_dispatch import Format, hookimpl
-from moe_dispatch.backend import Backend, Call, Capabilities, Experts, Problem, RoutingRule, Target, Tuning
+from moe_dispatch.backend import Backend, Backward, Call, Capabilities, Experts, Problem, RoutingRule, Target, Tuning
 from moe_dispatch.ops.compiler import MIN_TRITON, can_compile
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP
 
@@ -41,6 +41,8 @@ class TritonBackend(Backend):
             "static_scales",  # It does better without them.
             "expert_input_scales",
             "zero_points",
+            "lora",
+            "backward",
         ),
         requires=("triton",),
         scorings=("softmax", "sigmoid", "sqrtsoftplus"),
@@ -55,6 +57,14 @@ class TritonBackend(Backend):
 
     def run(self, prepared: Any, call: Call) -> None:
         prepared.run(call)
+
+    def keeps(self, problem: Problem) -> bool:
+        return not plan.is_tiny(problem)
+
+    def backward(self, prepared: Any, backward: Backward) -> dict[str, Tensor]:
+        from .backward import BackwardPass
+
+        return BackwardPass(prepared, backward).run()
 
     def build(self, prepared: Any, problem: Problem) -> None:
         prepared.build(problem)

@@ -1,23 +1,26 @@
 """Lists the launches that make up one call."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
 
 from moe_dispatch import Activation
-from moe_dispatch.backend import Call, Experts, Problem
+from moe_dispatch.backend import Call, Experts, Problem, Projection
 from moe_dispatch.ops import steps
 from moe_dispatch.ops.kernels.rows import Rows
+from moe_dispatch.ops.kernels.slots import Slots
+from moe_dispatch.ops.kernels.sort import SortedRouting
 from moe_dispatch.ops.launch import INTERPRETED, Launch, compile_all, constants, pointers, start_all
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP, cdiv
 
 from . import hardware, plan, tiles
 from .kernels import gemv, grouped
-from .kernels.operands import Operand
+from .kernels.operands import LowRank, Operand
 from .kernels.schedule import Tile
 from .plan import GemmPlan, GemvPlan, Plan
+from .products import Products, indexed, low_rank, plain
 from .projection import ProjectionViews, descriptor
 from .tiles import GemmConfig, Step
 
@@ -32,13 +35,33 @@ class TritonLayer:
         self.form, self.expert_map = steps.form_of(weights.activation), weights.expert_map
         self.specs = (self.gate and self.gate.spec, self.up.spec, self.down.spec)
         self.transposed = (self.up.spec.is_transposed, self.down.spec.is_transposed)
+        self.weights, self.halves = weights, weights.halves()
         self._operands_for: dict[str, tuple[Operand | None, Operand, Operand]] = {}
 
     def run(self, call: Call, forced: Plan | None = None) -> None:
         """Runs a call by its own plan, or by the one that the tuner forces."""
         for chunk, its_plan, launches in self._chunks(call, forced):
             tensors = pointers(chunk.hidden, chunk.topk_weights, chunk.topk_ids, chunk.expert_map, chunk.out)
-            start_all(launches, chunk.problem.target, (self.specs, chunk.problem, its_plan, tensors))
+            signature = (self.specs, chunk.problem, its_plan, tensors, self.training_signature(chunk))
+            start_all(launches, chunk.problem.target, signature)
+
+    def training_signature(self, call: Call) -> Hashable:
+        """Returns what else the kernels are compiled for, in a call that has factors or keeps something."""
+        if call.kept is None and "lora" not in call.problem.features:
+            return None
+        return pointers(call.kept, *call.lora), *(None if factor is None else factor.shape for factor in call.lora)
+
+    def recompute(self, call: Call, routing: SortedRouting) -> Iterator[Launch]:
+        """Fills `call.kept`, and nothing else."""
+        config, hidden = plan.gemm_plan(call.problem).up, Rows(call.hidden, None)
+        return self._gate_up_launches(call, config, hidden, Rows(None, None), steps.slots_of(call), routing)
+
+    @functools.cached_property
+    def w13_parts(self) -> list[ProjectionViews]:
+        """Returns matrices that, one below the other, have gate's rows and then up's."""
+        if isinstance(w13 := self.weights.w13, tuple) or self.weights.interleaved:
+            return [side for side in (self.gate, self.up) if side]
+        return [ProjectionViews(Projection(weight=w13, bias=None))]
 
     def build(self, problem: Problem) -> None:
         # The kernels depend on the dtype of the layer's own map.
@@ -75,7 +98,7 @@ class TritonLayer:
         )
 
     def _gemm_launches(self, call: Call, configs: GemmPlan) -> Iterator[Launch]:
-        problem, slots, (gate, up, down) = call.problem, steps.slots_of(call), self._operands(call.problem)
+        problem, slots, (_, _, down) = call.problem, steps.slots_of(call), self._operands(call.problem)
         count, quantized = problem.tokens * slots.per_token, tiles.multiplies_quantized(problem)
         new, shape = call.hidden.new_empty, (count, problem.intermediate)
         if quantized:  # The activations take the weights' kind of number.
@@ -86,25 +109,40 @@ class TritonLayer:
         routing = steps.new_routing(slots)
         yield steps.sort_and_quantize(slots, routing, call.hidden, hidden)
 
-        config, (grid, tile) = configs.up, _grid_and_tile(problem, configs.up, "up")
         # Unless a tile holds one whole scale group, quantizing takes a pass of its own.
-        is_fused = not quantized or tile.N.value == ACTIVATION_GROUP
+        is_fused = not quantized or configs.up.n // tiles.weights_per_tile(problem, "up") == ACTIVATION_GROUP
         out = activated if is_fused else Rows(new(shape, dtype=torch.float32), None)
-        up_tma, gate_tma = (
-            w.descriptor(tile.N.value, config.k) if w and config.tma else None for w in (self.up, self.gate)
-        )
-        arguments = (hidden, up, up_tma, gate, gate_tma, out, slots, routing, self.form, tile)
-        yield Launch(grouped.grouped_gate_up, grid, arguments, config.warps, config.stages)
+        yield from self._gate_up_launches(call, configs.up, hidden, out, slots, routing)
         if not is_fused:
             yield steps.quantize_rows(out.data, activated)
 
+        update, (_, _, a, b) = None, call.lora
+        if a is not None and b is not None:
+            update = low_rank(new(count, a.shape[1]), b)
+            yield Products(problem, routing).back(indexed(activated.data), [plain(a.mT)], indexed(update.rows))
         config, (grid, tile) = configs.down, _grid_and_tile(problem, configs.down, "down")
         rows = new((count, problem.hidden))
         rows_tma = descriptor(activated.data, [config.m, config.k]) if config.tma else None
         down_tma = self.down.descriptor(config.n, config.k) if config.tma else None
-        down_arguments = (activated, rows_tma, down, down_tma, rows, routing, tile)
+        down_arguments = (activated, rows_tma, down, down_tma, update, rows, routing, tile)
         yield Launch(grouped.grouped_down, grid, down_arguments, config.warps, config.stages)
         yield steps.finalize(rows, call.out, slots, None, call.combine)
+
+    def _gate_up_launches(
+        self, call: Call, config: GemmConfig, hidden: Rows, out: Rows, slots: Slots, routing: SortedRouting
+    ) -> Iterator[Launch]:
+        problem, (gate, up, _), (a, b, _, _) = call.problem, self._operands(call.problem), call.lora
+        updates: list[LowRank | None] = [None, None]  # of up and of gate
+        if a is not None and b is not None:
+            rows = call.hidden.new_empty(len(routing.slot_of_row), a.shape[1])
+            yield Products(problem, routing).back(indexed(call.hidden, slots.per_token), [plain(a.mT)], indexed(rows))
+            updates = [low_rank(rows, b[:, half]) for half in self.halves[::-1]] if gate else [low_rank(rows, b), None]
+        grid, tile = _grid_and_tile(problem, config, "up")
+        up_tma, gate_tma = (
+            w.descriptor(tile.N.value, config.k) if w and config.tma else None for w in (self.up, self.gate)
+        )
+        arguments = (hidden, up, up_tma, gate, gate_tma, *updates, out, call.kept, slots, routing, self.form, tile)
+        yield Launch(grouped.grouped_gate_up, grid, arguments, config.warps, config.stages)
 
     def _operands(self, problem: Problem) -> tuple[Operand | None, Operand, Operand]:
         if (architecture := problem.target.architecture) not in self._operands_for:
@@ -116,9 +154,8 @@ class TritonLayer:
 
 @functools.lru_cache(maxsize=4096)
 def _grid_and_tile(problem: Problem, config: GemmConfig, step: Step) -> tuple[tuple[int], Tile]:
-    """Returns a grid large enough for any routing, whose counts stay on the device, and the kernel's constants."""
-    count = problem.tokens * problem.slots_per_token
-    row_blocks = (count + min(count, problem.experts + problem.shared) * (config.m - 1)) // config.m
+    """Returns the grid and the kernel's constants."""
+    row_blocks = tiles.most_row_blocks(problem, config.m)
     width = config.n // tiles.weights_per_tile(problem, step)
     columns = cdiv(tiles.matrix_shape(problem, step)[0], width * config.span)
     sizes = (config.m, width, config.k, tiles.run_of(config, problem), config.group_m, config.span, config.stages)

@@ -33,7 +33,7 @@ Plan = GemmPlan | GemvPlan
 
 def is_tiny(problem: Problem) -> bool:
     """Tells whether slots seldom share an expert, so that sorting them would save no reading."""
-    return problem.tokens <= 1 or problem.tokens <= _max_gemv_tokens(problem)
+    return problem.tokens <= max(1, _max_gemv_tokens(problem)) and "lora" not in problem.features
 
 
 def _max_gemv_tokens(problem: Problem) -> int:

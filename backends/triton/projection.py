@@ -31,6 +31,7 @@ class ProjectionViews:
             self._tensors = (self.data, exponents, weight.scales, weight.zero_points, weight.global_scales, bias)
         strides = [None if tensor is None else tensor.stride() for tensor in self._tensors]
         self.spec = _specialize(weight.shape, self.data.shape[2], format, pointers(*self._tensors), *strides)
+        self.shape, self.is_packed = weight.shape[1:], format is not None
         self._descriptors: dict[tuple[int, int], TensorDescriptor | None] = {}
 
     def descriptor(self, rows: int, columns: int) -> TensorDescriptor | None:

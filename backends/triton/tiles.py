@@ -162,6 +162,12 @@ def scale_run(problem: Problem, columns: int) -> int:
     return math.gcd(columns, (problem.format and problem.format.block[1]) or columns)
 
 
+def most_row_blocks(problem: Problem, height: int) -> int:
+    """Returns enough for any routing, whose counts stay on the device."""
+    count = problem.tokens * problem.slots_per_token
+    return (count + min(count, problem.experts + problem.shared) * (height - 1)) // height
+
+
 def weights_per_tile(problem: Problem, step: Step) -> int:
     return 2 if step == "up" and "ungated" not in problem.features else 1
 

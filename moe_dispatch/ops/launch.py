@@ -24,6 +24,7 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]  # all but the last one, USE_PDL
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # the most that a thread may use
 
     def start(self, target: Target, *, only_compile: bool = False) -> Any:
         use_pdl = has_pdl(target)
@@ -34,6 +35,7 @@ class Launch(NamedTuple):
             warmup=only_compile,
             num_warps=self.warps,
             num_stages=self.stages,
+            maxnreg=self.registers,
             launch_pdl=use_pdl,
             enable_fp_fusion=True,  # Triton 3.9 warns unless it is named
         )

@@ -25,6 +25,10 @@ class TritonAs(TritonBackend):
     def run(self, prepared, call):
         super().run(prepared, replace(call, problem=self.moved(call.problem)))
 
+    def backward(self, prepared, backward):
+        backward.call = replace(backward.call, problem=self.moved(backward.call.problem))
+        return super().backward(prepared, backward)
+
     def build(self, prepared, problem):
         if DEVICE.type == "cuda":
             super().build(prepared, self.moved(problem))

@@ -6,13 +6,13 @@ import triton.language as tl
 from moe_dispatch.ops.kernels.activation import Activation, activate, activate_gated
 from moe_dispatch.ops.kernels.pdl import pdl_wait
 from moe_dispatch.ops.kernels.quantize import quantize_groups
-from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
+from moe_dispatch.ops.kernels.rows import GROUP, Rows
 from moe_dispatch.ops.kernels.slots import Slots, input_weight
 from moe_dispatch.ops.kernels.sort import SortedRouting
 
-from .matmul import multiply
-from .operands import Operand, load_bias
-from .schedule import Tile, find_expert, find_tile
+from .matmul import add_low_rank, multiply
+from .operands import LowRank, Operand, load_bias
+from .schedule import Tile, find_expert, find_tile, store_rows
 
 
 @triton.jit
@@ -22,14 +22,20 @@ def grouped_gate_up(
     up_tma: tl.tensor_descriptor | None,
     gate: Operand | None,
     gate_tma: tl.tensor_descriptor | None,
+    up_update: LowRank | None,
+    gate_update: LowRank | None,
     out: Rows,
+    kept: tl.tensor | None,
     slots: Slots,
     routing: SortedRouting,
     form: Activation,
     tile: Tile,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Gathers each row's token, projects it and activates it; `out` is [rows, I], quantized if it has scales."""
+    """Gathers each row's token, projects it and activates it; `out` is [rows, I], quantized if it has scales.
+
+    `kept` gets what the activation takes, in the slots' order. Without data in `out`, that is all.
+    """
     tl.static_assert(tile.SPAN == 1, "a program does one tile")
     tl.static_assert(out.scales is None or tile.N == GROUP, "to be quantized, a tile must be one scale group wide")
     pdl_wait(USE_PDL)
@@ -41,20 +47,31 @@ def grouped_gate_up(
     token, n = block.slots // slots.per_token, column * tile.N
 
     ups, gates = multiply(hidden, None, block, token, up, up_tma, gate, gate_tma, n, tile, form.GATED)
+    if up_update is not None:
+        ups = add_low_rank(ups, up_update, block, n, up.N, tile.SWAP)
+    if gate_update is not None:
+        gates = add_low_rank(gates, gate_update, block, n, up.N, tile.SWAP)
     if slots.WEIGHT_ON_INPUT:
         weight = input_weight(slots, block.slots, block.live)[:, None]
         ups, gates = ups * weight, gates * weight
     ups = _add_bias(ups, up, expert, n, tile)
     if not form.GATED:
+        if kept is not None:
+            store_rows(kept, up.N, ups, block.slots, block.live, n, up.N)
         result = activate(ups, form)
     else:
-        result = activate_gated(_add_bias(gates, gate, expert, n, tile), ups, form)
+        gates = _add_bias(gates, gate, expert, n, tile)
+        if kept is not None:
+            store_rows(kept, 2 * up.N, gates, block.slots, block.live, n, up.N)
+            store_rows(kept + up.N, 2 * up.N, ups, block.slots, block.live, n, up.N)
+        result = activate_gated(gates, ups, form)
 
     if out.scales is not None:
         # Columns past the edge hold activate(0) = 0.
         result, scales = quantize_groups(result, out.data.dtype.element_ty)
         tl.store(out.scales + block.rows * COLUMNS + column, scales, mask=block.live)
-    _store(out.data, result, block.rows, block.live, n, up.N, tile)
+    if out.data is not None:
+        store_rows(out.data, up.N, result, block.rows, block.live, n, up.N)
 
 
 @triton.jit
@@ -63,6 +80,7 @@ def grouped_down(
     activated_tma: tl.tensor_descriptor | None,
     down: Operand,
     down_tma: tl.tensor_descriptor | None,
+    update: LowRank | None,
     out: tl.tensor,
     routing: SortedRouting,
     tile: Tile,
@@ -87,7 +105,9 @@ def grouped_down(
         column * WIDTH, stop, tile.N, flatten=tile.SPAN > 1, num_stages=tile.STAGES if tile.SPAN > 1 else 1
     ):
         result, _ = multiply(activated, activated_tma, block, block.rows, down, down_tma, None, None, n, tile, False)
-        _store(out, _add_bias(result, down, expert, n, tile), block.slots, block.live, n, down.N, tile)
+        if update is not None:
+            result = add_low_rank(result, update, block, n, down.N, tile.SWAP)
+        store_rows(out, down.N, _add_bias(result, down, expert, n, tile), block.slots, block.live, n, down.N)
 
 
 @triton.jit
@@ -95,11 +115,3 @@ def _add_bias(result: tl.tensor, w: Operand, expert: tl.tensor, n: tl.tensor, ti
     if w.bias is not None:
         result += load_bias(w, expert, n, tile.N, True)[None, :]
     return result
-
-
-@triton.jit
-def _store(
-    out: tl.tensor, result: tl.tensor, rows: tl.tensor, live: tl.tensor, n: tl.tensor, N: tl.constexpr, tile: Tile
-) -> None:
-    pointers = out + rows.to(tl.int64)[:, None] * N + (tl.multiple_of(n, tile.N) + tl.arange(0, tile.N))[None, :]
-    tl.store(pointers, result.to(out.dtype.element_ty), mask=live[:, None] & within(n, tile.N, N)[None, :])

@@ -1,4 +1,4 @@
-"""Multiplies some rows of activations by a tile of one expert's weights. It is the main loop of both grouped GEMMs."""
+"""Multiplies some rows of activations by a tile of one expert's weights. These are the grouped GEMMs' main loops."""
 
 import triton
 import triton.language as tl
@@ -6,8 +6,8 @@ import triton.language as tl
 from moe_dispatch.ops.kernels.rows import GROUP, Rows, within
 
 from .decode import decode, nibble_bits
-from .operands import Corner, Operand, by_runs, load_global_scale, load_grid, load_items
-from .schedule import RowBlock, Tile
+from .operands import Corner, LowRank, Operand, by_runs, load_global_scale, load_grid, load_items
+from .schedule import Indexed, RowBlock, Tile, rows_of
 
 GAIN = tl.constexpr(2.0**48)  # Weights that FOLD stay this much too small, so that scales below 2^42 fit in bf16.
 
@@ -61,7 +61,7 @@ def multiply(
         if WITH_B:
             sum_b = _accumulate(sum_b, x_tile, x_scales, b, b_tile, at, tile)
         if tile.DRAIN:
-            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+            _drain()
 
     sum_a = _scale_sums(sum_a, a, Corner(block.expert, n, 0), tile, x.data.dtype.element_ty)
     if WITH_B:
@@ -73,6 +73,73 @@ def multiply(
 
 
 @triton.jit
+def multiply_back(
+    total: tl.tensor,
+    x: Indexed,
+    x_tma: tl.tensor_descriptor | None,
+    FIRST: tl.constexpr,
+    block: RowBlock,
+    w: Operand,
+    w_tma: tl.tensor_descriptor | None,
+    k: tl.tensor,
+    tile: Tile,
+) -> tl.tensor:
+    """Adds to fp32 [M, K] the block's rows of x, from their column FIRST, times the columns of its w from k.
+
+    `x_tma` holds only those columns. Scales vary along this sum, so each multiplies its weights.
+    """
+    dtype: tl.constexpr = x.start.dtype.element_ty
+    SHRINK: tl.constexpr = GAIN if w.FOLDS and dtype == tl.bfloat16 else 1.0
+    x_rows = x.start + FIRST + rows_of(x, block.rows, block.slots).to(tl.int64)[:, None] * x.STRIDE
+    whole = load_global_scale(w, block.expert, True)
+    total = (total.T if tile.SWAP else total) * (1 / SHRINK)
+    for n in tl.range(0, w.N, tile.N, num_stages=tile.STAGES):
+        if x_tma is None:
+            mask = block.live[:, None] & within(n, tile.N, w.N)[None, :]
+            x_tile = tl.load(x_rows + n + tl.arange(0, tile.N)[None, :], mask=mask, other=0.0)
+        else:
+            x_tile = x_tma.load([block.first, n])
+        at = Corner(block.expert, n, k)
+        stored = _load_operand(w, w_tma, at, tile)
+        weights = _decoded(w, stored, at, tile, dtype)
+        if w.scales is not None:
+            scales = load_grid(w.scales, w, at, tile.N, tile.K // tile.RUN, tile.RUN, True)
+            if w.global_scales is not None:  # The total may hold another matrix's sums, so it can't be scaled.
+                scales = decode(scales, w.SCALE, tl.float32) * whole
+            weights = _scaled(stored, weights, scales, w)
+        total = _product(x_tile, weights.T, total, tile)
+        if tile.DRAIN:
+            _drain()
+    return (total.T if tile.SWAP else total) * SHRINK
+
+
+@triton.jit
+def add_low_rank(
+    total: tl.tensor, term: LowRank, block: RowBlock, first: tl.tensor, OUTPUTS: tl.constexpr, SWAP: tl.constexpr
+) -> tl.tensor:
+    """Adds the term to the block's sums, which begin at the output `first`. It takes them as the main loop left them."""
+    STEP: tl.constexpr = 16 if term.RANK <= 16 else 32
+    BLOCK: tl.constexpr = total.shape[1]
+    outputs, factor = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK), term.factor
+    factors = factor.start + block.expert.to(tl.int64) * factor.EXPERT + outputs[:, None] * factor.ROW
+    total = total.T if SWAP else total
+    for start in tl.range(0, term.RANK, STEP, num_stages=1):
+        ranks, inside = (start + tl.arange(0, STEP))[None, :], within(start, STEP, term.RANK)[None, :]
+        x = tl.load(term.rows + block.rows.to(tl.int64)[:, None] * term.RANK + ranks, block.live[:, None] & inside, 0.0)
+        w = tl.load(factors + ranks * factor.COLUMN, within(first, BLOCK, OUTPUTS)[:, None] & inside, 0.0)
+        if SWAP:
+            total = tl.dot(w, x.T, total, input_precision="ieee")
+        else:
+            total = tl.dot(x, w.T, total, input_precision="ieee")
+    return total.T if SWAP else total
+
+
+@triton.jit
+def _drain() -> None:
+    tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _load_operand(w: Operand, w_tma: tl.tensor_descriptor | None, at: Corner, tile: Tile) -> tl.tensor:
     if w_tma is None:
         return load_items(w.data, w.PER_ITEM, w, at, tile.N, tl.arange(0, tile.K // w.PER_ITEM), True)
@@ -81,14 +148,20 @@ def _load_operand(w: Operand, w_tma: tl.tensor_descriptor | None, at: Corner, ti
 
 
 @triton.jit
-def _accumulate(
-    total: tl.tensor, x_tile: tl.tensor, x_scales: tl.tensor, w: Operand, w_tile: tl.tensor, at: Corner, tile: Tile
-) -> tl.tensor:
+def _decoded(w: Operand, stored: tl.tensor, at: Corner, tile: Tile, dtype: tl.constexpr) -> tl.tensor:
     RUNS: tl.constexpr = tile.K // tile.RUN
     beside = 0.0 if w.zero_points is None else load_grid(w.zero_points, w, at, tile.N, RUNS, tile.RUN, True)
     if w.exponents is not None:
         beside = load_items(w.exponents, 2, w, at, tile.N, tl.arange(0, tile.K // 2), True)
-    weights = decode(w_tile, w.ELEMENT, x_tile.dtype, beside)
+    return decode(stored, w.ELEMENT, dtype, beside)
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor, x_tile: tl.tensor, x_scales: tl.tensor, w: Operand, w_tile: tl.tensor, at: Corner, tile: Tile
+) -> tl.tensor:
+    RUNS: tl.constexpr = tile.K // tile.RUN
+    weights = _decoded(w, w_tile, at, tile, x_tile.dtype)
     if w.scales is None or (w.ROW_SCALED and x_tile.dtype.primitive_bitwidth > 8):
         return _product(x_tile, weights, total, tile)
     else:
@@ -121,7 +194,7 @@ def _scaled(stored: tl.tensor, weights: tl.tensor, scales: tl.tensor, w: Operand
         factors = by_runs(bits, (scales * (2.0 ** (133 if w.ELEMENT == "int4" else 126) / GAIN)).to(tl.bfloat16))
         offsets = by_runs(bits, (scales * (-8 / GAIN)).to(tl.bfloat16))
         return tl.fma(bits, factors, offsets) if w.ELEMENT == "int4" else bits * factors
-    elif scales.dtype == weights.dtype or w.SCALE == "e4m3":
+    elif scales.dtype == weights.dtype or (w.SCALE == "e4m3" and scales.dtype != tl.float32):
         return weights * by_runs(weights, decode(scales, w.SCALE, weights.dtype))
     else:
         return (weights.to(tl.float32) * by_runs(weights, decode(scales, w.SCALE, tl.float32))).to(weights.dtype)

@@ -37,6 +37,14 @@ class Operand(NamedTuple):
     FOLDS: tl.constexpr  # as bf16, its nibbles can be decoded and scaled by one product
 
 
+class LowRank(NamedTuple):
+    """Describes a term that is added to a product: sorted rows of [slots, RANK], times the transpose of a factor."""
+
+    rows: tl.tensor
+    factor: Strided  # [experts, outputs, RANK]
+    RANK: tl.constexpr
+
+
 class Corner(NamedTuple):
     """Says where a tile of weights begins: at row n and column k of an expert's matrix."""
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from moe_dispatch.ops.kernels.rows import within
 from moe_dispatch.ops.kernels.sort import SortedRouting
 
 
@@ -14,7 +15,7 @@ class Tile(NamedTuple):
     K: tl.constexpr
     RUN: tl.constexpr  # columns of a step that are sure to share a scale
     GROUP_M: tl.constexpr
-    SPAN: tl.constexpr  # tiles along N that one program does
+    SPAN: tl.constexpr  # tiles along N that one program does; going back, the pieces of its epilogue
     STAGES: tl.constexpr
     SWAP: tl.constexpr  # weights as the left operand: wgmma needs 64 rows there, but only 8 on the right
     DEAL: tl.constexpr  # neighbouring columns of 4-bit weights that the tensor cores take from one thread, or 0
@@ -30,6 +31,39 @@ class RowBlock(NamedTuple):
     rows: tl.tensor
     live: tl.tensor  # false past the expert's last row
     slots: tl.tensor
+
+
+class Indexed(NamedTuple):
+    """Describes a matrix in which each sorted row has a row."""
+
+    start: tl.tensor
+    STRIDE: tl.constexpr
+    WIDTH: tl.constexpr
+    SLOTS_PER_ROW: tl.constexpr  # consecutive slots that share one, as a token's do; 0 if it is in the sorted order
+
+
+@triton.jit
+def rows_of(x: Indexed, rows: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    if x.SLOTS_PER_ROW == 0:
+        return rows
+    else:
+        return (slots.to(tl.uint32) // x.SLOTS_PER_ROW).to(tl.int32)
+
+
+@triton.jit
+def store_rows(
+    out: tl.tensor,
+    STRIDE: tl.constexpr,
+    result: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Stores a tile in these rows, from the column `first` up to WIDTH at most."""
+    BLOCK: tl.constexpr = result.shape[1]
+    pointers = out + rows.to(tl.int64)[:, None] * STRIDE + (tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK))[None, :]
+    tl.store(pointers, result.to(out.dtype.element_ty), mask=live[:, None] & within(first, BLOCK, WIDTH)[None, :])
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Computes the activations, in fp32. A NaN goes through every clamp."""
+"""Computes the activations and their derivatives, in fp32. A NaN goes through every clamp."""
 
 from typing import NamedTuple
 
@@ -34,16 +34,59 @@ def activate(x: tl.tensor, form: Activation) -> tl.tensor:
 
 @triton.jit
 def activate_gated(gate: tl.tensor, up: tl.tensor, form: Activation) -> tl.tensor:
-    if form.CLAMP_AFTER:
-        gate = _at_most(activate(gate, form), form.LIMIT)
-    else:
-        gate = activate(_at_most(gate, form.LIMIT), form)
-    if form.LIMIT is not None:
-        up = tl.where(up < -form.LIMIT, -form.LIMIT, _at_most(up, form.LIMIT))
-    up = soft_cap(up, form.UP_CAP)
+    gate, up = _gate_factor(gate, form), _capped_up(up, form)
     if form.UP_OFFSET != 0:
         up += form.UP_OFFSET
     return gate * up
+
+
+@triton.jit
+def slope(x: tl.tensor, form: Activation) -> tl.tensor:
+    """Returns the derivative of `activate`."""
+    if form.NAME == "silu":
+        opened, capped = tl.sigmoid(x * form.ALPHA), soft_cap(x, form.GATE_CAP)
+        return opened * (_slope_of_cap(capped, form.GATE_CAP) + capped * form.ALPHA * (1 - opened))
+    elif form.NAME == "gelu":
+        return 0.5 * (1 + tl.erf(x * 0.5**0.5)) + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)  # 1 / sqrt(2 pi)
+    elif form.NAME == "gelu_tanh":
+        opened = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        return opened * (1 + x * (1 - opened) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x))
+    else:
+        return tl.where(x < 0, 0.0, 2 * x)
+
+
+@triton.jit
+def slopes_gated(gate: tl.tensor, up: tl.tensor, form: Activation) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the derivatives of `activate_gated`. As in torch, a value that is at a limit counts as within it."""
+    opened, factor = _gate_factor(gate, form), _capped_up(up, form)
+    by_gate, by_up = slope(gate, form) * (factor + form.UP_OFFSET), opened * _slope_of_cap(factor, form.UP_CAP)
+    if form.LIMIT is not None:
+        by_gate = tl.where((activate(gate, form) if form.CLAMP_AFTER else gate) > form.LIMIT, 0.0, by_gate)
+        by_up = tl.where(tl.abs(up) > form.LIMIT, 0.0, by_up)
+    return by_gate, by_up
+
+
+@triton.jit
+def _gate_factor(gate: tl.tensor, form: Activation) -> tl.tensor:
+    if form.CLAMP_AFTER:
+        return _at_most(activate(gate, form), form.LIMIT)
+    else:
+        return activate(_at_most(gate, form.LIMIT), form)
+
+
+@triton.jit
+def _capped_up(up: tl.tensor, form: Activation) -> tl.tensor:
+    if form.LIMIT is not None:
+        up = tl.where(up < -form.LIMIT, -form.LIMIT, _at_most(up, form.LIMIT))
+    return soft_cap(up, form.UP_CAP)
+
+
+@triton.jit
+def _slope_of_cap(capped: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    if CAP is None:
+        return 1.0
+    else:
+        return 1 - capped * capped * (1 / CAP**2)
 
 
 @triton.jit

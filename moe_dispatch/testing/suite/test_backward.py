@@ -23,9 +23,7 @@ def small(backend, tokens=5, **options):
     return case_for(backend, tokens, **{"hidden": 96, "intermediate": 64, "experts": 3} | options)
 
 
-def with_lora(case, backend, ranks=(4, 24)):
-    if backend.startswith("triton"):
-        pytest.skip("it takes no factors yet")
+def with_lora(case, ranks=(4, 40)):
     return case.but(options=case.options | {"lora": make_lora(case.weights, ranks)})
 
 
@@ -52,7 +50,7 @@ def test_gradients_through_each_activation(backend, activation):
 def test_gradients_with_all_options_at_once(backend, weight_on_input, combine, lora):
     options = {"weight_on_input": weight_on_input, "combine": combine, "activation": ACTIVATIONS["gpt-oss"]}
     case = small(backend, extras=EXTRAS | options | {"expert_map": torch.tensor([2, -1, 0], device=DEVICE)})
-    check_gradients(with_lora(case, backend) if lora else case, backend)
+    check_gradients(with_lora(case) if lora else case, backend)
 
 
 @quants(None, "fp8", "w4a16", "nvfp4", others=pytest.mark.in_turn)
@@ -71,7 +69,7 @@ def test_gradients_reach_floats_that_are_converted(backend, quant):
     [("w4a16", (16, 4), "silu"), ("fp8", (None, 8), "silu"), (None, (8, None), "relu2")],
 )
 def test_lora(backend, quant, ranks, activation):
-    case = with_lora(small(backend, quant=quant, activation=activation).packed(), backend, ranks)
+    case = with_lora(small(backend, quant=quant, activation=activation).packed(), ranks)
     check(case, backend)
     check_gradients(case, backend)
 
