@@ -60,6 +60,12 @@ class CutlassBackend(Backend):
     def run(self, prepared: Any, call: Call) -> None:
         prepared.run(call)
 
+    def keeps(self, problem: Problem) -> bool:
+        plan = self._schedule(problem)
+        if plan is None or plan.gemv or self._quantizes():
+            return False
+        return problem.format is None or plan.block_m > schedule.SHORT_BLOCK_M
+
     def build(self, prepared: Any, problem: Problem) -> None:
         prepared.build(problem)
 

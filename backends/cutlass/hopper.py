@@ -49,7 +49,7 @@ class HopperLayer:
         ids, weights = call.topk_ids, call.topk_weights
         weights = weights if weights.dtype in (torch.float32, torch.bfloat16, torch.float16) else weights.float()
         described = native.Call(
-            *map(address, (hidden, ids, weights, expert_map, out, None)),
+            *map(address, (hidden, ids, weights, expert_map, out, call.kept, None)),
             DTYPES[ids.dtype],
             DTYPES[weights.dtype],
             0 if expert_map is None else DTYPES[expert_map.dtype],

@@ -56,7 +56,7 @@ class Schedule(Structure):
 
 class Call(Structure):
     _fields_ = (
-        *_fields(c_void_p, "hidden ids weights expert_map out scratch"),
+        *_fields(c_void_p, "hidden ids weights expert_map out kept scratch"),
         *_fields(c_int, "id_type weight_type map_type tokens k mapped_ids weight_on_input combine static_scales"),
         ("scaling_factor", c_float),
         ("schedule", Schedule),

@@ -13,6 +13,7 @@ MAX_WASTED_BYTES = 24 << 20  # reading more a second time, or waiting as long, t
 WHOLE_BYTES = 128 << 20  # of the down projection's rows; more are made and summed half at a time
 CACHED_BYTES = 24 << 20  # of those rows stay in L2 until they are summed
 MAX_BLOCK_M = 128
+SHORT_BLOCK_M = 32  # decoded weights have a kernel of their own for tiles this short
 BLOCK_N = 256  # outputs of a tile of the down projection
 
 

@@ -14,8 +14,9 @@ import torch
 from moe_dispatch import Activation, ExpertWeights, Format, explain
 from moe_dispatch.ops.launch import sample_call
 from moe_dispatch.ops.sizes import cdiv
+from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import make_case, same_bits
-from moe_dispatch.testing.suite.checks import check_accepted
+from moe_dispatch.testing.suite.checks import check_accepted, check_gradients
 from moe_dispatch_backends import cutlass
 from moe_dispatch_backends.cutlass import blackwell, builder, hopper, native, schedule, toolchain
 from tests.support import hopper_library
@@ -116,6 +117,14 @@ def test_blackwell_follows_uncounted_writes_to_scales_that_are_not_fp32(stand_in
     w13, w2 = (replace(matrices, scales=matrices.scales.bfloat16()) for matrices in (packed.w13, packed.w2))
     tensors = {"w13": w13.scales, "w2": w2.scales}
     check_uncounted_writes(case.but(weights=ExpertWeights(w13, w2)), tensors, stand_in("fp8", "sm100"))
+
+
+@kinds("bf16", "int4_g64", "fp8")
+@pytest.mark.parametrize("tokens", [1, 11, 80])
+def test_triton_goes_back_from_what_hopper_keeps(stand_in, install, kind, tokens):
+    name = stand_in(kind.library)
+    install(*registry.installed().backends.values(), UNDER_TEST["triton"])
+    check_gradients(layer(kind, tokens, 128, 128, experts=2, k=1), name, ["hidden", "scores"])
 
 
 @every_kind

@@ -10,7 +10,7 @@ from moe_dispatch import Activation, ExpertWeights, Format
 from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import DEVICE, same_bits
 from moe_dispatch.testing.oracle import expected
-from moe_dispatch.testing.suite.checks import assert_within, declared_by
+from moe_dispatch.testing.suite.checks import assert_within, check_gradients, declared_by
 from moe_dispatch.testing.suite.test_hard_cases import FilledAllocations
 from moe_dispatch_backends.cutlass import schedule
 from tests.support.backends import UNDER_TEST
@@ -114,6 +114,15 @@ def test_every_tile(kind, hidden, intermediate):
         torch.manual_seed(1)  # The usual seed draws one of the rare rows that the oracle misjudges.
     case = with_rows(kind, ROWS, hidden, intermediate)
     check_all(kind, case, at_every_tile_height(kind, case))
+
+
+@kinds("bf16", "int4_g64", "nvfp4", "w8a16")
+@pytest.mark.parametrize("options", [{}, {"activation": "relu2"}, EVERY_OPTION], ids=["plain", "ungated", "all"])
+def test_every_tile_keeps_what_backward_needs(kind, options):
+    case = with_rows(kind, ROWS[:-1], 136, 392, **options)
+    for cut in at_every_tile_height(kind, case):
+        with FilledAllocations(0xFF):
+            check_gradients(cut, kind.backend, ["hidden", "scores"])
 
 
 @each_decoder

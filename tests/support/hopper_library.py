@@ -69,7 +69,12 @@ def run(kind, layer, call):
     for expert in experts[experts >= 0].unique().tolist():
         token, _ = slots = (experts == expert).nonzero(as_tuple=True)
         inputs = hidden[token] * on_input[slots][:, None]
-        halves = (project(inputs, half, expert, layer.intermediate) for half in (gate, up))
+        halves = [project(inputs, half, expert, layer.intermediate) for half in (gate, up)]
+        if call.kept:
+            assert kind.source in ("w16a16", "wna16") and not call.schedule.gemv and call.kept % 16 == 0
+            assert kind.source == "w16a16" or call.schedule.block_m > 32
+            taken = torch.cat(halves[: 1 + layer.activation.gated], 1).to(dtype)
+            at(call.kept, dtype, *experts.shape, taken.shape[1])[slots] = taken
         activated = rounded(activate(layer.activation, *halves), layer.input_scales[1])
         terms[slots] = project(activated, down, expert, layer.hidden).to(dtype) * on_output[slots][:, None]
     result = terms.sum(1) if call.combine else terms

@@ -42,6 +42,13 @@ struct PlainWeights : StagedWeights {
     }
 
     template <class Acc>
+    CUTE_DEVICE void store_kept(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
+      store_staged<2>(
+          tile, acc, staging, [&](int row) { return tile.kept_row(params, row); },
+          [&](int weight_row) { return tile.kept_column(params, weight_row); });
+    }
+
+    template <class Acc>
     CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, int output, Acc& acc,
                                      Staging& staging) const {
       const Activated& to = params.activated;

@@ -100,6 +100,24 @@ struct DecodedWeights : RegisterWeights {
       return first_ ^ row_bits(block, i / 2 % 2);
     }
 
+    // No two of a thread's values are neighbours there.
+    template <class Acc>
+    CUTE_DEVICE void store_kept(const Params& params, const Tile& tile, Acc& acc, Staging&) const {
+      int columns[4];
+      CUTE_UNROLL
+      for (int n = 0; n < 4; ++n) columns[n] = tile.kept_column(params, weight_row(acc, n / 2, n % 2 * 2));
+      CUTE_UNROLL
+      for (int i = 0; i < Acc::kValues; ++i) {
+        if (i % 4 >= 2) continue;
+        uint16_t* row = tile.kept_row(params, acc.row(i));
+        CUTE_UNROLL
+        for (int n = 0; n < 4; ++n) {
+          const uint16_t value = pack(acc.values[n / 2][i + n % 2 * 2], 0.f);
+          if (acc.row(i) < tile.rows && columns[n] >= 0) row[columns[n]] = value;
+        }
+      }
+    }
+
     // Eight lanes fill a sector. Past the edge, a row holds activate(0) = 0.
     template <class Acc>
     CUTE_DEVICE void store_activated(const Params& params, const Tile& tile, int output, Acc& acc, Staging&) const {

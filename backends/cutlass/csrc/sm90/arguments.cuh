@@ -51,7 +51,7 @@ struct Schedule {
 // A slot is one use of an expert by a token. Each token has its k routed slots, then one per shared expert.
 struct Call {
   const void *hidden, *ids, *weights, *expert_map;
-  void *out, *scratch;
+  void *out, *kept, *scratch;  // `kept` is null, or gets what each slot's activation takes: gate, then up
   Dtype id_type, weight_type, map_type;
   int tokens, k, mapped_ids, weight_on_input, combine, static_scales;
   float scaling_factor;

@@ -70,10 +70,10 @@ CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, int firs
   }
 }
 
-// Stores the first kBlocks blocks in 16 bits, up to so many outputs. A warpgroup lays out 64 rows of 128 values at a
-// time, then copies.
-template <int kBlocks, class Acc>
-CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile& tile, Acc& acc, Staging& staging) {
+// Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, then copies.
+// `row_at` says where a row of the tile goes, and `column_of` where in it a weight row's value does, or -1.
+template <int kBlocks, class Acc, class RowAt, class ColumnOf>
+CUTE_DEVICE void store_staged(const Tile& tile, Acc& acc, Staging& staging, RowAt row_at, ColumnOf column_of) {
   auto* rows = reinterpret_cast<uint8_t (*)[2 * kHalfN]>(staging.bytes[acc.warpgroup]);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   auto stage = [&](auto instruction, const float* eight, int row, int chunk) {
@@ -105,16 +105,24 @@ CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile
 
     const int first_row = Acc::kSwapped ? 64 * pass : acc.first_row(), chunk = lane % 16;
     const int block = Acc::kSwapped ? chunk / 8 : pass;
-    const int in_tile = acc.first_weight_row(block) + 8 * (Acc::kSwapped ? chunk % 8 : chunk);
-    const bool inside = block < kBlocks && in_tile < outputs;
-    uint16_t* out = corner + first_row * width + in_tile;
+    const int column = column_of(acc.first_weight_row(block) + 8 * (Acc::kSwapped ? chunk % 8 : chunk));
+    const bool inside = block < kBlocks && column >= 0;
     CUTE_UNROLL
     for (int iter = 0; iter < height / 8; ++iter) {
       const int row = 8 * iter + 2 * warp + lane / 16;
       const uint4 eight = *reinterpret_cast<uint4*>(rows[row] + swizzled(row, chunk));
-      if (inside && first_row + row < tile.rows) *reinterpret_cast<uint4*>(out + row * width) = eight;
+      uint16_t* out = row_at(first_row + row) + column;
+      if (inside && first_row + row < tile.rows) *reinterpret_cast<uint4*>(out) = eight;
     }
   }
+}
+
+// Stores them in consecutive rows, up to so many outputs.
+template <int kBlocks, class Acc>
+CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile& tile, Acc& acc, Staging& staging) {
+  store_staged<kBlocks>(
+      tile, acc, staging, [&](int row) { return corner + row * width; },
+      [&](int weight_row) { return weight_row < outputs ? weight_row : -1; });
 }
 
 struct StagedConsumer {

@@ -41,6 +41,7 @@ class GroupedCall {
                        arena.take<ExpertRows>(slots / schedule.block_m + experts),
                        arena.take<int>(slots),
                        call.weight_on_input ? arena.take<float>(slots) : nullptr,
+                       call.kept ? arena.take<int>(slots) : nullptr,
                        arena.take<Term>(slots),
                        arena.take<int>(counters),
                        counters};

@@ -100,6 +100,10 @@ CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline
   }
   if (tile.is_down()) return consumer.store_down(params, tile, acc, staging);
 
+  // Kernels of short tiles have no registers for it.
+  if constexpr (Weights::Inputs::kScaling == Scaling::none && Weights::kMaxRows > kShortBlockM) {
+    if (params.call.kept) consumer.store_kept(params, tile, acc, staging);
+  }
   if (tile.job == kGateUp) {
     activate_gated(params.layer.activation, acc.values[0], acc.values[1]);
   } else {

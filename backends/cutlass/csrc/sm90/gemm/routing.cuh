@@ -33,6 +33,7 @@ struct SortedRouting {
   ExpertRows* expert_of_block;
   int* token_of_row;
   float* weight_of_row;  // null unless the routing weights multiply the inputs
+  int* slot_of_row;      // null unless the call keeps something
   Term* terms;           // of each slot
   int* counters;         // zeroed here for the launches that follow
   int counter_count;

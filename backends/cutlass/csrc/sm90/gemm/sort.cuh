@@ -88,6 +88,7 @@ CUTE_DEVICE void sort(const Layer& layer, const Call& call, const SortedRouting&
     if (row < 0) continue;
     routing.token_of_row[row] = token;
     if (routing.weight_of_row) routing.weight_of_row[row] = slot.input_weight;
+    if (routing.slot_of_row) routing.slot_of_row[row] = index;
     const Totals start = starts[slot.expert];
     if (const int in_expert = row - start.rows; (in_expert & (block_m - 1)) == 0) {
       routing.expert_of_block[start.m_blocks + m_blocks_of(in_expert, block_m)] = {

@@ -96,6 +96,19 @@ struct Tile {
     const int sorted = first_row + min(row, rows - 1);
     return is_down() ? sorted : params.routing.token_of_row[sorted];
   }
+
+  // Returns where `call.kept` has a row of the tile, which repeats the last past the end.
+  CUTE_DEVICE uint16_t* kept_row(const Params& params, int row) const {
+    const int64_t slot = __ldg(params.routing.slot_of_row + first_row + min(row, rows - 1));
+    return static_cast<uint16_t*>(params.call.kept) + slot * (params.layer.intermediate << (job == kGateUp));
+  }
+
+  // Returns the column there of one of the tile's weight rows, or -1 past the edge.
+  CUTE_DEVICE int kept_column(const Params& params, int weight_row) const {
+    const int half = weight_row / kHalfN, output = first_output(half) + weight_row % kHalfN;
+    const int width = params.layer.intermediate;
+    return output >= width ? -1 : job == kGateUp ? half * width + output : output;
+  }
 };
 
 }  // namespace moe
