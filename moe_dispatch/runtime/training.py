@@ -72,7 +72,7 @@ def forward(inputs: Inputs, *, keep: bool) -> tuple[Tensor, Tensor | None]:
 
 
 def forward_and_keep(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """Keeps whatever the backend, since a compiled backward pass can't be told that nothing was kept."""
+    """Fills the tensor whenever `backward` will read it, since a compiled graph can't say that nothing was kept."""
     out, kept = forward(inputs, keep=True)
     if kept is None and not inputs.is_empty():
         problem, request = _backward_choice(inputs)
@@ -109,7 +109,8 @@ def backward(inputs: Inputs, d_out: Tensor, names: Sequence[str], kept: list[Ten
         problem, request = _backward_choice(inputs)
         call = _call(inputs, problem, d_out.contiguous())
         backend, view, _alive = get_ready(get_prepared(weights), weights, problem, request, call)
-        found = backend.backward(view, Backward(call=call, wanted=wanted, kept=kept.pop()))
+        asked = Backward(call=call, wanted=wanted, kept=kept.pop() if backend.keeps(problem) else None)
+        found = backend.backward(view, asked)
     if "gate" in named and "w13" in found:
         found["gate"], found["up"] = (found["w13"][:, rows] for rows in weights.halves())
     return [found[name].to(named[name].dtype).view(named[name].shape) for name in names]

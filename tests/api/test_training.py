@@ -102,6 +102,24 @@ def test_out_may_be_hidden_and_weights_may_come_from_inference_mode():
     assert same_bits(torch.autograd.grad(hidden.sum(), source)[0], wanted)
 
 
+@pytest.mark.parametrize(("name", "kept"), [("torch", []), ("triton", [(9, 2, 64)])])
+def test_what_is_kept_for_backward(all_backends, name, kept):
+    case, saved = trainable(make_case(9, hidden=96, intermediate=32))[0], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        case.run(name)
+    given = {tensor.data_ptr() for tensor in (case.hidden, *case.topk, *case.weights.tensors())}
+    assert [tensor.shape for tensor in saved if tensor.data_ptr() not in given] == kept
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_compiled_backward_pass_has_what_a_forward_backend_did_not_keep(all_backends, tokens):
+    torch.compiler.reset()
+    case, leaves = trainable(small(tokens))
+    out = torch.compile(lambda: case.run("triton"), fullgraph=True, backend=COMPILER)()
+    got = torch.autograd.grad(out, list(leaves.values()), d_out := gradient_for(case))
+    assert all(map(same_bits, got, gradients(case, "triton", d_out).values()))
+
+
 def test_a_write_between_the_passes_is_noticed():
     case, leaves = trainable(small())
     out = case.run()
@@ -170,11 +188,9 @@ def test_autocast_runs_fp32_parameters_in_its_dtype(dtype):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_changes_no_bit(backend, reentrant):
+def test_checkpointing_changes_no_bit(all_backends, reentrant):
     layer, hidden = make_layer(torch.bfloat16), normal(3, 64).bfloat16()
-    if backend not in ("torch", "triton", "cutlass_w16a16"):
-        pytest.skip("one backend of each kind will do")
-    plain = functools.partial(layer, backend=backend)
+    plain = functools.partial(layer, backend="triton")
     got = step(lambda hidden: checkpoint(plain, hidden, use_reentrant=reentrant), layer, hidden)
     assert all(map(same_bits, got, step(plain, layer, hidden)))
 

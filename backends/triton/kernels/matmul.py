@@ -117,7 +117,7 @@ def multiply_back(
 def add_low_rank(
     total: tl.tensor, term: LowRank, block: RowBlock, first: tl.tensor, OUTPUTS: tl.constexpr, SWAP: tl.constexpr
 ) -> tl.tensor:
-    """Adds the term to the block's sums, which begin at the output `first`. It takes them as the main loop left them."""
+    """Adds the term to the block's sums, which begin at the output `first`. SWAP is the main loop's."""
     STEP: tl.constexpr = 16 if term.RANK <= 16 else 32
     BLOCK: tl.constexpr = total.shape[1]
     outputs, factor = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK), term.factor

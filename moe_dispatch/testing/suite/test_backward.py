@@ -5,13 +5,15 @@ import torch
 
 from moe_dispatch import ExpertWeights, UnsupportedError
 from moe_dispatch.testing.cases import DEVICE, make_lora, normal, same_bits
-from moe_dispatch.testing.gradients import gradients, trainable
+from moe_dispatch.testing.gradients import expected_gradients, gradients, trainable
 from moe_dispatch.testing.suite.checks import (
     ACTIVATIONS,
     accepted,
+    assert_gradients,
     case_for,
     check,
     check_gradients,
+    declared_by,
     gradient_for,
     quants,
 )
@@ -145,6 +147,36 @@ def test_backward_can_be_repeated_but_not_differentiated(backend):
     assert all(map(same_bits, inputs, (d_out, *leaves.values())))
     with pytest.raises(UnsupportedError, match="double backward"):
         first[0].sum().backward()
+
+
+@pytest.mark.gpu
+def test_a_training_step_in_a_cuda_graph(backend):
+    case = small(backend, 40)
+    accepted(case, backend)
+    if "graph_capture" not in declared_by(backend).features:
+        pytest.skip("does not support CUDA graph capture")
+    gradients(case, backend, d_out := gradient_for(case))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = gradients(case, backend, d_out)
+    case.hidden.neg_(), case.ids.copy_(case.ids.roll(1, 0)), graph.replay()
+    assert_same(captured, gradients(case, backend, d_out))
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("large batch")
+@pytest.mark.parametrize(("hidden", "intermediate"), [(4096, 64), (64, 2048)])
+def test_32_bit_overflow_in_gradients(backend, hidden, intermediate):
+    if backend == "torch":
+        pytest.skip("it would take most of the GPU's memory")
+    few = case_for(backend, 2, hidden=hidden, intermediate=intermediate, experts=8, k=8)
+    decision = accepted(few, backend)
+    d_few, tokens = gradient_for(few), torch.arange(65_537, device=DEVICE) // 65_536
+    d_out = d_few[tokens]
+    d_out[1:-1] = 0
+    found = gradients(few.take(tokens), backend, d_out)
+    ends = {name: gradient[[0, -1]] if len(gradient) == len(tokens) else gradient for name, gradient in found.items()}
+    assert_gradients(ends, expected_gradients(few, decision, d_few))
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu
