@@ -1,6 +1,7 @@
 """Chooses the configs of the backward pass's GEMMs, by a formula that was fitted to searches on an H100."""
 
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Literal
 
 import torch
@@ -29,30 +30,39 @@ class Config:
     registers: int | None = None  # a thread's most, where that lets two programs share an SM
 
 
+# By the step and whether its weights are packed: up to so many rows for the average expert, this config.
+ON_HOPPER: dict[tuple[Step, bool], dict[float, Config]] = {
+    ("down", False): {96: Config(64, 64, 128, 4, 3, pieces=2), inf: Config(128, 64, 256, 8, 4, pieces=8)},
+    ("back", False): {96: Config(64, 64, 128, 4, 3), inf: Config(128, 64, 256, 8, 4)},
+    ("outer", False): {448: Config(32, 128, 128, 4, 3), inf: Config(64, 128, 256, 8, 4)},
+    ("down", True): {96: Config(64, 64, 128, 4, 3, pieces=2), inf: Config(128, 64, 128, 8, 3, pieces=2)},
+    ("back", True): {96: Config(64, 64, 128, 4, 3), inf: Config(128, 64, 128, 8, 3)},
+}
+
+
 def choose(problem: Problem, step: Step, rows: int, columns: int, is_packed: bool) -> Config:
     """Returns the config for a matrix of this shape, which fits the card."""
-    config = _formula(problem, step, is_packed)
-    if problem.dtype == torch.float32:  # Without tensor cores a step is unrolled into scalar products.
-        config = Config(16, 64, 64, 4, 2) if step == "outer" else Config(32, 16, 64, 4, 2, tma=False)
+    config = _for_large_matrices(problem, step, is_packed)
     n, k = (min(side, max(16, next_power_of_2(size))) for side, size in ((config.n, rows), (config.k, columns)))
     k = max(k, 32) if is_packed else k
-    if (sums := k * (n if step == "outer" else config.m)) <= 64 * 128:  # It is thin, as a low-rank factor is.
-        config = replace(config, warps=4, pieces=min(config.pieces, max(1, sums // 4096)), registers=None)
+    if (n, k) != (config.n, config.k) and (sums := k * (n if step == "outer" else config.m)) <= 64 * 128:
+        # It is thin, as a low-rank factor is.
+        config = replace(config, warps=4, pieces=max(1, sums // 4096), swap=False, registers=None)
     config = replace(config, n=n, k=k, tma=config.tma and hardware.has_tma(problem.target))
     while shared_memory(config, problem, step, is_packed) > hardware.SHARED_MEMORY[problem.target.architecture]:
         config = replace(config, stages=config.stages - 1)
     return config
 
 
-def _formula(problem: Problem, step: Step, is_packed: bool) -> Config:
-    rows, is_hopper = problem.rows_per_expert, problem.target.architecture == "sm90"
+def _for_large_matrices(problem: Problem, step: Step, is_packed: bool) -> Config:
+    rows = problem.rows_per_expert
+    if problem.dtype == torch.float32:  # Without tensor cores a step is unrolled into scalar products.
+        return Config(16, 64, 64, 4, 2) if step == "outer" else Config(32, 16, 64, 4, 2, tma=False)
+    if problem.target.architecture == "sm90":
+        return next(config for most, config in ON_HOPPER[step, is_packed].items() if rows <= most)
     if step == "outer":
-        return Config(64, 128, 256, 8, 4) if rows > 256 and is_hopper else Config(32, 128, 128, 4, 3)
-    if rows <= 96:
-        return Config(64, 64, 128, 4, 3, pieces=2)
-    if is_packed or not is_hopper:
-        return Config(128, 64, 128, 8, 3, pieces=2)
-    return Config(128, 64, 256, 8, 4, pieces=4)
+        return Config(32, 128, 128, 8, 4)
+    return Config(64, 64, 128, 8, 3) if rows <= 96 else Config(128, 64, 128, 8, 3, pieces=4)
 
 
 def shared_memory(config: Config, problem: Problem, step: Step, is_packed: bool) -> int:

@@ -82,5 +82,7 @@ def _plan(problem: Problem, step: Step, rows: int, columns: int, is_packed: bool
         blocks = tiles.most_row_blocks(problem, config.m)
     drains = config.swap and is_packed and problem.target.architecture == "sm90" and not INTERPRETED
     sizes = (config.m, config.n, config.k, backward_tiles.run_of(config, problem, is_packed), config.group)
-    tile = Tile(*constants(*sizes, config.pieces, config.stages, config.swap, 0, drains, False))
+    tile = Tile(
+        *constants(*sizes, config.pieces if step == "down" else 1, config.stages, config.swap, 0, drains, False)
+    )
     return config, blocks * cdiv(columns, config.k), tile
