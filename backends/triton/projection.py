@@ -30,8 +30,9 @@ class ProjectionViews:
             (self.data, exponents, *_), format = (*weight.planes(), None), weight.format
             self._tensors = (self.data, exponents, weight.scales, weight.zero_points, weight.global_scales, bias)
         strides = [None if tensor is None else tensor.stride() for tensor in self._tensors]
-        self.spec = _specialize(weight.shape, self.data.shape[2], format, pointers(*self._tensors), *strides)
         self.shape, self.is_packed = weight.shape[1:], format is not None
+        in_words = all(grid is None or grid.untyped_storage().nbytes() % 4 == 0 for grid in self._tensors[2:4])
+        self.spec = _specialize(weight.shape, self.data.shape[2], format, in_words, pointers(*self._tensors), *strides)
         self._descriptors: dict[tuple[int, int], TensorDescriptor | None] = {}
 
     def descriptor(self, rows: int, columns: int) -> TensorDescriptor | None:
@@ -56,7 +57,9 @@ class Spec:
 
 
 @functools.lru_cache(maxsize=1024)
-def _specialize(shape: torch.Size, items: int, format: Format | None, pointers: Any, *strides: Any) -> Spec:
+def _specialize(
+    shape: torch.Size, items: int, format: Format | None, in_words: bool, pointers: Any, *strides: Any
+) -> Spec:
     _, outputs, inputs = shape
     block = format.block_of(outputs, inputs) if format else (outputs, inputs)
     kinds = (format.element, format.scale) if format else ("float", "float")
@@ -66,7 +69,7 @@ def _specialize(shape: torch.Size, items: int, format: Format | None, pointers: 
         per_item=inputs // items,
         is_transposed=strides[0][2] > strides[0][1],
         strides=[constants(*(*of_part, 0, 0)[:3]) if of_part else [] for of_part in strides],
-        sizes=constants(outputs, inputs, *block, *kinds, inputs // items, is_row_scaled(format), folds),
+        sizes=constants(outputs, inputs, *block, *kinds, inputs // items, is_row_scaled(format), folds, in_words),
     )
 
 

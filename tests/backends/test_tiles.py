@@ -101,14 +101,15 @@ def test_scales_that_span_a_row(quant, swap, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("tokens", [1, 20])
-def test_int4_grids_at_any_place_in_a_word(tokens, dtype):
-    """Rows of three groups begin one item into their storage."""
+@pytest.mark.parametrize(("tokens", "spare"), [(1, 4), (20, 4), (20, 1)])
+def test_int4_grids_at_any_place_in_a_word(tokens, spare, dtype):
+    """Rows of three groups begin one item into their storage, which may end within a word."""
 
     def stored(rows):
         data = torch.randint(256, (2, rows, 192), dtype=torch.uint8, device=DEVICE)
-        scales = (uneven(1 + 6 * rows, block=(1,)) / 1000).to(dtype)[1:].view(2, rows, 3)
-        zero_points = torch.randint(-8, 9, (1 + 6 * rows,), dtype=torch.int8, device=DEVICE)[1:].view(2, rows, 3)
+        scales = (uneven(spare + 6 * rows, block=(1,)) / 1000).to(dtype)
+        zero_points = torch.randint(-8, 9, scales.shape, dtype=torch.int8, device=DEVICE)
+        scales, zero_points = (grid[1 : 1 + 6 * rows].view(2, rows, 3) for grid in (scales, zero_points))
         return QuantizedTensor(data, scales, Format("int4", (1, 128)), dtype=dtype, zero_points=zero_points)
 
     case = make_case(tokens, hidden=384, intermediate=384, experts=2, dtype=dtype)

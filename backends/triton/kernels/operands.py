@@ -35,6 +35,7 @@ class Operand(NamedTuple):
     PER_ITEM: tl.constexpr  # values in an item of the data
     ROW_SCALED: tl.constexpr  # the format has one scale along all of K
     FOLDS: tl.constexpr  # as bf16, its nibbles can be decoded and scaled by one product
+    IN_WORDS: tl.constexpr  # the storages of its scales and zero points end with a whole word
 
 
 class LowRank(NamedTuple):
@@ -93,8 +94,9 @@ def load_grid(
         rows = tl.minimum(at.n + tl.arange(0, BLOCK_N), w.N - 1)[:, None]
     start, offsets = grid.start + _wide(at.expert) * grid.EXPERT, rows // w.SCALE_N * grid.ROW + columns * grid.COLUMN
     BITS: tl.constexpr = grid.start.dtype.element_ty.primitive_bitwidth
-    if w.PER_ITEM > 1 and RUNS > 1 and RUNS * BITS <= 32 and w.SCALE != "e4m3":  # The tallest nvfp4 tile would spill.
+    if w.IN_WORDS and w.PER_ITEM > 1 and RUNS > 1 and RUNS * BITS <= 32 and w.SCALE != "e4m3":
         # Triton pipelines no load of less than a word a thread, so each comes in the aligned word that holds it.
+        # The tallest nvfp4 tile would spill that way.
         words = tl.load(((start + offsets).to(tl.int64) & -4).to(tl.pointer_type(tl.uint32)), mask=live, other=0)
         items = words >> ((start.to(tl.int64).to(tl.uint32) * 8 + offsets.to(tl.uint32) * BITS) & 31)
         return items.to(tl.uint8 if BITS == 8 else tl.uint16).to(grid.start.dtype.element_ty, bitcast=True)
