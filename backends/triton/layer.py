@@ -141,7 +141,8 @@ class TritonLayer:
         up_tma, gate_tma = (
             w.descriptor(tile.N.value, config.k) if w and config.tma else None for w in (self.up, self.gate)
         )
-        arguments = (hidden, up, up_tma, gate, gate_tma, *updates, out, call.kept, slots, routing, self.form, tile)
+        shapes = (tile, tile._replace(M=tile.M // 2)) if tiles.halves_last_tile(config, problem) else (tile,)
+        arguments = (hidden, up, up_tma, gate, gate_tma, *updates, out, call.kept, slots, routing, self.form, shapes)
         yield Launch(grouped.grouped_gate_up, grid, arguments, config.warps, config.stages)
 
     def _operands(self, problem: Problem) -> tuple[Operand | None, Operand, Operand]:

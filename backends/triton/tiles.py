@@ -140,6 +140,11 @@ def deal(tile: GemmConfig, problem: Problem, width: int) -> int:
     return columns if is_packed(problem) and tile.swap else 0
 
 
+def halves_last_tile(tile: GemmConfig, problem: Problem) -> bool:
+    """Tells whether gate and up get a second tile, half as tall. Without it, up to a third of the rows are padding."""
+    return is_packed(problem) and tile.swap and tile.m == 128 and problem.target.architecture == "sm90"
+
+
 def run_of(tile: GemmConfig, problem: Problem) -> int:
     """Returns the kernel's RUN. With only one in a step, Triton sends decoded nibbles through shared memory."""
     return scale_run(problem, tile.k // 2 if is_packed(problem) else tile.k)

@@ -38,6 +38,16 @@ def test_every_shipped_tile(quant, step, tile, monkeypatch):
     check(ragged_case(quant, tile.m), "triton")
 
 
+@pytest.mark.parametrize("quant", ["w4a8", "nvfp4"])
+def test_a_last_tile_of_half_the_height_gives_the_same_rows(quant):
+    ids = torch.tensor([0] * 128 + [1] * 65 + [0] * 64)[:, None]
+    case = make_case(257, hidden=128, intermediate=64, experts=2, k=1, quant=quant).routed(ids.int())
+    case.hidden[-64:], case.scores[-64:] = case.hidden[:64], case.scores[:64]
+    assert "up: 128x" in str(case.explain("triton"))
+    result = check(case, "triton")
+    assert backends.DEVICE.type == "cpu" or torch.equal(result[-64:], result[:64])  # NumPy's order varies by shape.
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "k"), [(128, 128), (64, 64)])
 def test_decoded_weights_outlast_their_products(n, k, monkeypatch):

@@ -12,7 +12,7 @@ from moe_dispatch.ops.kernels.sort import SortedRouting
 
 from .matmul import add_low_rank, multiply
 from .operands import LowRank, Operand, load_bias
-from .schedule import Tile, find_expert, find_tile, store_rows
+from .schedule import RowBlock, Tile, find_corner, find_expert, find_tile, row_block, store_rows
 
 
 @triton.jit
@@ -29,23 +29,49 @@ def grouped_gate_up(
     slots: Slots,
     routing: SortedRouting,
     form: Activation,
-    tile: Tile,
+    tiles: tl.tuple,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Gathers each row's token, projects it and activates it; `out` is [rows, I], quantized if it has scales.
 
     `kept` gets what the activation takes, in the slots' order. Without data in `out`, that is all.
+    A second tile, half as tall as the first, takes an expert's last rows if they fit.
     """
-    tl.static_assert(tile.SPAN == 1, "a program does one tile")
-    tl.static_assert(out.scales is None or tile.N == GROUP, "to be quantized, a tile must be one scale group wide")
+    tl.static_assert(tiles[0].SPAN == 1, "a program does one tile")
+    tl.static_assert(out.scales is None or tiles[0].N == GROUP, "to be quantized, a tile must be one scale group wide")
     pdl_wait(USE_PDL)
-    COLUMNS: tl.constexpr = (up.N + tile.N - 1) // tile.N
-    expert, program = find_expert(routing, tile.M, COLUMNS)
+    COLUMNS: tl.constexpr = (up.N + tiles[0].N - 1) // tiles[0].N
+    expert, program = find_expert(routing, tiles[0].M, COLUMNS)
     if expert >= routing.EXPERTS:
         return
-    block, column = find_tile(routing, expert, program, tile, COLUMNS)
-    token, n = block.slots // slots.per_token, column * tile.N
+    first, end, column = find_corner(routing, expert, program, tiles[0], COLUMNS)
+    for halved in tl.static_range(len(tiles)):
+        if len(tiles) == 1 or (end - first <= tiles[0].M // 2) == halved:
+            block = row_block(routing, expert, first, end, tiles[halved].M)
+            _gate_up_tile(
+                hidden, up, up_tma, gate, gate_tma, up_update, gate_update, out, kept, slots, form,
+                block, column, tiles[halved],
+            )  # fmt: skip
 
+
+@triton.jit
+def _gate_up_tile(
+    hidden: Rows,
+    up: Operand,
+    up_tma: tl.tensor_descriptor | None,
+    gate: Operand | None,
+    gate_tma: tl.tensor_descriptor | None,
+    up_update: LowRank | None,
+    gate_update: LowRank | None,
+    out: Rows,
+    kept: tl.tensor | None,
+    slots: Slots,
+    form: Activation,
+    block: RowBlock,
+    column: tl.tensor,
+    tile: Tile,
+) -> None:
+    expert, token, n = block.expert, block.slots // slots.per_token, column * tile.N
     ups, gates = multiply(hidden, None, block, token, up, up_tma, gate, gate_tma, n, tile, form.GATED)
     if up_update is not None:
         ups = add_low_rank(ups, up_update, block, n, up.N, tile.SWAP)
@@ -69,7 +95,7 @@ def grouped_gate_up(
     if out.scales is not None:
         # Columns past the edge hold activate(0) = 0.
         result, scales = quantize_groups(result, out.data.dtype.element_ty)
-        tl.store(out.scales + block.rows * COLUMNS + column, scales, mask=block.live)
+        tl.store(out.scales + block.rows * tl.cdiv(up.N, tile.N) + column, scales, mask=block.live)
     if out.data is not None:
         store_rows(out.data, up.N, result, block.rows, block.live, n, up.N)
 

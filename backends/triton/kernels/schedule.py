@@ -85,7 +85,16 @@ def find_expert(routing: SortedRouting, BLOCK_M: tl.constexpr, COLUMNS: tl.const
 def find_tile(
     routing: SortedRouting, expert: tl.tensor, program: tl.tensor, tile: Tile, COLUMNS: tl.constexpr
 ) -> tuple[RowBlock, tl.tensor]:
-    """Returns the rows and the column of an expert's tile.
+    """Returns the rows and the column of an expert's tile."""
+    first, end, column = find_corner(routing, expert, program, tile, COLUMNS)
+    return row_block(routing, expert, first, end, tile.M), column
+
+
+@triton.jit
+def find_corner(
+    routing: SortedRouting, expert: tl.tensor, program: tl.tensor, tile: Tile, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the tile's first row, the end of its expert's rows, and its column.
 
     GROUP_M row blocks in turn take each column, so that they share its weights in L2.
     """
@@ -93,7 +102,11 @@ def find_tile(
     first_block = program // (tile.GROUP_M * COLUMNS) * tile.GROUP_M
     height = tl.minimum(tl.cdiv(end - start, tile.M) - first_block, tile.GROUP_M)
     place = program % (tile.GROUP_M * COLUMNS)
-    first, column = start + (first_block + place % height) * tile.M, place // height
-    rows = first + tl.arange(0, tile.M)
+    return start + (first_block + place % height) * tile.M, end, place // height
+
+
+@triton.jit
+def row_block(routing: SortedRouting, expert: tl.tensor, first: tl.tensor, end: tl.tensor, M: tl.constexpr) -> RowBlock:
+    rows = first + tl.arange(0, M)
     live = rows < end
-    return RowBlock(expert, first, rows, live, tl.load(routing.slot_of_row + rows, mask=live, other=0)), column
+    return RowBlock(expert, first, rows, live, tl.load(routing.slot_of_row + rows, mask=live, other=0))
