@@ -111,7 +111,7 @@ class E4m7(Element):
         """Goes through fp16, whose exponent's bias is 8 more."""
         mantissas, exponents = self.split(data)
         bits = mantissas.view(torch.int8).to(torch.int16).mul_(8).bitwise_and_(~0x7C00)
-        return bits.add_(_unpack(exponents), alpha=1 << 10).view(torch.float16).float().mul_(256), 1.0
+        return bits.add_(unpack_nibbles(exponents), alpha=1 << 10).view(torch.float16).float().mul_(256), 1.0
 
 
 ELEMENTS = {
