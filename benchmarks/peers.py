@@ -243,7 +243,7 @@ def sglang_humming(w, w13, w2):
     from sglang.srt.layers.moe.moe_runner.humming import HummingMoeQuantInfo
     from sglang.srt.layers.quantization.humming import HummingConfig, HummingMoEMethod
 
-    _keep_humming_to([tokens * w.top_k for tokens in batch_sizes])
+    _keep_humming_to([1, *(tokens * w.top_k for tokens in batch_sizes)])  # Every launch looks up one row too.
     config = HummingConfig(HUMMING_FORMATS[w.quant]).get_quant_config_for_layer("experts", "moe")
 
     def checkpoint(weight, input_amax):

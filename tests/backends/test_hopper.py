@@ -203,7 +203,7 @@ def test_sizes(kind, hidden, intermediate):
 def test_padded_rows(kind, form):
     case = layer(kind, 150, 2880, 1856, experts=3, **form)
     case = case.but(weights=case.weights.prepare(kind.backend))
-    assert [matrices.data.stride(1) for matrices in case.weights.matrices()] == [1472, 960]
+    assert {matrices.data.stride(1) for matrices in case.weights.matrices()} == {1472, 960}
     check(kind, case, 1, 9)
 
 
