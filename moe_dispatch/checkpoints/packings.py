@@ -14,6 +14,7 @@ Parts = dict[str, Tensor]
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 ROWS_AT_ONCE = 64  # This keeps temporaries small beside even one expert.
+SCALES_AT_ONCE = 1 << 16  # Each piece that is checked waits for the GPU.
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale", "qscale_weight", "scales")
 
 
@@ -152,7 +153,7 @@ def _scales(stored: Stored, suffix: str, scales: Tensor, format: Format, data: T
     if scales.shape != grid and not (is_flattened or is_padded):
         raise stored.wrong(suffix, f"must be {list(grid)} for {list(shape)} of {format}, got {list(scales.shape)}")
     scales = scales.reshape(grid)
-    if not all(rows.float().isfinite().all() for rows in scales.split(4 * ROWS_AT_ONCE)):
+    if not all(rows.float().isfinite().all() for rows in scales.split(-(-SCALES_AT_ONCE // grid[1]))):
         raise stored.wrong(suffix, "holds a scale that is not finite")
     return scales
 
