@@ -79,7 +79,7 @@ def _unaligned(matrices: QuantizedTensor, backends: Collection[Backend]) -> Iter
     """Yields the parts whose rows should be padded, and to how many bytes."""
     for_scales = max(backend.capabilities.scale_alignment for backend in backends)
     for_data, items = max(backend.capabilities.data_alignment for backend in backends), matrices.data.shape[2]
-    is_cheap = -items % for_data <= MAX_PADDING * items
+    is_cheap = matrices.owned and -items % for_data <= MAX_PADDING * items  # It is not worth a second copy.
     alignments = {"scales": for_scales, "zero_points": for_scales, "data": for_data if is_cheap else 1}
     for name, part in matrices.parts().items():
         if (alignment := alignments.get(name, 1)) > 1 and not has_aligned_rows(part, alignment):

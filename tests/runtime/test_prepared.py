@@ -202,6 +202,7 @@ def test_data_is_padded_where_that_costs_little_and_only_a_graph_keeps_the_old(c
     with monkeypatch.context() as patch:
         patch.setattr(dispatch, "is_capturing", lambda device: captured)
         wanted, old = case.run(), weakref.ref(case.weights.w13.data.untyped_storage())
+    assert case.weights.map_tensors(lambda _, tensor: tensor).prepare().w13.data is case.weights.w13.data  # not owned
     prepared = case.but(weights=case.weights.prepare())
     assert [matrices.data.stride(1) for matrices in prepared.weights.matrices()] == [1024, 96]
     assert same_bits(prepared.run(), wanted) and (old() is not None) == captured
