@@ -1,0 +1,166 @@
+"""Adapts SGLang, whose layer dispatches and reduces around its quant method's `apply`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+from sglang.srt.layers.dp_attention import is_allocation_symmetric
+from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
+from sglang.srt.utils import is_cuda
+
+from ..base.activations import Activation
+from ..base.errors import UnsupportedError
+from . import packing
+from .layer import ServedLayer
+from .packing import Packing
+from .takeover import LOAD_FORMATS, Takeover, refuse
+
+RUNNERS = ("triton", "marlin")  # The others change the form of the routing, or the order of gate and up.
+
+
+def _fp8(method: Any) -> Packing:
+    if method.is_fp4_expert:
+        return packing.mxfp4(scales="weight_scale_inv")
+    block = method.weight_block_size
+    refuse(
+        {
+            "it is quantized as it loads": not method.quant_config.is_checkpoint_fp8_serialized,
+            "we have no fast kernels for mxfp8": method.use_mxfp8,
+            "w13 and w2 have different blocks": method.w2_weight_block_size not in (None, block),
+        }
+    )
+    return packing.fp8(block, "weight_scale_inv" if block else "weight_scale")
+
+
+def _integers(scheme: Any) -> Packing:
+    refuse({"act-order scatters each group's columns": scheme.actorder not in (None, "static")})
+    return packing.in_words(scheme.num_bits, scheme.group_size, scheme.sym, transposed=True)
+
+
+# Each takes the layer's scheme, or its quant method if it has none.
+PACKINGS: dict[str, Callable[[Any], Packing]] = {
+    "UnquantizedFusedMoEMethod": lambda _: packing.FLOATS,
+    "Fp8MoEMethod": _fp8,
+    "ModelOptFp8MoEMethod": lambda _: packing.fp8(None),
+    "ModelOptNvFp4FusedMoEMethod": lambda _: packing.MODELOPT_NVFP4,
+    "W4AFp8MoEMethod": lambda method: packing.w4afp8(method.quant_config.group_size),
+    "W8A8Int8MoEMethod": lambda _: packing.INT8,
+    "Mxfp4MoEMethod": lambda _: packing.mxfp4(),
+    "Mxfp4MarlinMoEMethod": lambda _: packing.mxfp4(scales="weight_scale_inv"),
+    "AWQMoEScheme": lambda scheme: packing.awq(scheme.quant_config),
+    "GPTQMarlinMoEScheme": lambda scheme: packing.gptq(scheme.quant_config),
+    "CompressedTensorsWNA16MoE": _integers,
+    "CompressedTensorsWNA16TritonMoE": _integers,
+    "CompressedTensorsW8A8Fp8MoE": lambda scheme: packing.compressed_fp8(scheme.weight_quant),
+    "CompressedTensorsW4AFP8MoE": lambda scheme: packing.in_words(4, scheme.group_size, quant="w4a8"),
+    "CompressedTensorsW4A16Nvfp4MoE": lambda _: packing.COMPRESSED_NVFP4,
+    "CompressedTensorsW4A16Mxfp4MoE": lambda _: packing.mxfp4("weight_packed"),
+}
+
+
+class Overrides:
+    """An update may write to any part of the model, or to none, and then runs every layer's post-load step."""
+
+    served: ServedLayer
+
+    def restore_weights_before_loading(self, layer: Any) -> None:
+        self.served.restore()
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.served.restore()
+        self.served.load(layer)
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        hidden, topk = dispatch_output.hidden_states, dispatch_output.topk_output
+        with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
+            out = torch.empty_like(hidden)  # The all-reduce is faster from there.
+        return StandardCombineInput(self.served.run(hidden, topk.topk_weights, topk.topk_ids, out))
+
+
+@functools.cache
+def plug_in() -> None:
+    takeover = Takeover("SGLang", describe, Overrides)
+
+    def offer(_: None, module: Any, *arguments: Any, **options: Any) -> None:
+        if (served := takeover.offer(module)) and served.packing.repack:
+            for suffix in served.packing.suffixes:
+                for parameter in (getattr(module, f"w13_{suffix}"), getattr(module, f"w2_{suffix}")):
+                    parameter.weight_loader = _restoring(served, parameter.weight_loader)
+
+    HookRegistry.register("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__", offer, HookType.AFTER)
+
+
+def _restoring(served: ServedLayer, loader: Callable[..., None]) -> Callable[..., None]:
+    """Covers updates over IPC, which give no notice before they write."""
+
+    @functools.wraps(loader)
+    def restore_and_load(*arguments: Any, **options: Any) -> None:
+        served.restore()
+        loader(*arguments, **options)
+
+    return restore_and_load
+
+
+def describe(module: Any) -> ServedLayer:
+    config, stored, settings = module.moe_runner_config, module.scheme or module.quant_method, get_exec()
+    runner, all_to_all = module.runner_backend and module.runner_backend.value, get_moe_a2a_backend().value
+    load_format, method = get_model().load_format, type(stored).__name__
+    refuse(
+        {
+            "LoRA is enabled": get_lora().enable_lora or get_lora().lora_paths,
+            "experts are load-balanced": settings.moe.enable_eplb or settings.moe.elastic_ep_backend,
+            f"tokens are dispatched by {all_to_all}": all_to_all != "none",
+            "weights are offloaded": settings.offload.cpu_offload_gb or settings.offload.offload_group_size > 0,
+            "weights are paged or moved": settings.moe.enable_paged_experts or get_parallel().dwdp_size > 1,
+            "weights come from a cache": get_model().weight_cache_mode != "off",
+            "deterministic inference is asked for": settings.deterministic.enable_deterministic_inference,
+            f"the load format is {load_format}": load_format not in LOAD_FORMATS,
+            f"the model has its own {type(module).__name__}": type(module).__name__ != "FusedMoE",
+            "experts also run on the CPU": type(module.quant_method).__name__ == "KTEPWrapperMethod",
+            f"we don't read the weights of {method}": method not in PACKINGS,
+            f"--moe-runner-backend is {runner}, not {' or '.join(RUNNERS)}": runner and runner not in RUNNERS,
+            "the model combines the experts' rows itself": config.no_combine,
+            "the GPU is not NVIDIA's": not is_cuda() and not next(module.parameters()).is_cpu,
+        }
+    )
+    # The ids arrive local. This map only tells us what share of them stays here, which sets the tiles.
+    held, absent = module.num_local_experts, module.num_experts - module.num_local_experts
+    # Without a GPU, the models apply the routed scale themselves.
+    is_scaled_here = is_cuda() and not module.should_fuse_routed_scaling_factor_in_topk
+    activation = _activation(config)
+    return ServedLayer(
+        name=module.layer_name,
+        packing=PACKINGS[method](stored),
+        experts=held,
+        hidden=module.hidden_size,
+        intermediate=module.intermediate_size_per_partition,
+        k=module.top_k or 1,
+        dtype=module.params_dtype,
+        activation=activation,
+        interleaved=bool(activation.up_offset)
+        and config.gate_up_interleaved,  # It is set by default, but only read so.
+        bias="weight_bias" if module.with_bias and hasattr(module, "w2_weight_bias") else None,
+        expert_map=[*range(held), *[-1] * absent] if absent else None,
+        weight_on_input=config.apply_router_weight_on_input,
+        routed_scaling_factor=(is_scaled_here and config.routed_scaling_factor) or 1.0,
+    )
+
+
+def _activation(config: Any) -> Activation:
+    name, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
+    match name, config.is_gated:
+        case "silu", True if alpha is not None:
+            if config.gemm1_beta in (None, 1):
+                return Activation(alpha=alpha, limit=limit, up_offset=1.0)
+        case "silu" | "silu_rounded", True:
+            return Activation(limit=limit, clamp_after=True) if limit else Activation(limit=config.swiglu_limit or None)
+        case "situ", True:
+            return Activation(gate_cap=alpha or 4.0, up_cap=limit)
+        case ("gelu" | "gelu_tanh", True) | ("silu" | "gelu" | "relu2", False) if not (limit or config.swiglu_limit):
+            return Activation(name, gated=config.is_gated)
+    raise UnsupportedError(f"we don't know this form of {name}")

@@ -1,0 +1,144 @@
+import pytest
+import torch
+from torch.nn.functional import gelu, relu, silu
+
+from moe_dispatch import InvalidInputError
+
+from .cases import BLOCK, E, assert_close, batch, checkpoint, expert, reference
+
+
+def oai(alpha, limit):
+    return lambda gate, up: (g := gate.clamp(max=limit)) * torch.sigmoid(alpha * g) * (up.clamp(-limit, limit) + 1)
+
+
+def interleaved(activation):
+    """Reads the rows that were loaded as gate and then up as if the two took turns."""
+    return lambda gate, up: activation(*torch.cat([gate, up], 1).unflatten(1, (-1, 2)).unbind(2))
+
+
+ACTIVATIONS = {
+    "gelu": lambda gate, up: gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: gelu(gate, approximate="tanh") * up,
+    "clamp": lambda gate, up: silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5),
+    "clamp_after": lambda gate, up: silu(gate).clamp(max=0.5) * up.clamp(-0.5, 0.5),
+    "oai": interleaved(oai(1.702, 7)),
+    "oai_apart": oai(1.5, 0.5),
+    "situ": lambda gate, up: 0.5 * (gate / 0.5).tanh() * gate.sigmoid() * 0.75 * (up / 0.75).tanh(),
+}
+
+
+@pytest.mark.parametrize("form", ACTIVATIONS)
+def test_activations(engine, form, calls):
+    stored = checkpoint("bf16")
+    got = engine.Layer(stored, **engine.FORMS[form]).load(stored.tensors)(*batch())
+    assert_close(got, reference(stored.values, *batch(), activation=ACTIVATIONS[form]))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("name", ["bf16", "modelopt-nvfp4", "fp8-tensor"])
+def test_ungated_experts(engine, name, calls):
+    stored = checkpoint(name)
+    tensors = {key: tensor for key, tensor in stored.tensors.items() if "up_proj" not in key}
+    got = engine.Layer(stored, **engine.FORMS["relu2"]).load(tensors)(*batch())
+    assert_close(got, reference(stored.values, *batch(), activation=lambda gate, _: relu(gate).square()), name)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("name", "hidden", "intermediate"), [("bf16", 256, 512), ("mxfp4", 96, 160)])
+def test_biases_and_the_engines_padding(engine, name, hidden, intermediate, calls):
+    stored = checkpoint(name, hidden=hidden, intermediate=intermediate)
+    layer = engine.Layer(stored, hidden, intermediate, **engine.FORMS["bias"])
+    if engine.NAME == "SGLang" and name == "mxfp4":  # Its loader leaves the padding of H to the model.
+        pad = {"gate_proj": lambda t: (0, t.shape[1] * 5 // 3), "down_proj": lambda t: (0, 0, 0, 160)}
+        pad["up_proj"] = pad["gate_proj"]
+        tensors = {key: torch.nn.functional.pad(t, pad[key.split(".")[-2]](t)) for key, t in stored.tensors.items()}
+    else:
+        tensors = stored.tensors
+    for load in (layer.load, lambda tensors: layer.reload(tensors, engine.RELOADS[0])):
+        biases = {module: torch.randn(len(weight)).bfloat16() for module, weight in stored.values.items()}
+        load(tensors | {f"{module}.bias": bias for module, bias in biases.items()})
+        assert_close(layer(*batch(24, hidden)), reference(stored.values, *batch(24, hidden), biases=biases), name)
+    assert [weights.w2.shape for weights in calls] == [(E, hidden, intermediate)] * 2
+
+
+def test_the_routing_weight_on_the_input(engine, calls):
+    stored = checkpoint("bf16")
+    got = engine.Layer(stored, **engine.FORMS["on_input"]).load(stored.tensors)(*batch())
+    assert_close(got, reference(stored.values, *batch(), on_input=True))
+    assert len(calls) == 1
+
+
+def test_a_fused_shared_expert(engine, calls):
+    stored, (hidden, logits) = checkpoint("bf16", experts=E + 1), batch()
+    got = engine.Layer(stored, **engine.FORMS["shared"]).load(stored.tensors)(hidden, logits)
+    assert_close(got, reference(stored.values, hidden, logits) + expert(stored.values, E, hidden))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("name", ["bf16", "mxfp4"])
+def test_the_routed_scale_is_applied_once(engine, name):
+    stored = checkpoint(name)
+    for layer in engine.scaled_layers(stored, 2.5):
+        assert_close(layer.load(stored.tensors)(*batch()), 2.5 * reference(stored.values, *batch()), name)
+
+
+@pytest.mark.parametrize("name", ["awq", "w4afp8", "gptq", "gptq-8"])
+@pytest.mark.parametrize("way", range(2))
+def test_an_update_of_some_experts_or_of_none_keeps_the_others(engine, name, way):
+    if engine.NAME == "vLLM":
+        pytest.skip("vLLM takes only whole updates")
+    old, new = checkpoint(name), checkpoint(name, seed=1)
+    layer = engine.Layer(old).load(old.tensors)
+    layer.reload({}, engine.RELOADS[way])
+    changed = (f"{BLOCK}experts.1.up_proj", f"{BLOCK}experts.2.down_proj")
+    layer.reload({key: tensor for key, tensor in new.tensors.items() if key.startswith(changed)}, engine.RELOADS[way])
+    assert_close(layer(*batch()), reference(old.values | {key: new.values[key] for key in changed}, *batch()), name)
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "awq", "modelopt-nvfp4"])
+def test_a_start_on_dummy_weights_takes_real_ones_later(engine, name):
+    stored = checkpoint(name)
+    layer = engine.Layer(stored)
+    engine.fill_with_dummies(layer)
+    layer.load({}).reload(stored.tensors, engine.RELOADS[0])
+    assert_close(layer(*batch()), reference(stored.values, *batch()), name)
+
+
+@pytest.mark.parametrize("name", ["bf16", "mxfp4"])
+def test_a_compiler_that_traces_the_method_sees_one_op(engine, name):
+    stored, graphs = checkpoint(name), []
+    layer = engine.Layer(stored).load(stored.tensors)
+    top, ids = batch()[1].topk(2)
+    traced = torch.compile(layer.apply_method, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert_close(traced(batch()[0], top.softmax(1), ids.int()), reference(stored.values, *batch()), name)
+    assert graphs[0].code.count("moe_dispatch.run") == 1
+
+
+def test_a_broken_scale_stops_the_load(engine):
+    stored = checkpoint("fp8-block")
+    broken = stored.tensors | {f"{BLOCK}experts.1.down_proj.weight_scale_inv": torch.full((2, 4), torch.nan)}
+    with pytest.raises(InvalidInputError, match="finite"):
+        engine.Layer(stored).load(broken)
+    with pytest.raises(InvalidInputError, match="finite"):
+        engine.Layer(stored).load(stored.tensors).reload(broken, engine.RELOADS[0])
+
+
+def test_one_line_counts_the_layers_and_gives_each_reason(engine, log, monkeypatch):
+    stored, packed = checkpoint("bf16"), checkpoint("awq")
+    layers = [engine.Layer(stored), engine.Layer(stored)]
+    for setting in engine.REFUSALS.values():
+        with setting():
+            layers.append(engine.Layer(stored))
+    monkeypatch.delenv("MOE_DISPATCH_BACKEND")
+    layers.append(engine.Layer(stored))
+    monkeypatch.setenv("MOE_DISPATCH_BACKEND", "torch")
+    last = engine.Layer(packed)
+    for layer in layers:
+        layer.load(stored.tensors)
+    assert not log
+    last.load(packed.tensors).reload(packed.tensors, engine.RELOADS[0])
+    reasons = [*engine.REFUSALS, "we have measured no fast kernels on cpu, and MOE_DISPATCH_BACKEND names none"]
+    left = "; ".join(f"1 left to {engine.NAME}, as {reason}" for reason in reasons)
+    taken = "2 in bfloat16 on torch; 1 in w4a16 on torch"
+    assert log == [f"moe_dispatch took 3 of {len(layers) + 1} MoE layers: {taken}; {left}"]
+    assert [type(layer.routed.quant_method).__module__.startswith("moe_dispatch") for layer in layers].count(True) == 2

@@ -1,0 +1,232 @@
+"""Runs small whole models in both real engines on a GPU, and holds our logits against stock vLLM's.
+
+    python -m tests.engines.whole_models FOLDER [NAME ...]
+
+Each engine is taken from .venv/engines/, or else from the environment. Every process captures CUDA graphs, compares a
+prefill and a decode step, reloads other weights, and compares again. It exits with 1 if any of that fails.
+"""
+
+import argparse
+import concurrent.futures
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import moe_dispatch
+from moe_dispatch import cli
+from moe_dispatch.engines import packing
+
+ROOT = Path(__file__).parents[2]
+bench = argparse.Namespace(**runpy.run_path(str(ROOT / "benchmarks" / "engine.py")))
+SIZES = {"num_hidden_layers": 1, "vocab_size": 2048}
+QWEN = bench.MODEL | SIZES | {"num_experts": 16, "moe_intermediate_size": 256}
+FLOATS = [
+    "lm_head",
+    "model.layers.0.mlp.gate",
+    *(f"model.layers.0.self_attn.{x}_proj" for x in ("q", "k", "v", "o", "qkv")),
+]
+BATCH = 16
+
+
+def quantized(quant, *options, floats=None):
+    def write(folder, seed):
+        source = folder.with_name(f"{folder.name}.floats")
+        (floats or qwen)(source, seed)
+        cli.app.main(["quantize", str(source), str(folder), "--quant", quant, *options], standalone_mode=False)
+
+    return write
+
+
+def qwen(folder, seed):
+    bench.write_checkpoint(folder, QWEN, seed)
+
+
+def fp8(folder, seed):
+    bench.write_checkpoint(folder, QWEN | {"quantization_config": bench.FP8}, seed)
+
+
+def by_matrix(quant, pack, config, **options):
+    """pack: from a matrix's parts to its tensors."""
+
+    def write(folder, seed):
+        qwen(folder, seed)
+        floats = {name: t for name, t in load_file(folder / "layer0.safetensors").items() if ".experts." in name}
+        (fp8 if config["quant_method"] == "w4afp8" else qwen)(folder, seed)  # That format has its attention in fp8.
+        tensors = {name: t for name, t in load_file(folder / "layer0.safetensors").items() if ".experts." not in name}
+        for name, weight in floats.items():
+            matrix = weight[None].to(bench.DEVICE)
+            layer = moe_dispatch.ExpertWeights(matrix.mT, matrix, activation="relu2")
+            parts = {key: part[0].cpu() for key, part in layer.quantize(quant, **options).w2.parts().items()}
+            tensors |= {name.removesuffix("weight") + key: t.contiguous() for key, t in pack(**parts).items()}
+        save_file(tensors, folder / "layer0.safetensors")
+        index = json.loads((folder / "model.safetensors.index.json").read_text())
+        files = {name: file for name, file in index["weight_map"].items() if ".layers." not in name}
+        index["weight_map"] = files | dict.fromkeys(tensors, "layer0.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        (folder / "config.json").write_text(json.dumps(QWEN | {"quantization_config": config}))
+
+    return write
+
+
+def awq(data, scales):
+    zeros = torch.randint(7, 10, scales.shape, dtype=torch.uint8)
+    pack = packing.awq(argparse.Namespace(group_size=128)).repack
+    words = {"qweight": pack(data), "qzeros": pack(zeros[:, ::2] | zeros[:, 1::2] << 4)}
+    return {key: part.contiguous().view(torch.int32) for key, part in words.items()} | {"scales": scales.T.half()}
+
+
+def gptq(data, scales):
+    zeros = torch.full((scales.shape[1], len(scales) // 8), 0x77777777, dtype=torch.int32)
+    return {"qweight": data.view(torch.int32).T, "scales": scales.T.half(), "qzeros": zeros}
+
+
+def w4afp8(data, scales):
+    return {"weight": (data ^ 0x88).view(torch.int8), "weight_scale_inv": scales.float()}
+
+
+def modelopt(data, scales, global_scales):
+    """Gives all matrices one global scale, since stock vLLM applies gate's to up."""
+    common = torch.tensor(2.0**-13)
+    scales = (scales.float() * global_scales / common).to(scales.dtype)
+    return {"weight": data, "weight_scale": scales, "weight_scale_2": common, "input_scale": torch.tensor(2.0**-8)}
+
+
+def from_transformers(kind, **config):
+    def write(folder, seed):
+        import transformers
+
+        torch.manual_seed(seed)
+        settings = transformers.AutoConfig.for_model(
+            kind, **SIZES, **config, max_position_embeddings=4096, eos_token_id=2, pad_token_id=0
+        )
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
+        for name, tensor in model.named_parameters():
+            if tensor.dim() > 1:
+                tensor.data.normal_(std=1 if "embed" in name else 0.2 if "bias" in name else tensor.shape[-1] ** -0.5)
+        model.save_pretrained(folder)
+
+    return write
+
+
+HEADS = {"num_attention_heads": 32, "num_key_value_heads": 4}
+GLM = {
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+}
+GLM |= {
+    "num_experts_per_tok": 4,
+    "first_k_dense_replace": 0,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 0,
+}
+GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 8, "layer_types": ["full_attention"]}
+GROUPS = {"bits": 4, "group_size": 128}
+MODELS = {
+    "bf16": qwen,
+    "fp8": fp8,
+    **{quant: quantized(quant) for quant in ("w4a16", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4", "w4a8")},
+    "w8a16": quantized("w8a16", "--group-size", "128"),
+    "awq": by_matrix(
+        "w4a16",
+        awq,
+        GROUPS | {"quant_method": "awq", "zero_point": True, "version": "gemm", "modules_to_not_convert": FLOATS},
+        group_size=128,
+    ),
+    "gptq": by_matrix(
+        "w4a16",
+        gptq,
+        GROUPS
+        | {
+            "quant_method": "gptq",
+            "sym": True,
+            "desc_act": False,
+            "dynamic": {r"-:.*(self_attn|mlp\.gate$|lm_head).*": {}},
+        },
+        group_size=128,
+    ),
+    "w4afp8": by_matrix("w4a8", w4afp8, bench.FP8 | {"quant_method": "w4afp8"}),
+    "modelopt": by_matrix(
+        "nvfp4", modelopt, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": FLOATS}
+    ),
+    "glm": from_transformers("glm4_moe", **HEADS, **GLM),  # a routed scale and a shared expert
+    "gpt-oss": quantized(
+        "mxfp4", floats=from_transformers("gpt_oss", **HEADS, **GPT_OSS)
+    ),  # biases, clamps and padding
+}
+COMPILED = {
+    "vllm": {"compilation_config": {"cudagraph_capture_sizes": [BATCH]}},
+    "sglang": {"enable_torch_compile": True},
+}
+
+
+def work(folder, name, engine, side):
+    scratch, options = folder / f"{name}.{engine}.{side}", COMPILED[engine] if side == "compiled" else {}
+    running = bench.ENGINES[engine](str(folder / f"{name}.0"), [BATCH], scratch, options)
+    logits = [*running.logits(BATCH)]
+    torch.save(logits, f"{scratch}.pt")
+    running.reload(str(folder / f"{name}.1"))
+    torch.save([*logits, *running.logits(BATCH)], f"{scratch}.pt")
+    os._exit(0)
+
+
+def launch(folder, name, engine, side):
+    paths = os.pathsep.join([str(ROOT / ".venv" / "engines" / engine), os.environ.get("PYTHONPATH", "")])
+    variables = {"PYTHONPATH": paths, "MOE_DISPATCH_ENGINE": str(int(side != "stock")), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", __spec__.name, folder, name, "--work", engine, side]
+    with open(log := folder / f"{name}.{engine}.{side}.log", "w") as output:
+        start = time.time()
+        code = subprocess.run(
+            command, env=bench.ENVIRONMENT | os.environ | variables, stdout=output, stderr=output
+        ).returncode
+    took = re.search("moe_dispatch took .*", log.read_text(errors="replace"))
+    print(f"{name} {engine} {side} gave {code} after {time.time() - start:.0f} s", took[0] if took else "", flush=True)
+    logits = torch.load(saved) if (saved := log.with_suffix(".pt")).exists() else []
+    return logits if side == "stock" or (took and "took 1 of 1" in took[0]) else []
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(MODELS))
+    parser.add_argument(
+        "--compiled", nargs="*", default=["w4a16", "gpt-oss"], help="models to run under torch.compile too"
+    )
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
+    a = parser.parse_args()
+    if a.work:
+        work(a.folder, *a.names, *a.work)
+    runs = {}
+    with concurrent.futures.ThreadPoolExecutor(a.jobs) as pool:
+        for name in sorted(a.names, key=lambda name: name not in a.compiled):
+            for seed in (0, 1):
+                if not (model := a.folder / f"{name}.{seed}").exists():
+                    MODELS[name](model, seed)
+            sides = ["compiled", "ours"] if name in a.compiled else ["ours"]
+            for run in [*((engine, side) for side in sides for engine in bench.ENGINES), ("vllm", "stock")]:
+                if (name, run[0]) != ("mxfp4", "sglang"):  # Its Qwen3 skips these tensors, with us or without.
+                    runs[name, *run] = pool.submit(launch, a.folder, name, *run)
+    good = True
+    print("model,engine,side,prefill,decode,reloaded_prefill,reloaded_decode")
+    for (name, engine, side), run in runs.items():
+        pairs = zip(run.result(), runs[name, "vllm", "stock"].result(), strict=False)
+        errors = [((got - want).norm(dim=1) / want.norm(dim=1)).median().item() for got, want in pairs]
+        if side != "stock":  # Stale or misread experts are off by a quarter or more.
+            good &= len(errors) == 4 and all(0 < error < 0.1 for error in errors)
+            print(name, engine, side, *(f"{error:.4f}" for error in errors), sep=",")
+    sys.exit(not good)
+
+
+if __name__ == "__main__":
+    main()
