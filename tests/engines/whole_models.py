@@ -164,6 +164,10 @@ MODELS = {
         "mxfp4", floats=from_transformers("gpt_oss", **HEADS, **GPT_OSS)
     ),  # biases, clamps and padding
 }
+SMALL = {
+    "vllm": {"kv_cache_memory_bytes": 1 << 26, "max_num_batched_tokens": 1024, "gpu_memory_utilization": 0.01},
+    "sglang": {"max_total_tokens": 4096, "mem_fraction_static": 0.99},
+}
 COMPILED = {
     "vllm": {"compilation_config": {"cudagraph_capture_sizes": [BATCH]}},
     "sglang": {"enable_torch_compile": True},
@@ -172,7 +176,7 @@ COMPILED = {
 
 def work(folder, name, engine, side):
     scratch, options = folder / f"{name}.{engine}.{side}", COMPILED[engine] if side == "compiled" else {}
-    running = bench.ENGINES[engine](str(folder / f"{name}.0"), [BATCH], scratch, options)
+    running = bench.ENGINES[engine](str(folder / f"{name}.0"), [BATCH], scratch, SMALL[engine] | options)
     logits = [*running.logits(BATCH)]
     torch.save(logits, f"{scratch}.pt")
     running.reload(str(folder / f"{name}.1"))
