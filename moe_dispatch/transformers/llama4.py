@@ -39,9 +39,12 @@ def adapt(model: nn.Module) -> None:
         return
     for layer in model.modules():
         block: Any = layer.feed_forward if isinstance(layer, Llama4TextDecoderLayer) else None
-        if type(block) is Llama4TextMoe and type(block.experts) is Llama4TextExperts:
-            vars(block.experts).update(FLAGS, config=layer.get_submodule("self_attn").config)
-            _become(block.experts, RoutedExperts)
+        experts: Any = block.experts if type(block) is Llama4TextMoe else None
+        if hasattr(experts, "get_base_layer"):  # peft has wrapped them
+            experts = experts.get_base_layer()
+        if type(experts) is Llama4TextExperts:
+            vars(experts).update(FLAGS, config=layer.get_submodule("self_attn").config)
+            _become(experts, RoutedExperts)
             _become(block, RoutedMoe)
 
 

@@ -89,6 +89,14 @@ def test_an_adapter_is_that_of_stock_peft(family, targets, quant, tmp_path):
     assert_close(logits(ours.merge_and_unload()), logits(stock))
 
 
+def test_llama4_is_switched_over_under_its_adapter():
+    model = peft.get_peft_model(tiny_model("llama4_text"), config())
+    wanted = logits(model)
+    model.set_experts_implementation("moe_dispatch")
+    assert len(experts_of(model)) == 2
+    assert_close(logits(model), wanted)
+
+
 @pytest.mark.parametrize("quant", [None, "w4a16"])
 def test_nothing_is_as_large_as_the_float_experts(quant):
     class Sizes(TorchDispatchMode):
