@@ -3,21 +3,24 @@
     torchrun --nproc-per-node 2 docs/examples/expert_parallel.py
 
 It uses NCCL if every rank can have a GPU of its own, and otherwise gloo on the CPU.
-It exits non-zero unless every result matches that of one process.
+It exits non-zero unless every result matches that of one process, and so does the layer after some training.
 """
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 import moe_dispatch
 from moe_dispatch import ExpertWeights, TopK
 
 EXPERTS, SHARED, K, HIDDEN, INTERMEDIATE = 7, 1, 2, 128, 256
+LEARNING_RATE = 0.5
 TOLERANCE = 1e-4  # results are near 1 and in fp32, and only the order of the sums differs
 
 
@@ -52,10 +55,21 @@ def by_all_to_all(hidden: Tensor, shard: ExpertWeights, topk: TopK, wanted: Tens
 
 
 def exchange(rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-    """Every rank must call it, even with nothing to send or receive."""
-    arrived = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows, received, sent)
-    return arrived
+    """Every rank must call it, even with nothing to send or receive. Gradients go back the way that the rows came."""
+    return Exchange.apply(rows, sent, received)
+
+
+class Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        ctx.way_back = received, sent
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return exchange(gradient, *ctx.way_back), None, None
 
 
 def wanted_ids(shard: ExpertWeights) -> Tensor:
@@ -69,6 +83,27 @@ def wanted_ids(shard: ExpertWeights) -> Tensor:
 def own_tokens(tokens: int) -> slice:
     each = -(-tokens // dist.get_world_size())
     return slice(each * dist.get_rank(), each * (dist.get_rank() + 1))
+
+
+def train(
+    layer: Callable[..., Tensor], weights: ExpertWeights, device: torch.device, alone: bool = False
+) -> tuple[ExpertWeights, Tensor]:
+    """Takes a step of SGD on each of a few batches. Returns the experts, and the dense weights that all ranks hold."""
+    torch.manual_seed(1)
+    held = {name: nn.Parameter(getattr(weights, name).to(device, copy=True)) for name in ("w13", "w2", "bias2")}
+    weights = ExpertWeights(**held, shared=weights.shared, expert_map=weights.expert_map)
+    dense = nn.Parameter((torch.randn(HIDDEN + EXPERTS, HIDDEN) * HIDDEN**-0.5).to(device))
+    for tokens in (37, 1, 16):
+        inputs, target = torch.randn(2, tokens, HIDDEN).to(device)[:, slice(None) if alone else own_tokens(tokens)]
+        hidden, logits = (inputs @ dense.T).split([HIDDEN, EXPERTS], 1)  # the layer before, and the router
+        error = layer(hidden, weights, moe_dispatch.route(logits, K)) - target
+        (error.square().sum() / (tokens * HIDDEN)).backward()  # The ranks' losses sum to the batch's.
+        if not alone:
+            dist.all_reduce(dense.grad)  # An expert's gradient is whole already, since all its tokens came here.
+        for parameter in (dense, *held.values()):
+            parameter.data -= LEARNING_RATE * parameter.grad
+            parameter.grad = None
+    return weights, dense
 
 
 def compare(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -99,6 +134,12 @@ def compare(device: torch.device) -> Iterator[tuple[str, Tensor, Tensor]]:
             yield f"{batch}, by {by}, reduce-scatter", by_reduce_scatter(hidden, shard, topk), whole[own]
         out = by_all_to_all(hidden[own], shards["experts"], TopK(*(part[own] for part in topk)), wanted)
         yield f"{batch}, by experts, all-to-all", out, whole[own]
+
+    shard, dense = train(partial(by_all_to_all, wanted=wanted), shards["experts"], device)
+    layer, whole_dense = train(moe_dispatch.run, weights, device, alone=True)
+    yield "trained by all-to-all, dense weights", dense, whole_dense
+    parts = (shard, layer.shard(rank, ranks, by="experts"))
+    yield "trained by all-to-all, experts", *(torch.cat([x.flatten() for x in part.tensors()]) for part in parts)
 
 
 def join() -> torch.device:

@@ -13,7 +13,7 @@ from tests.support.models import experts_of, tiny_model
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "docs" / "examples" / "expert_parallel.py"
-CHECKS = 15  # three batches, in five ways
+CHECKS = 17  # three batches in five ways, and two kinds of trained weights
 
 # It sets what torchrun would, but imports torch only once.
 FORKED = """
