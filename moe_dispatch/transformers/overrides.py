@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
@@ -87,6 +88,21 @@ def float(self: Any, *arguments: Any) -> Any:
 def _takes_casts(model: Any) -> bool:
     """Tells whether only we have quantized it. transformers refuses to cast any quantized model."""
     return isinstance(getattr(model, "hf_quantizer", None), Quantizer)
+
+
+class _NotBroadcast:
+    """Names the packed tensors in 8-bit floats. DDP would broadcast them at its start, in types that gloo lacks."""
+
+    def __get__(self, model: Any, owner: type) -> list[str]:
+        layers = packed_modules(model).items() if model is not None else ()
+        held = (item for path, module in layers for item in module.named_parameters(path))
+        if not (names := [name for name, tensor in held if tensor.is_floating_point() and tensor.itemsize == 1]):
+            raise AttributeError
+        # peft's and torch.compile's wrappers pass the question on, and DDP wants the names as they have them.
+        return list(map("".join, product(("", "_orig_mod."), ("", "base_model.model."), names)))
+
+
+PreTrainedModel._ddp_params_and_buffers_to_ignore = _NotBroadcast()
 
 
 # Experts that would never call us
