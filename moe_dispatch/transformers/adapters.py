@@ -37,8 +37,12 @@ class Unmerged(NamedTuple):
 @_wraps(BaseTuner)
 def inject_adapter(self: Any, model: nn.Module, *arguments: Any, **options: Any) -> None:
     """Shows peft the experts as the stock float model has them, so that an adapter fits both."""
+    # `prepare_model_for_kbit_training` casts tensor by tensor, which packed experts don't notice.
+    is_in_fp32 = all(tensor.dtype not in (torch.float16, torch.bfloat16) for tensor in model.parameters())
     with ExitStack() as undo:
         for experts in packed_modules(model).values():
+            if is_in_fp32 and read_weights(experts).dtype != torch.float32:
+                experts.float()
             for name in filter(KEYWORDS.get, tensor_names(experts)):
                 experts.register_parameter(name, _stand_in(experts, name))
                 undo.callback(delattr, experts, name)

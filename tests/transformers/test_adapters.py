@@ -197,3 +197,4 @@ def test_prepare_model_for_kbit_training_changes_no_value():
     cast = peft.get_peft_model(copy.deepcopy(model).float(), config())
     model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), config())
     assert_same_gradients(model, cast)
+    assert_close(logits(model.merge_and_unload()), logits(cast))
