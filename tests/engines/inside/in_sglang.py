@@ -79,7 +79,7 @@ def started(store, rank=0, ranks=1, by_experts=False):
 
 
 class Layer(torch.nn.Module):
-    def __init__(self, checkpoint, hidden=H, intermediate=I, **options):
+    def __init__(self, checkpoint, hidden=H, intermediate=I, dtype=torch.bfloat16, **options):
         super().__init__()
         quantization, self.shared = None, options.get("num_fused_shared_experts", 0)
         runner = options.pop("runner", "auto")
@@ -90,7 +90,7 @@ class Layer(torch.nn.Module):
                 quantization.is_fp4_experts = True
             if name in ("modelopt_fp4", "mxfp4") or described.get("is_fp4_experts"):
                 runner = "marlin"  # It is the choice on an H100.
-        options |= {"quant_config": quantization, "params_dtype": torch.bfloat16, "prefix": f"{BLOCK}experts"}
+        options |= {"quant_config": quantization, "params_dtype": dtype, "prefix": f"{BLOCK}experts"}
         with get_flags().moe.override(runner_backend=MoeRunnerBackend(runner)):
             sizes = (E + self.shared, hidden, intermediate)
             self.experts = FusedMoE(*sizes, layer_id=1, top_k=K + self.shared, reduce_results=True, **options)

@@ -109,14 +109,14 @@ def started(store, rank=0, ranks=1, by_experts=False):
 
 
 class Layer(torch.nn.Module):
-    def __init__(self, checkpoint, hidden=H, intermediate=I, **options):
+    def __init__(self, checkpoint, hidden=H, intermediate=I, dtype=torch.bfloat16, **options):
         super().__init__()
         self.quantization = None
         if described := checkpoint.config.get("quantization_config"):
             name = METHODS.get(described["quant_method"], lambda config: config["quant_method"])(described)
             self.quantization = get_quantization_config(name).from_config(described)
         get_current_vllm_config().compilation_config.static_forward_context.clear()
-        options |= {"quant_config": self.quantization, "params_dtype": torch.bfloat16, "prefix": f"{BLOCK}experts"}
+        options |= {"quant_config": self.quantization, "params_dtype": dtype, "prefix": f"{BLOCK}experts"}
         self.experts = FusedMoEFactory(E, K, hidden, intermediate, **options)
         self.routed = self.experts.routed_experts
         if options.get("fuse_shared_experts"):  # The CPU's router does not add this slot, as a GPU's does.

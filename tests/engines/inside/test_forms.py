@@ -61,6 +61,14 @@ def test_biases_and_the_engines_padding(engine, name, hidden, intermediate, call
     assert [weights.w2.shape for weights in calls] == [(E, hidden, intermediate)] * 2
 
 
+@pytest.mark.parametrize("name", ["bf16", "awq"])
+def test_a_model_in_fp16(engine, name, calls):
+    stored, (hidden, logits) = checkpoint(name), batch()
+    got = engine.Layer(stored, dtype=torch.float16).load(stored.tensors)(hidden.half(), logits)
+    assert_close(got, reference(stored.values, hidden, logits))
+    assert [weights.dtype for weights in calls] == [torch.float16]
+
+
 def test_the_routing_weight_on_the_input(engine, calls):
     stored = checkpoint("bf16")
     got = engine.Layer(stored, **engine.FORMS["on_input"]).load(stored.tensors)(*batch())
