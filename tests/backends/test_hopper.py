@@ -117,7 +117,9 @@ def test_every_tile(kind, hidden, intermediate):
 
 
 @kinds("bf16", "int4_g64", "nvfp4", "w8a16")
-@pytest.mark.parametrize("options", [{}, {"activation": "relu2"}, EVERY_OPTION], ids=["plain", "ungated", "all"])
+@pytest.mark.parametrize(
+    "options", [{}, {"activation": ACTIVATIONS["relu2"]}, EVERY_OPTION], ids=["plain", "ungated", "all"]
+)
 def test_every_tile_keeps_what_backward_needs(kind, options):
     case = with_rows(kind, ROWS[:-1], 136, 392, **options)
     for cut in at_every_tile_height(kind, case):
