@@ -5,11 +5,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-import moe_dispatch.transformers  # noqa: F401
 from moe_dispatch import ExpertWeights, Format, QuantizedTensor
 from moe_dispatch.runtime import registry
 from moe_dispatch.testing.cases import Case
 from moe_dispatch.testing.suite.checks import check
+from moe_dispatch.transformers import quantize_experts
 from tests.support import granite
 from tests.support.backends import DEVICE
 from tests.support.models import count_calls
@@ -32,6 +32,17 @@ def test_generates_what_the_stock_model_does(monkeypatch):
     assert len(calls) == (1 + 8) * model.config.num_hidden_layers
     assert (logits - stock_logits).abs().max() < 1e-3
     assert tokens.tolist() == stock_tokens.tolist() and "Paris" in tokenizer.decode(tokens)
+
+
+@pytest.mark.granite
+@torch.no_grad()
+def test_w12a16_leaves_the_logits_as_they_are():
+    text = AutoTokenizer.from_pretrained(granite.NAME)(granite.TEXT, return_tensors="pt")
+    model = granite.load("moe_dispatch")
+    wanted = model(**text).logits
+    difference = (quantize_experts(model, "w12a16")(**text).logits - wanted).abs().max()
+    print(f"largest logit difference {difference:.2g}")
+    assert 0 < difference < 1e-3
 
 
 @pytest.fixture(scope="module")
