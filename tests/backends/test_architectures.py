@@ -75,6 +75,15 @@ def test_compiles_and_fits(architecture, pytestconfig):
     assert len(without_tensor_cores) == (4 if architecture == "sm80" else 2)
 
 
+@pytest.mark.parametrize("architecture", ["sm89", "sm90"])
+def test_the_backward_pass_compiles_and_fits(architecture, pytestconfig):
+    kernels = compiled(pytestconfig, architecture, "training")
+    assert {kernel["name"] for kernel in kernels} == {"grouped_back_down", "grouped_back", "grouped_outer"}
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY[architecture] and kernel["stack"] <= MAX_STACK_BYTES, kernel
+        assert kernel["tensor_cores"] and not kernel["may_overwrite_operand"], kernel
+
+
 def test_older_builds_are_assembled_for_the_card_at_hand(pytestconfig):
     assert compiled(pytestconfig, "sm90", "older") == {
         name: [{"ptx": name, "cubin": "sm_90", "instructions": ["mma.sync"]}] * 2 for name in ("sm80", "sm89")

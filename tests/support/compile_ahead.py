@@ -1,6 +1,7 @@
 """`python -m tests.support.compile_ahead sm80` compiles the real launches for a GPU that need not be here.
 
 With `formula` after the architecture, it compiles the formula's configs for every format instead.
+With `training`, it compiles the largest tiles of a training step.
 With `older`, it compiles the builds for older cards, as the parity suite runs them on that GPU.
 It is a program because a process that has Triton's interpreter on can't compile.
 """
@@ -18,13 +19,14 @@ import torch
 import triton
 
 from moe_dispatch import Activation, ExpertWeights, Format, QuantizedTensor, explain, ops
-from moe_dispatch.backend import RoutingRule, Target
+from moe_dispatch.backend import Backward, RoutingRule, Target
+from moe_dispatch.layer.lora import Factors
 from moe_dispatch.ops import conversion_kernels, with_kernels
 from moe_dispatch.ops.launch import Launch, sample_call
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.quant.tensor import quantize
 from moe_dispatch_backends.cutlass.blackwell import BlackwellLayer
-from moe_dispatch_backends.triton import routing, tiles
+from moe_dispatch_backends.triton import backward, routing, tiles
 from moe_dispatch_backends.triton.compilers import AbsentGPU
 from moe_dispatch_backends.triton.layer import TritonLayer
 from moe_dispatch_backends.triton.plan import GemmPlan
@@ -106,6 +108,18 @@ def formula_launches(architecture):
     return found
 
 
+def training_launches(architecture):
+    """Gives the GEMMs that train floats, and those that train a factor beside packed experts."""
+    floats, found = ExpertWeights(empty(8, 1024, 1024), empty(8, 1024, 512)), []
+    factors = Factors(a2=empty(8, 16, 512), b2=empty(8, 1024, 16))
+    for weights, lora, learned in ((floats, Factors(), "w13"), (floats.quantize("w4a16"), factors, "b2")):
+        call = replace(sample_call(explain(weights, tokens=4096, k=2, device=architecture).problem), lora=lora)
+        asked = Backward(call=call, wanted=frozenset({"hidden", "topk_weights", learned}), kept=empty(4096, 2, 1024))
+        with patch.object(backward, "start_all", lambda launches, *_: found.extend(launches)):
+            backward.BackwardPass(TritonLayer(weights), asked).run()
+    return [launch for launch in found if launch.kernel.__name__.startswith("grouped")]
+
+
 def conversions(target):
     """The formats take turns, since they compile alike for every card but in how they round to e4m3."""
     source, ids = empty(3, 200, 288), empty(4, 2, dtype=torch.int32)
@@ -181,6 +195,9 @@ if __name__ == "__main__":
     if "formula" in sys.argv:
         named = formula_launches(target.architecture)
         facts = {name: stack_bytes(launch.start(target, only_compile=True)) for name, launch in named.items()}
+    elif "training" in sys.argv:
+        kernels = [launch.start(target, only_compile=True) for launch in training_launches(target.architecture)]
+        facts = [facts_of(kernel) | {"stack": stack_bytes(kernel)} for kernel in kernels]
     elif "older" in sys.argv:
         older_builds.install()
         facts = {name: list(older_facts(name)) for name in older_builds.ARCHITECTURES}
