@@ -9,7 +9,7 @@ from torch.nn import functional
 from moe_dispatch.backend import Backward
 from moe_dispatch.ops import steps
 from moe_dispatch.ops.kernels.rows import Rows
-from moe_dispatch.ops.launch import INTERPRETED, Launch, pointers, start_all
+from moe_dispatch.ops.launch import Launch, pointers, start_all
 from moe_dispatch.ops.sizes import cdiv
 
 from . import hardware, plan, products
@@ -66,7 +66,7 @@ class BackwardPass:
         terms = self._new_rows(columns, torch.float32).zero_() if to_output else None  # Skipped slots stay zero.
         operand = down.operand(hardware.has_fp8(problem.target))
         weights = (operand, down.descriptor(config.n, config.k) if config.tma else None, update)
-        others = (self.slots, self.routing, self.layer.form, tile, config.prefetch and not INTERPRETED)
+        others = (self.slots, self.routing, self.layer.form, tile)
         arguments = (d_out, *weights, backward.Activated(self._take_kept(), d_kept, weighted, terms), *others)
         self._start(products.launch(backward.grouped_back_down, programs, arguments, config))
         del arguments

@@ -26,17 +26,16 @@ class Config:
     pieces: int = 1  # that down's epilogue takes its columns in
     swap: bool = False
     tma: bool = True
-    prefetch: bool = True
-    registers: int | None = None  # a thread's most, where that lets two programs share an SM
+    registers: int | None = None  # a thread's most, where that lets three programs share an SM
 
 
 # By the step and whether its weights are packed: up to so many rows for the average expert, this config.
 ON_HOPPER: dict[tuple[Step, bool], dict[float, Config]] = {
-    ("down", False): {96: Config(64, 64, 128, 4, 3, pieces=2), inf: Config(128, 64, 256, 8, 4, pieces=8)},
-    ("back", False): {96: Config(64, 64, 128, 4, 3), inf: Config(128, 64, 256, 8, 4)},
-    ("outer", False): {448: Config(32, 128, 128, 4, 3), inf: Config(64, 128, 256, 8, 4)},
-    ("down", True): {96: Config(64, 64, 128, 4, 3, pieces=2), inf: Config(128, 64, 128, 8, 3, pieces=2)},
-    ("back", True): {96: Config(64, 64, 128, 4, 3), inf: Config(128, 64, 128, 8, 3)},
+    ("down", False): {192: Config(64, 64, 128, 4, 4, pieces=2), inf: Config(128, 64, 256, 8, 4, pieces=8)},
+    ("back", False): {64: Config(64, 64, 128, 4, 3), inf: Config(128, 64, 256, 8, 4)},
+    ("outer", False): {448: Config(32, 128, 128, 4, 3, registers=168), inf: Config(32, 128, 128, 4, 4)},
+    ("down", True): {64: Config(64, 64, 128, 4, 3, pieces=2), inf: Config(128, 64, 128, 4, 4, pieces=8, swap=True)},
+    ("back", True): {64: Config(64, 64, 128, 4, 3), inf: Config(128, 64, 128, 4, 3)},
 }
 
 

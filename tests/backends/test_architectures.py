@@ -26,6 +26,7 @@ from tests.support.backends import OLDER_BUILDS
 KERNELS = """sort_and_quantize grouped_gate_up grouped_down combine gemv_gate_up gemv_down route
 problem_sizes permute_rows transpose_scales list_experts convert"""
 MAX_STACK_BYTES = 32  # A few indices may wait on the stack until the main loop is over.
+MAX_EPILOGUE_BYTES = 96  # Going back through the activation, some sums wait there for their turn.
 
 
 def compiled(pytestconfig, *arguments):
@@ -80,7 +81,7 @@ def test_the_backward_pass_compiles_and_fits(architecture, pytestconfig):
     kernels = compiled(pytestconfig, architecture, "training")
     assert {kernel["name"] for kernel in kernels} == {"grouped_back_down", "grouped_back", "grouped_outer"}
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_MEMORY[architecture] and kernel["stack"] <= MAX_STACK_BYTES, kernel
+        assert kernel["shared"] <= SHARED_MEMORY[architecture] and kernel["stack"] <= MAX_EPILOGUE_BYTES, kernel
         assert kernel["tensor_cores"] and not kernel["may_overwrite_operand"], kernel
 
 

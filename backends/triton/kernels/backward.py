@@ -39,7 +39,6 @@ def grouped_back_down(
     routing: SortedRouting,
     form: Activation,
     tile: Tile,
-    PREFETCH: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Takes each slot's gradient back through the down projection and the activation.
@@ -53,8 +52,6 @@ def grouped_back_down(
         return
     block, column = find_tile(routing, expert, program, tile, COLUMNS)
     k = column * tile.K
-    if PREFETCH:
-        _prefetch(to.kept, block, k, down.K, form, tile)
 
     total = multiply_back(tl.zeros([tile.M, tile.K], tl.float32), d_out, None, 0, block, down, down_tma, k, tile)
     if update is not None:
@@ -63,19 +60,6 @@ def grouped_back_down(
     sums = _back_in_pieces(total.to(to.kept.dtype.element_ty), weight, to, block, k, down.K, form, tile.SPAN)
     if to.d_weights is not None:
         tl.store(to.d_weights + block.slots.to(tl.int64) * COLUMNS + column, sums, mask=block.live)
-
-
-@triton.jit
-def _prefetch(
-    kept: tl.tensor, block: RowBlock, k: tl.tensor, WIDTH: tl.constexpr, form: Activation, tile: Tile
-) -> None:
-    """Brings into L2 what the epilogue reads, since nothing hides its wait."""
-    HALVES: tl.constexpr = 2 if form.GATED else 1
-    LINES: tl.constexpr = (tile.K + 63) // 64
-    line = tl.arange(0, HALVES * LINES)
-    columns = line // LINES * WIDTH + tl.minimum(k + line % LINES * 64, WIDTH - 1)
-    pointers = kept + block.slots.to(tl.int64)[:, None] * (HALVES * WIDTH) + columns[None, :]
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
