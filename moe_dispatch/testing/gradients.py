@@ -54,15 +54,17 @@ def expected_gradients(case: Case, decision: Decision, d_out: Tensor) -> dict[st
     if problem.activation_format:  # A backend may take each activation as rounded, or as it was.
         doubts.append((plain_gradients(case, d_out, rounding=problem.activation_format), exact))
     if problem.activation and problem.activation.limit:  # Rounded, a value near a clamp may lie on either side.
-        doubts.append(
-            (plain_gradients(case, d_out, nudge=relative / 3), plain_gradients(case, d_out, nudge=-relative / 3))
-        )
+        # A backend may also round each weight times its scale, which moves such values further.
+        rounded = [case.but(weights=case.packed().weights.dequantize(problem.dtype), quant=None)] * bool(problem.format)
+        for each in (case, *rounded):
+            above, below = (plain_gradients(each, d_out, nudge=side * relative / 3) for side in (1, -1))
+            doubts += [(above, below)] if each is case else [(above, exact), (below, exact)]
 
     expected = {}
     for name, terms in exact.items():
         size = _size(name, terms)
         underflow = info.tiny * info.eps * (terms.numel() / size.numel()) ** 0.5 * (size > 0)
-        doubt = sum(1.5 * _size(name, one[name] - other[name]) for one, other in doubts)
+        doubt = sum(_size(name, one[name] - other[name]).square() for one, other in doubts) ** 0.5 * 1.5
         total = terms.sum(1) if name == "hidden" else terms.sum(2) if name == "scores" else terms
         expected[name] = total, relative * size + doubt + underflow
     return expected
@@ -125,6 +127,6 @@ def plain_gradients(case: Case, d_out: Tensor, rounding: Format | None = None, n
         rows = linear(rounded(floats.activate(gate, up).double()), "2", expert) * (1.0 if on_input else score)
         rows.backward(d_rows[token, slot] * (options.get("routed_scaling_factor", 1.0) if is_routed else 1.0))
     found = {name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for name, leaf in leaves.items()}
-    if isinstance(given.w13, tuple):
+    if given.is_gated():
         found["gate"], found["up"] = (found["w13"][:, rows] for rows in given.halves())
     return found

@@ -77,7 +77,7 @@ def test_the_comparison_catches_small_faults():
 @pytest.mark.parametrize("quant", [None, "w4a16"])
 def test_all_that_a_callable_activation_uses_is_trained(quant):
     slope = torch.ones((), device=DEVICE, requires_grad=True)
-    case = small(dtype=torch.float32, quant=quant, activation=lambda x: slope * nn.functional.silu(x))
+    case = small(dtype=torch.float32, quant=quant, activation=lambda x: slope.to(x.device) * nn.functional.silu(x))
     check_gradients(case, "torch")
     for each in (case, trainable(case)[0]):
         out = each.run()

@@ -110,9 +110,11 @@ def test_a_nan_reaches_only_its_own_tokens_and_experts_gradients(backend):
         assert gradient[1].isnan().any() and same_bits(gradient[::2], clean[name][::2]), name
 
 
-def test_gradients_at_the_experts_boundaries(backend):
+@pytest.mark.parametrize("quant", [None, "w4a16"])
+def test_gradients_at_the_experts_boundaries(backend, quant):
     ids = torch.repeat_interleave(torch.tensor([128, 130, 0, 65]))[torch.randperm(323), None]
-    check_gradients(small(backend, 323, experts=4, k=1).routed(ids), backend)
+    case = small(backend, 323, intermediate=128 if quant else 64, experts=4, k=1, quant=quant).packed().routed(ids)
+    check_gradients(with_lora(case, (8, 8)) if quant else case, backend)
 
 
 def test_gradients_of_awkward_sizes(backend):
