@@ -1,5 +1,6 @@
 """Holds what the manual states against the code and the recorded runs."""
 
+import csv
 import importlib
 import inspect
 import re
@@ -113,6 +114,16 @@ def test_the_speed_ups_are_those_of_the_record():
     readme = " ".join((ROOT / "README.md").read_text("utf-8").split())
     spread = f"from {min(speedups):.2f}x to {max(speedups):.2f}x, and {sum(one < 1 for one in speedups)} of them"
     assert headline in readme and f"{len(cells)} cells" in readme and spread in readme
+
+
+@pytest.mark.parametrize("peer", ["torch_grouped_mm", "sonic_moe", "liger"])
+def test_the_training_speed_ups_are_those_of_the_record(peer):
+    lines = (ROOT / "docs" / "results" / "train.csv").read_text("utf-8").splitlines()
+    rows = csv.DictReader(line for line in lines if not line.startswith("#"))
+    times = {(row["contender"], row["workload"], row["tokens"]): float(row["us"]) for row in rows}
+    speedups = [us / times["ours", *cell] for (who, *cell), us in times.items() if who == peer]
+    page = (REFERENCE / "performance.md").read_text("utf-8")
+    assert f"**{geometric_mean(speedups):.2f}x**" in page and f"these {len(speedups)} cells" in page
 
 
 def test_the_changelog_begins_with_this_release():
