@@ -1,4 +1,4 @@
-"""Runs small whole models in both real engines on a GPU, and holds our logits against stock vLLM's.
+"""Runs small whole models in both real engines on a GPU, and holds our logits against stock vLLM's on the floats.
 
     python -m tests.engines.whole_models FOLDER [NAME ...]
 
@@ -8,6 +8,7 @@ prefill and a decode step, reloads other weights, and compares again. It exits w
 
 import argparse
 import concurrent.futures
+import itertools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -23,6 +25,7 @@ from safetensors.torch import load_file, save_file
 import moe_dispatch
 from moe_dispatch import cli
 from moe_dispatch.engines import packing
+from moe_dispatch.quant.schemes import MXFP4
 
 ROOT = Path(__file__).parents[2]
 bench = argparse.Namespace(**runpy.run_path(str(ROOT / "benchmarks" / "engine.py")))
@@ -36,10 +39,9 @@ FLOATS = [
 BATCH = 16
 
 
-def quantized(quant, *options, floats=None):
+def quantized(quant, *options, floats="bf16"):
     def write(folder, seed):
-        source = folder.with_name(f"{folder.name}.floats")
-        (floats or qwen)(source, seed)
+        source = find(folder.parent, floats, seed)
         cli.app.main(["quantize", str(source), str(folder), "--quant", quant, *options], standalone_mode=False)
 
     return write
@@ -57,8 +59,8 @@ def by_matrix(quant, pack, config, **options):
     """pack: from a matrix's parts to its tensors."""
 
     def write(folder, seed):
-        qwen(folder, seed)
-        floats = {name: t for name, t in load_file(folder / "layer0.safetensors").items() if ".experts." in name}
+        floats = load_file(find(folder.parent, "bf16", seed) / "layer0.safetensors")
+        floats = {name: weight for name, weight in floats.items() if ".experts." in name}
         (fp8 if config["quant_method"] == "w4afp8" else qwen)(folder, seed)  # That format has its attention in fp8.
         tensors = {name: t for name, t in load_file(folder / "layer0.safetensors").items() if ".experts." not in name}
         for name, weight in floats.items():
@@ -77,7 +79,9 @@ def by_matrix(quant, pack, config, **options):
 
 
 def awq(data, scales):
-    zeros = torch.randint(7, 10, scales.shape, dtype=torch.uint8)
+    """Shifts some groups down by one, with their zero points. Symmetric data leaves that code free."""
+    shifts = torch.randint(2, scales.shape, dtype=torch.uint8)
+    data, zeros = data - 0x11 * shifts.repeat_interleave(64, 1), 8 - shifts
     pack = packing.awq(argparse.Namespace(group_size=128)).repack
     words = {"qweight": pack(data), "qzeros": pack(zeros[:, ::2] | zeros[:, 1::2] << 4)}
     return {key: part.contiguous().view(torch.int32) for key, part in words.items()} | {"scales": scales.T.half()}
@@ -105,12 +109,15 @@ def from_transformers(kind, **config):
 
         torch.manual_seed(seed)
         settings = transformers.AutoConfig.for_model(
-            kind, **SIZES, **config, max_position_embeddings=4096, eos_token_id=2, pad_token_id=0
+            kind, **SIZES | config, max_position_embeddings=4096, eos_token_id=2, pad_token_id=0
         )
-        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
+        with torch.device(bench.DEVICE):
+            model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
         for name, tensor in model.named_parameters():
             if tensor.dim() > 1:
                 tensor.data.normal_(std=1 if "embed" in name else 0.2 if "bias" in name else tensor.shape[-1] ** -0.5)
+            if kind == "gpt_oss" and ".experts." in name and tensor.dim() == 3:  # So that mxfp4 loses nothing.
+                tensor.data.copy_(torch.stack([MXFP4.round(matrix.T).T for matrix in tensor.data]))
         model.save_pretrained(folder)
 
     return write
@@ -118,52 +125,32 @@ def from_transformers(kind, **config):
 
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 4}
 GLM = {
-    "hidden_size": 2048,
-    "head_dim": 128,
-    "moe_intermediate_size": 256,
-    "n_routed_experts": 16,
-    "n_shared_experts": 1,
-}
-GLM |= {
-    "num_experts_per_tok": 4,
-    "first_k_dense_replace": 0,
-    "routed_scaling_factor": 2.5,
-    "num_nextn_predict_layers": 0,
-}
-GPT_OSS = {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 8, "layer_types": ["full_attention"]}
+    "hidden_size": 2048, "head_dim": 128, "moe_intermediate_size": 256, "n_routed_experts": 16, "n_shared_experts": 1,
+    "num_experts_per_tok": 4, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5, "num_nextn_predict_layers": 0,
+}  # fmt: skip
+GPT_OSS = {
+    "hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 8, "swiglu_limit": 7.0,
+    "num_hidden_layers": 2,
+}  # fmt: skip
+AWQ = {"quant_method": "awq", "zero_point": True, "version": "gemm", "modules_to_not_convert": FLOATS}
+GPTQ = {"quant_method": "gptq", "sym": True, "desc_act": False, "dynamic": {r"-:.*(attn|mlp\.gate$|lm_head).*": {}}}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": FLOATS}
 GROUPS = {"bits": 4, "group_size": 128}
 MODELS = {
     "bf16": qwen,
+    "glm": from_transformers("glm4_moe", **HEADS, **GLM),  # It has a routed scale and a shared expert.
+    "gpt-oss-bf16": from_transformers("gpt_oss", **HEADS, **GPT_OSS),  # It has biases and clamps, and is padded.
+    "gpt-oss": quantized("mxfp4", floats="gpt-oss-bf16"),
     "fp8": fp8,
-    **{quant: quantized(quant) for quant in ("w4a16", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4", "w4a8")},
+    **{quant: quantized(quant) for quant in ("w4a16", "fp8_channel", "fp8_tensor", "nvfp4", "mxfp4", "w4a8", "int8")},
     "w8a16": quantized("w8a16", "--group-size", "128"),
-    "awq": by_matrix(
-        "w4a16",
-        awq,
-        GROUPS | {"quant_method": "awq", "zero_point": True, "version": "gemm", "modules_to_not_convert": FLOATS},
-        group_size=128,
-    ),
-    "gptq": by_matrix(
-        "w4a16",
-        gptq,
-        GROUPS
-        | {
-            "quant_method": "gptq",
-            "sym": True,
-            "desc_act": False,
-            "dynamic": {r"-:.*(self_attn|mlp\.gate$|lm_head).*": {}},
-        },
-        group_size=128,
-    ),
+    "awq": by_matrix("w4a16", awq, GROUPS | AWQ, group_size=128),
+    "gptq": by_matrix("w4a16", gptq, GROUPS | GPTQ, group_size=128),
     "w4afp8": by_matrix("w4a8", w4afp8, bench.FP8 | {"quant_method": "w4afp8"}),
-    "modelopt": by_matrix(
-        "nvfp4", modelopt, {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": FLOATS}
-    ),
-    "glm": from_transformers("glm4_moe", **HEADS, **GLM),  # a routed scale and a shared expert
-    "gpt-oss": quantized(
-        "mxfp4", floats=from_transformers("gpt_oss", **HEADS, **GPT_OSS)
-    ),  # biases, clamps and padding
+    "modelopt": by_matrix("nvfp4", modelopt, MODELOPT),
 }
+ORIGINALS = {"glm": "glm", "gpt-oss-bf16": "gpt-oss-bf16", "gpt-oss": "gpt-oss-bf16"}  # The others' is bf16.
+NOT_IN_SGLANG = ("mxfp4", "int8")  # With us or without, its Qwen3 skips the first's tensors and refuses the second.
 SMALL = {
     "vllm": {"kv_cache_memory_bytes": 1 << 26, "max_num_batched_tokens": 1024, "gpu_memory_utilization": 0.01},
     "sglang": {"max_total_tokens": 4096, "mem_fraction_static": 0.99},
@@ -176,6 +163,10 @@ COMPILED = {
 
 def work(folder, name, engine, side):
     scratch, options = folder / f"{name}.{engine}.{side}", COMPILED[engine] if side == "compiled" else {}
+    if (engine, side) == ("sglang", "compiled"):  # Its own compiled rope can't also store the keys.
+        mock.patch(
+            "sglang.srt.layers.attention.fused_set_kv_buffer.enable_fused_set_kv_buffer", lambda _: False
+        ).start()
     running = bench.ENGINES[engine](str(folder / f"{name}.0"), [BATCH], scratch, SMALL[engine] | options)
     logits = [*running.logits(BATCH)]
     torch.save(logits, f"{scratch}.pt")
@@ -193,42 +184,50 @@ def launch(folder, name, engine, side):
         code = subprocess.run(
             command, env=bench.ENVIRONMENT | os.environ | variables, stdout=output, stderr=output
         ).returncode
-    took = re.search("moe_dispatch took .*", log.read_text(errors="replace"))
+    took = re.search(r"moe_dispatch took (\d+) of \1 .*", log.read_text(errors="replace"))
     print(f"{name} {engine} {side} gave {code} after {time.time() - start:.0f} s", took[0] if took else "", flush=True)
     logits = torch.load(saved) if (saved := log.with_suffix(".pt")).exists() else []
-    return logits if side == "stock" or (took and "took 1 of 1" in took[0]) else []
+    return logits if side == "stock" or took else []
+
+
+def find(folder, name, seed):
+    if not (model := folder / f"{name}.{seed}").exists():
+        MODELS[name](model, seed)
+    return model
+
+
+def errors(ours, stock):
+    return [
+        ((got - want).norm(dim=1) / want.norm(dim=1)).median().item() for got, want in zip(ours, stock, strict=False)
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(MODELS))
-    parser.add_argument(
-        "--compiled", nargs="*", default=["w4a16", "gpt-oss"], help="models to run under torch.compile too"
-    )
+    parser.add_argument("--compiled", nargs="*", default=[], help="those to run under torch.compile too")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     a = parser.parse_args()
     if a.work:
         work(a.folder, *a.names, *a.work)
-    runs = {}
+    runs = [(original, "vllm", "stock") for original in {ORIGINALS.get(name, "bf16") for name in a.names}]
+    for name in a.names:
+        engines = ["vllm"] if name in NOT_IN_SGLANG else bench.ENGINES
+        runs += itertools.product([name], engines, ["ours", "compiled"] if name in a.compiled else ["ours"])
+    for (name, _, _), seed in itertools.product(runs, (0, 1)):
+        find(a.folder, name, seed)
     with concurrent.futures.ThreadPoolExecutor(a.jobs) as pool:
-        for name in sorted(a.names, key=lambda name: name not in a.compiled):
-            for seed in (0, 1):
-                if not (model := a.folder / f"{name}.{seed}").exists():
-                    MODELS[name](model, seed)
-            sides = ["compiled", "ours"] if name in a.compiled else ["ours"]
-            for run in [*((engine, side) for side in sides for engine in bench.ENGINES), ("vllm", "stock")]:
-                if (name, run[0]) != ("mxfp4", "sglang"):  # Its Qwen3 skips these tensors, with us or without.
-                    runs[name, *run] = pool.submit(launch, a.folder, name, *run)
+        logits = dict(zip(runs, pool.map(lambda run: launch(a.folder, *run), runs), strict=True))
     good = True
     print("model,engine,side,prefill,decode,reloaded_prefill,reloaded_decode")
-    for (name, engine, side), run in runs.items():
-        pairs = zip(run.result(), runs[name, "vllm", "stock"].result(), strict=False)
-        errors = [((got - want).norm(dim=1) / want.norm(dim=1)).median().item() for got, want in pairs]
-        if side != "stock":  # Stale or misread experts are off by a quarter or more.
-            good &= len(errors) == 4 and all(0 < error < 0.1 for error in errors)
-            print(name, engine, side, *(f"{error:.4f}" for error in errors), sep=",")
+    for name, engine, side in runs:
+        if side != "stock":
+            found = errors(logits[name, engine, side], logits[ORIGINALS.get(name, "bf16"), "vllm", "stock"])
+            # The experts give a quarter of the logits, and 4 bits err by a fifth of that.
+            good &= len(found) == 4 and all(0 < error < 0.1 for error in found)
+            print(name, engine, side, *(f"{error:.4f}" for error in found), sep=",")
     sys.exit(not good)
 
 
