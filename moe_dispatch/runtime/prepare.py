@@ -87,9 +87,14 @@ def _unaligned(matrices: QuantizedTensor, backends: Collection[Backend]) -> Iter
 
 
 def _snapshot(source: Experts, arranged: Weights) -> Weights:
-    """Copies all that `arranged` still shares with `source`. A write there would otherwise mix old values with new."""
+    """Copies what `arranged` still shares with `source`. A write there would otherwise mix old values with new."""
     shared = {tensor.untyped_storage() for tensor in source.tensors()}
-    return arranged.map_tensors(lambda _, tensor: tensor.clone() if tensor.untyped_storage() in shared else tensor)
+
+    def copied(name: str, tensor: Tensor) -> Tensor:
+        is_learning = tensor.requires_grad and name.startswith("bias")  # A copy would get no gradient.
+        return tensor.clone() if tensor.untyped_storage() in shared and not is_learning else tensor
+
+    return arranged.map_tensors(copied)
 
 
 def _in_layout_of(owner: Backend | None, weights: Weights) -> Weights:

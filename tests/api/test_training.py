@@ -128,6 +128,17 @@ def test_a_write_between_the_passes_is_noticed():
         out.sum().backward()
 
 
+def test_a_prepared_snapshot_trains_the_biases_that_it_was_given():
+    case = small(intermediate=64, bias=True)
+    packed = case.weights.quantize("w4a16", group_size=32).map_tensors(lambda _, tensor: tensor.clone())
+    case, leaves = trainable(case.but(weights=packed), ["bias13", "bias2"])
+    prepared = case.but(weights=case.weights.prepare())
+    for _ in range(2):
+        got, wanted = (torch.autograd.grad(each.run().sum(), [*leaves.values()]) for each in (prepared, case))
+        assert all(map(same_bits, got, wanted))
+        leaves["bias13"].detach().neg_()
+
+
 def test_lora_takes_the_views_of_pefts_factors():
     case, rank = small(dtype=torch.float32), 3
     a, b = normal(rank * 4, 32).requires_grad_(), normal(64, rank * 4).requires_grad_()
