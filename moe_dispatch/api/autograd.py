@@ -84,7 +84,12 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, inputs: Inputs, settings: Settings, *tensors: Tensor) -> Tensor:
         out, kept = training.forward(inputs, keep=True)
         ctx.settings, ctx.activation = settings, inputs.weights.activation
-        ctx.unsavable = {index: tensor for index, tensor in enumerate(tensors) if tensor.is_inference()}
+        # Autograd can't watch an inference tensor for writes, so all but the matrices are copied.
+        ctx.unsavable = {
+            index: tensor if name.startswith(MATRICES) else tensor.clone()
+            for index, (name, tensor) in enumerate(zip(settings[0].split(), tensors, strict=True))
+            if tensor.is_inference()
+        }
         ctx.save_for_backward(*(None if tensor.is_inference() else tensor for tensor in tensors), kept)
         return out
 

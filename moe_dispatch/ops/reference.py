@@ -158,13 +158,14 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, learner: Tensor | None, weight: Matrices, expert: int, product: Product) -> Tensor:
-        ctx.save_for_backward(x, learner)
+        parts = [weight] if isinstance(weight, Tensor) else weight.parts().values()
+        ctx.save_for_backward(x, learner, *(part for part in parts if not part.is_inference()))  # to notice a write
         ctx.weight, ctx.expert = weight, expert
         return product(x, weight, expert)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, learner), weight, dtype = ctx.saved_tensors, ctx.weight, _exact_dtype(d_out)
+        (x, learner, *_), weight, dtype = ctx.saved_tensors, ctx.weight, _exact_dtype(d_out)
 
         def gradients() -> tuple[Tensor | None, Tensor | None]:
             d_x = d_weight = None

@@ -120,12 +120,25 @@ def test_a_compiled_backward_pass_has_what_a_forward_backend_did_not_keep(all_ba
     assert all(map(same_bits, got, gradients(case, "triton", d_out).values()))
 
 
-def test_a_write_between_the_passes_is_noticed():
-    case, leaves = trainable(small())
+@pytest.mark.parametrize("activation", ["silu", torch.tanh])
+@pytest.mark.parametrize(("quant", "names"), [(None, None), (None, ["hidden"]), ("w8a16", ["hidden"])])
+def test_a_write_between_the_passes_is_noticed(activation, quant, names):
+    case, _ = trainable(small(quant=quant, activation=activation).packed(), names)
     out = case.run()
-    leaves["w2"].detach().zero_()
+    case.weights.tensors()[-1].detach().zero_()
     with pytest.raises(RuntimeError, match="inplace"):
         out.sum().backward()
+
+
+def test_inputs_from_inference_mode_may_be_overwritten_between_the_passes():
+    case, leaves = trainable(small(), ["w2"])
+    with torch.inference_mode():
+        reused = {name: getattr(case, name).clone() for name in ("hidden", "scores", "ids")}
+    outs = case.but(**reused).run(), case.run()
+    with torch.inference_mode():
+        for tensor in reused.values():
+            tensor.zero_()
+    assert same_bits(*(torch.autograd.grad(out.sum(), leaves["w2"])[0] for out in outs))
 
 
 def test_a_prepared_snapshot_trains_the_biases_that_it_was_given():
