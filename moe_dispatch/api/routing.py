@@ -61,8 +61,11 @@ def route(
     check_number("routed_scaling_factor", routed_scaling_factor)
 
     bias = bias.detach() if bias is not None and bias.requires_grad else bias  # It only chooses.
-    values = (logits, bias, k, scoring, bool(renormalize), softcap, groups, top_groups, routed_scaling_factor)
-    return TopK(*(_route_op if torch.compiler.is_compiling() or needs_grad(logits) else _route)(*values))
+    # Views take time. They are made outside the op, or autograd would refuse writes to them.
+    rows, shape = logits if logits.dim() == 2 else logits.reshape(-1, experts), (*logits.shape[:-1], k)
+    values = (rows, bias, k, scoring, bool(renormalize), softcap, groups, top_groups, routed_scaling_factor)
+    weights, ids = (_route_op if torch.compiler.is_compiling() or needs_grad(logits) else _route)(*values)
+    return TopK(weights, ids) if rows is logits else TopK(weights.view(shape), ids.view(shape))
 
 
 def route_with_torch(logits: Tensor, bias: Tensor | None, rule: RoutingRule) -> tuple[Tensor, Tensor]:
@@ -113,13 +116,10 @@ def _route(
         top_groups=top_groups,
         routed_scaling_factor=float(routed_scaling_factor),
     )
-    *batch, experts = logits.shape
-    rows = logits.detach().contiguous().view(-1, experts)
-    router = find_router(rule, experts) if len(rows) else None
+    router = find_router(rule, logits.shape[1]) if len(logits) else None
     with torch.cuda.device_of(logits):
         choose = router.route if router else route_with_torch
-        weights, ids = choose(rows, None if bias is None else bias.contiguous(), rule)
-    return (weights, ids) if len(batch) == 1 else (weights.view(*batch, k), ids.view(*batch, k))  # Views take time.
+        return choose(logits.detach().contiguous(), None if bias is None else bias.contiguous(), rule)
 
 
 _route_op = torch.library.custom_op("moe_dispatch::route", _route, mutates_args=())

@@ -57,6 +57,13 @@ def test_masked_logits_get_zeros(scoring):
     assert logits.grad.isfinite().all() and not logits.grad[0, 1:3].any()
 
 
+@pytest.mark.parametrize("shape", [(8,), (5, 8), (2, 5, 8)])
+def test_routing_weights_may_be_scaled_in_place(shape):
+    logits = normal(*shape).requires_grad_()
+    both = route(logits, 2).weights.mul_(2), route(logits, 2, routed_scaling_factor=2).weights
+    assert close(*(torch.autograd.grad(weights.square().sum(), logits)[0] for weights in both))
+
+
 def test_rounded_activations_pass_gradients_straight_through():
     case = small(dtype=torch.float32, quant="fp8")
     d_out, rounding = gradient_for(case), case.explain("torch").activation_format
