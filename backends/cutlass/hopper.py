@@ -39,7 +39,9 @@ class HopperLayer:
             return
         # A last chunk stays grouped however short it is, since the GEMV kernels don't quantize activations.
         for chunk in call.chunks(_max_tokens(call.problem, self.kernels)):
-            self._run(chunk, plan if chunk is call else schedule.grouped(chunk.problem, self.kernels))
+            own = plan if chunk is call else schedule.grouped(chunk.problem, self.kernels)
+            # `keeps` has answered for the whole call's tiles, and shorter ones may not.
+            self._run(chunk, own if call.kept is None else own._replace(block_m=plan.block_m))
 
     def _run(self, call: Call, plan: schedule.Schedule) -> None:
         problem, expert_map = call.problem, call.expert_map

@@ -121,7 +121,8 @@ def test_blackwell_follows_uncounted_writes_to_scales_that_are_not_fp32(stand_in
 
 @kinds("bf16", "int4_g64", "fp8")
 @pytest.mark.parametrize("tokens", [1, 11, 80])
-def test_triton_goes_back_from_what_hopper_keeps(stand_in, install, kind, tokens):
+def test_triton_goes_back_from_what_hopper_keeps(stand_in, install, kind, tokens, monkeypatch):
+    monkeypatch.setattr(hopper, "_max_tokens", lambda *_: 48)  # Alone, such a chunk would get short tiles.
     name = stand_in(kind.library)
     install(*registry.installed().backends.values(), UNDER_TEST["triton"])
     check_gradients(layer(kind, tokens, 128, 128, experts=2, k=1), name, ["hidden", "scores"])
