@@ -56,7 +56,13 @@ def _autocast_dtype(hidden: Tensor, weights: Experts, topk_weights: Tensor, lora
         return hidden.dtype
     if not weights.format and weights.dtype != torch.float32:
         return weights.dtype
-    return torch.get_autocast_dtype(device_type) if lora or is_trained(hidden, weights, topk_weights) else None
+    is_recorded = is_trained(hidden, weights, topk_weights) if torch.is_grad_enabled() else _is_in_checkpoint()
+    return torch.get_autocast_dtype(device_type) if lora or is_recorded else None
+
+
+def _is_in_checkpoint() -> bool:
+    """Tells the first pass of a reentrant checkpoint from `no_grad`: a `Function` switches forward mode off too."""
+    return not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
 
 
 def _learned(weights: Experts) -> list[Tensor]:

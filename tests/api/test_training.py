@@ -218,6 +218,20 @@ def test_autocast_runs_fp32_parameters_in_its_dtype(dtype):
     assert all(same_bits(ours, theirs.float()) for ours, theirs in zip(got[1:], wanted[1:], strict=True))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_autocast_leaves_inference_on_fp32_parameters_alone(mode):
+    layer, hidden = make_layer(), normal(6, 64)
+    with mode():
+        assert same_bits(torch.autocast(DEVICE.type)(layer)(hidden), layer(hidden))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_both_passes_of_a_reentrant_checkpoint_run_in_autocasts_dtype(frozen):
+    layer, hidden = make_layer().requires_grad_(not frozen), normal(6, 64).requires_grad_()
+    with torch.autocast(DEVICE.type):
+        assert same_bits(checkpoint(lambda x: layer(2 * x), hidden, use_reentrant=True), layer(2 * hidden))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_changes_no_bit(all_backends, reentrant):
     layer, hidden = make_layer(torch.bfloat16), normal(3, 64).bfloat16()
