@@ -12,7 +12,7 @@ from moe_dispatch import ExpertWeights, InvalidInputError, LoRA, MoELayer, Route
 from moe_dispatch.api.routing import SCORINGS
 from moe_dispatch.testing.cases import DEVICE, make_case, make_lora, normal, same_bits
 from moe_dispatch.testing.gradients import expected_gradients, gradients, plain_gradients, trainable
-from moe_dispatch.testing.suite.checks import assert_gradients, check_gradients, gradient_for
+from moe_dispatch.testing.suite.checks import ACTIVATIONS, assert_gradients, check_gradients, gradient_for
 from tests.api.test_compile import COMPILER
 
 small = functools.partial(make_case, hidden=64, intermediate=32)
@@ -72,13 +72,21 @@ def test_rounded_activations_pass_gradients_straight_through():
     assert close(got["w13"], wanted["w13"]) and close(got["w2"], wanted["w2"])
 
 
-def test_the_comparison_catches_small_faults():
-    case = small(16)
+@pytest.mark.parametrize(
+    ("quant", "activation", "share"),
+    [(None, "silu", 0.02), ("w8a16", "silu", 0.02), ("fp8", "silu", 0.1), ("w8a16", ACTIVATIONS["gpt-oss"], 0.1)],
+)
+def test_the_comparison_catches_a_wrong_scale_or_a_dropped_token(quant, activation, share):
+    case = small(16, quant=quant, activation=activation, bias=True)
+    case = case if quant else case.but(options={"lora": make_lora(case.weights, (4, 4))})
     d_out = gradient_for(case)
-    expected = expected_gradients(case, case.explain("torch"), d_out)
-    for name, gradient in gradients(case, "torch", d_out, ["hidden", "w13", "w2"]).items():
-        with pytest.raises(AssertionError, match="too far"):
-            assert_gradients({name: 1.02 * gradient}, expected)
+    expected, found = expected_gradients(case, case.explain("torch"), d_out), gradients(case, "torch", d_out)
+    assert_gradients(found, expected)
+    d_out[0] = 0
+    for name, dropped in gradients(case, "torch", d_out).items():
+        for wrong in (dropped, (1 + share) * found[name]):
+            with pytest.raises(AssertionError, match="too far"):
+                assert_gradients({name: wrong}, expected)
 
 
 @pytest.mark.parametrize("quant", [None, "w4a16"])
