@@ -1,4 +1,4 @@
-"""Joins `run` to autograd and autocast, eagerly and under torch.compile."""
+"""Joins `run` to autograd, eagerly and under torch.compile."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..base.activations import Activation
 from ..base.gradients import forward_only, needs_grad
-from ..layer.experts import MATRICES, Experts, Weights
+from ..layer.experts import MATRICES, Experts
 from ..layer.lora import Factors, as_factors
 from ..layer.spec import LayerSpec
 from ..runtime import training
@@ -37,32 +37,6 @@ def run_trained(hidden: Tensor, weights: Experts, topk: Routing, lora: Any, opti
     else:  # a callable is no plain value, so the graph breaks here
         result = torch.compiler.disable(_run_eagerly)(inputs)
     return result
-
-
-def autocast(hidden: Tensor, weights: Weights, topk_weights: Tensor, lora: Any) -> tuple[Tensor, Weights]:
-    """Returns `hidden` and the weights in the dtype that they are to be multiplied in."""
-    dtype = _autocast_dtype(hidden, weights, topk_weights, lora)
-    if dtype and not weights.format and dtype != weights.dtype:
-        weights = weights.map_tensors(lambda name, x: x.to(dtype) if name.startswith(MATRICES) else x, dtype)
-    return hidden.to(dtype) if dtype else hidden, weights
-
-
-def _autocast_dtype(hidden: Tensor, weights: Experts, topk_weights: Tensor, lora: Any) -> torch.dtype | None:
-    """Returns None if autocast leaves the call alone, as it does plain inference in fp32."""
-    device_type = hidden.device.type
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
-        return None
-    if hidden.dtype != torch.float32:
-        return hidden.dtype
-    if not weights.format and weights.dtype != torch.float32:
-        return weights.dtype
-    is_recorded = is_trained(hidden, weights, topk_weights) if torch.is_grad_enabled() else _is_in_checkpoint()
-    return torch.get_autocast_dtype(device_type) if lora or is_recorded else None
-
-
-def _is_in_checkpoint() -> bool:
-    """Tells the first pass of a reentrant checkpoint from `no_grad`: a `Function` switches forward mode off too."""
-    return not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or torch._C._is_fwd_grad_enabled())
 
 
 def _learned(weights: Experts) -> list[Tensor]:

@@ -16,7 +16,8 @@ from ..runtime.describe import with_lora
 from ..runtime.dispatch import execute
 from ..runtime.prepared import get_prepared
 from ..runtime.selection import Decision, Preference, decide, notes_on, parse_request
-from .autograd import autocast, is_trained, run_trained
+from .autocast import autocast
+from .autograd import is_trained, run_trained
 from .custom_op import run_op
 from .weights import ExpertWeights
 
