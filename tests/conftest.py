@@ -44,8 +44,8 @@ def has_its_turn(item):
     return names[zlib.crc32(item.name.replace(quant, "").encode()) % len(names)] == quant
 
 
-def is_undeclared(item):
-    """Returns whether a shipped test asks for a route or a format that its backend lacks, and would only skip."""
+def is_idle(item):
+    """Returns whether a shipped test would only skip for what its backend lacks, or repeat another backend's."""
     if item.path.parent.name != "suite":
         return False
     name, quant = item.callspec.params["backend"], item.callspec.params.get("quant")
@@ -54,6 +54,8 @@ def is_undeclared(item):
         return name != "torch" and (not declared.scorings or name == "triton-sm80")  # sm80 routes as sm90 does.
     if item.path.name == "test_backward.py" and name == "triton-sm80":  # It differs in tiles only.
         return not item.name.startswith("test_gradients_at_the_experts_boundaries")
+    if item.path.name == "test_hard_cases.py" and name == "triton-sm80":  # It sorts and turns as sm90 does.
+        return quant is None or item.originalname in ("test_awkward_counts", "test_both_sides_of_every_threshold")
     format = SCHEMES[quant].weights if quant else None
     by_format = item.path.name in ("test_hard_cases.py", "test_backward.py")
     return by_format and declared.formats is not None and format not in declared.formats
@@ -62,7 +64,7 @@ def is_undeclared(item):
 def is_wanted(item, every_format):
     if hasattr(item, "callspec") and item.callspec.params.get("backend") in list(backends.OLDER_BUILDS):
         return any(re.match(pattern, item.name) for pattern in OLDER_BUILDS_SAMPLE)
-    if is_undeclared(item):
+    if is_idle(item):
         return False
     if item.get_closest_marker("spare_format"):  # Each built-in backend takes one of the test's other formats.
         return every_format and item.path.parent.name == "suite"

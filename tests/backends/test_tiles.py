@@ -27,8 +27,10 @@ def ragged_case(quant, rows):
     return make_case(rows + 8, hidden=384, intermediate=384, experts=3, k=1, quant=quant).routed(ids.int())
 
 
-@pytest.mark.parametrize(("quant", "step", "tile"), shipped(), ids=str)
+@pytest.mark.parametrize(("quant", "step", "tile"), shipped(by_shape=DEVICE.type == "cpu"), ids=str)
 def test_every_shipped_tile(quant, step, tile, monkeypatch):
+    """The interpreter has no warps or stages, so it gets one tile of each shape."""
+
     def tiling(problem):
         assert tiles.legalize(tile, problem, step) == tile or not hardware.has_fp8(problem.target)
         return replace(stock(problem), **{step: tiles.legalize(tile, problem, step)})
