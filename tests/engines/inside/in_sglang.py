@@ -16,7 +16,6 @@ if not is_torchvision_available():  # SGLang imports it for other models, and ea
 from sglang.srt import distributed
 from sglang.srt.layers.moe import MoeA2ABackend, MoeRunnerBackend, initialize_moe_config
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
-from sglang.srt.layers.moe.token_dispatcher import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
@@ -26,7 +25,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_exec, get_flags, get_lora, get_model, publish
 from sglang.srt.server_args import ServerArgs
 
-NAME = "SGLang"
+NAME, OP = "SGLang", "moe_dispatch.run"
 LACKS = ("compressed-int8", "compressed-w4a16-asymmetric")
 RELOADS = ("session", "ipc")
 fill_with_dummies = initialize_dummy_weights
@@ -130,9 +129,9 @@ class Layer(torch.nn.Module):
         weights, ids = with_shared_slot(top.softmax(1), ids) if self.shared else (top.softmax(1), ids)
         return self.experts(hidden, StandardTopKOutput(weights, ids.int(), logits))
 
-    def apply_method(self, hidden, weights, ids):
-        dispatched = StandardDispatchOutput(hidden, None, StandardTopKOutput(weights, ids, None))
-        return self.experts.quant_method.apply(self.experts, dispatched).hidden_states
+    def compiled(self, hidden, logits, backend):
+        """Compiles the whole layer, as --enable-torch-compile does."""
+        return torch.compile(self, backend=backend, fullgraph=True)(hidden, logits)
 
 
 def scaled_layers(checkpoint, factor):

@@ -28,7 +28,7 @@ from vllm.plugins import load_general_plugins
 
 from .cases import BLOCK, E, H, I, K, with_shared_slot
 
-NAME = "vLLM"
+NAME, OP = "vLLM", "vllm.moe_forward"
 LACKS = ("int8", "deepseek-v4")  # DeepSeek-V4 gets the method of "mxfp4" from that model's own config class.
 RELOADS = ("direct", "layerwise")
 MODEL_CONFIG = types.SimpleNamespace(
@@ -146,8 +146,11 @@ class Layer(torch.nn.Module):
         with set_forward_context(None, get_current_vllm_config()):
             return self.experts(hidden, logits)
 
-    def apply_method(self, hidden, weights, ids):
-        return self.routed.forward_modular(hidden, weights, ids)
+    def compiled(self, hidden, logits, backend):
+        """Compiles the runner as on a GPU, where our call is inside its op."""
+        self.experts._forward_entry = torch.ops.vllm.moe_forward
+        with set_forward_context(None, get_current_vllm_config()):
+            return torch.compile(self.experts, backend=backend, fullgraph=True)(hidden, logits)
 
 
 def scaled_layers(checkpoint, factor):

@@ -113,13 +113,12 @@ def test_a_start_on_dummy_weights_takes_real_ones_later(engine, name):
 
 
 @pytest.mark.parametrize("name", ["bf16", "mxfp4"])
-def test_a_compiler_that_traces_the_method_sees_one_op(engine, name):
+def test_a_compiled_layer_has_one_op_for_the_experts(engine, name):
     stored, graphs = checkpoint(name), []
     layer = engine.Layer(stored).load(stored.tensors)
-    top, ids = batch()[1].topk(2)
-    traced = torch.compile(layer.apply_method, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    assert_close(traced(batch()[0], top.softmax(1), ids.int()), reference(stored.values, *batch()), name)
-    assert graphs[0].code.count("moe_dispatch.run") == 1
+    got = layer.compiled(*batch(), lambda graph, _: graphs.append(graph) or graph)
+    assert_close(got, reference(stored.values, *batch()), name)
+    assert [graph.code.count(f"torch.ops.{engine.OP}") for graph in graphs] == [1]
 
 
 def test_a_broken_scale_stops_the_load(engine):
