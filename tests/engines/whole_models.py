@@ -2,8 +2,8 @@
 
     python -m tests.engines.whole_models FOLDER [NAME ...]
 
-Each engine is taken from .venv/engines/, or else from the environment. Every process captures CUDA graphs, compares a
-prefill and a decode step, reloads other weights, and compares again. It exits with 1 if any of that fails.
+It needs a full install of each engine in .venv/engines/NAME, or in the environment. Every process captures CUDA graphs,
+compares a prefill and a decode step, reloads other weights, and compares again. It exits with 1 if any of that fails.
 """
 
 import argparse
