@@ -19,6 +19,7 @@ struct DecodedWeights : RegisterWeights {
   static constexpr int kWindows = kGroupScales + kTakesZeroPoints;
   static constexpr int kWindow = kHasExponents ? kStepsPerStage * kBlockK / 2 : RegisterWeights::kWindow;
   static constexpr int kWindowsBytes = kBlockN * kWindow;
+  static constexpr bool kStreamsWindows = kHasExponents && kIsShort;
 
   struct alignas(128) Scales {
     uint8_t windows[std::max(kWindows * kWindowsBytes, 1)];

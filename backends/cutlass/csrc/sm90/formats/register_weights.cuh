@@ -11,6 +11,7 @@ namespace moe {
 struct RegisterWeights {
   static constexpr int kBlockK = 4 * kLaneValues, kBlockKBytes = kBlockK * kWeightBits / 8, kRowsPerShape = 32;
   static constexpr int kWindow = 16, kWindowsBytes = kBlockN * kWindow;
+  static constexpr bool kStreamsWindows = false;  // the rest of a window's line is for much later stages
   static constexpr bool kLoadsFarAhead = kBlockKBytes == kPanelWidth;
 
   struct Staging {};
@@ -32,8 +33,7 @@ struct WindowLoader {
       const Projection& like = params.layer.projections[tile.projection(0)];
       const unsigned byte = (step * Weights::kBlockK >> like.scale_shift) * (is_second ? 1 : like.scales.column_bytes);
       const bool is_last = step + Weights::kStepsPerStage >= params.gemms[tile.is_down()].steps;
-      // The rest of a line of scales is for later stages. Exponents pass as fast as the weights do.
-      const Hint hint = (is_last || kHasExponents) && tile.is_alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+      const Hint hint = (is_last || Weights::kStreamsWindows) && tile.is_alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
       pipeline.full().expect_transaction(kWindowsBytes);
       load_halves<kWindow>(params.maps[kScales + is_second], tile, byte / kWindow * kWindow, hint, pipeline.full(),
                            pipeline.scales().windows + is_second * kWindowsBytes);

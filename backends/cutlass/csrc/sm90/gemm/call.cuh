@@ -126,7 +126,8 @@ class GroupedCall {
   // What L2 fetches of the weights beyond a stage's own bytes must stay until it is read, or it is fetched twice.
   Caching caching_of(int projection) const {
     const int bytes = weight_bytes(params_.gemms[projection / 2].width);
-    if (kHasExponents) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};  // each row is two streams already
+    // With exponents a row is two streams, and the two blocks of an SM leave L2 no room for more.
+    if (kHasExponents && Storage::kBlocksPerSm > 1) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};
     // Memory is a few percent faster if lines come in pairs.
     if (Weights::kLoadsFarAhead || bytes >= 2048) return {CU_TENSOR_MAP_L2_PROMOTION_L2_256B, Weights::kLoadsFarAhead};
     if (bytes % 128 == 0) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};
