@@ -84,23 +84,24 @@ class Overrides:
 
 @functools.cache
 def plug_in() -> None:
-    takeover = Takeover("SGLang", describe, Overrides)
+    takeover = Takeover("SGLang", describe, Overrides, asks_again=True)
 
     def offer(_: None, module: Any, *arguments: Any, **options: Any) -> None:
         if (served := takeover.offer(module)) and served.packing.repack:
             for suffix in served.packing.suffixes:
                 for parameter in (getattr(module, f"w13_{suffix}"), getattr(module, f"w2_{suffix}")):
-                    parameter.weight_loader = _restoring(served, parameter.weight_loader)
+                    parameter.weight_loader = _restoring(module.quant_method, parameter.weight_loader)
 
     HookRegistry.register("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__", offer, HookType.AFTER)
 
 
-def _restoring(served: ServedLayer, loader: Callable[..., None]) -> Callable[..., None]:
+def _restoring(method: Any, loader: Callable[..., None]) -> Callable[..., None]:
     """Covers updates over IPC, which give no notice before they write."""
 
     @functools.wraps(loader)
     def restore_and_load(*arguments: Any, **options: Any) -> None:
-        served.restore()
+        if method.served:
+            method.served.restore()
         loader(*arguments, **options)
 
     return restore_and_load
@@ -125,6 +126,7 @@ def describe(module: Any) -> ServedLayer:
             f"we don't read the weights of {method}": method not in PACKINGS,
             f"--moe-runner-backend is {runner}, not {' or '.join(RUNNERS)}": runner and runner not in RUNNERS,
             "the model combines the experts' rows itself": config.no_combine,
+            "the model orders gate and up itself": hasattr(module, "inference_moe_w13_interleaved"),
             "the GPU is not NVIDIA's": not is_cuda() and not next(module.parameters()).is_cpu,
         }
     )
@@ -142,8 +144,7 @@ def describe(module: Any) -> ServedLayer:
         k=module.top_k or 1,
         dtype=module.params_dtype,
         activation=activation,
-        interleaved=bool(activation.up_offset)
-        and config.gate_up_interleaved,  # It is set by default, but only read so.
+        interleaved=bool(activation.up_offset) and config.gate_up_interleaved,  # SGLang ignores it otherwise.
         bias="weight_bias" if module.with_bias and hasattr(module, "w2_weight_bias") else None,
         expert_map=[*range(held), *[-1] * absent] if absent else None,
         weight_on_input=config.apply_router_weight_on_input,

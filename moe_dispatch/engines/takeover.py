@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -29,10 +29,13 @@ class Takeover:
 
     describe: gives an engine's layer as ours, or raises `UnsupportedError` with the reason to leave it.
     overrides: the members that replace those of a quant method. They find our layer as `self.served`.
+    asks_again: decide anew at the first load, as some models change their layers once those are constructed.
     """
 
-    def __init__(self, engine: str, describe: Callable[..., ServedLayer], overrides: type) -> None:
-        self.engine, self.describe, self.overrides = engine, describe, overrides
+    def __init__(
+        self, engine: str, describe: Callable[..., ServedLayer], overrides: type, asks_again: bool = False
+    ) -> None:
+        self.engine, self.describe, self.overrides, self.asks_again = engine, describe, overrides, asks_again
         self.logger = logging.getLogger(f"{engine.lower()}.moe_dispatch")  # An engine shows only its own loggers.
         self._unloaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._taken: Counter[str] = Counter()
@@ -40,25 +43,36 @@ class Takeover:
 
     def offer(self, module: Any, *context: Any) -> ServedLayer | None:
         """Takes a layer that has just been constructed, or else leaves it to work as it would without us."""
-        method, served, reason = module.quant_method, None, ""
-        try:
-            candidate = self.describe(module, *context)
-            _check_backends(_decisions(candidate.describe(), candidate.k, candidate.device(module)))
-        except UnsupportedError as refusal:
-            reason = str(refusal)
-        else:
-            method.__class__ = _subclass(self.overrides, method.__class__)
-            method.served = served = candidate
-        after_loading = method.process_weights_after_loading
+        method = module.quant_method
+        stock, stock_load = method.__class__, method.process_weights_after_loading
+        reason = self._take(module, stock, context)
 
         def load_and_count(layer: nn.Module) -> None:
-            after_loading(layer)
-            if layer in self._unloaded:
-                self._count(layer, served, reason)
+            nonlocal reason
+            if is_first := layer in self._unloaded:
+                reason = reason or (self._take(layer, stock, context) if self.asks_again else "")
+            if reason:
+                stock_load(layer)
+            else:
+                type(method).process_weights_after_loading(method, layer)
+            if is_first:
+                self._count(layer, method.served, reason)
 
         method.process_weights_after_loading = load_and_count
         self._unloaded.add(module)
-        return served
+        return cast(ServedLayer | None, method.served)
+
+    def _take(self, module: Any, stock: type, context: tuple[Any, ...]) -> str:
+        """Makes the layer wholly ours, or makes it wholly the engine's and returns why."""
+        method = module.quant_method
+        method.__class__, method.served = stock, None
+        try:
+            served = self.describe(module, *context)
+            _check_backends(_decisions(served.describe(), served.k, served.device(module)))
+        except UnsupportedError as refusal:
+            return str(refusal)
+        method.__class__, method.served = _subclass(self.overrides, stock), served
+        return ""
 
     def _count(self, module: nn.Module, served: ServedLayer | None, reason: str) -> None:
         self._unloaded.remove(module)

@@ -139,6 +139,6 @@ def scaled_layers(checkpoint, factor):
     for on_gpu in (True, False):
         with mock.patch("moe_dispatch.engines.sglang.is_cuda", return_value=on_gpu):
             layer = Layer(checkpoint, routed_scaling_factor=factor)
-        if layer.experts.should_fuse_routed_scaling_factor_in_topk or not on_gpu:
-            layer.register_forward_hook(lambda _, __, result: result * factor)
-        yield layer
+            if layer.experts.should_fuse_routed_scaling_factor_in_topk or not on_gpu:
+                layer.register_forward_hook(lambda _, __, result: result * factor)
+            yield layer

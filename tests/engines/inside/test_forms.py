@@ -5,6 +5,9 @@ from torch.nn.functional import gelu, relu, silu
 from moe_dispatch import InvalidInputError
 
 from .cases import BLOCK, E, assert_close, batch, checkpoint, expert, reference
+from .conftest import ENGINE
+
+only_sglang = pytest.mark.skipif(ENGINE != "sglang", reason="only SGLang does this")
 
 
 def oai(alpha, limit):
@@ -149,3 +152,22 @@ def test_one_line_counts_the_layers_and_gives_each_reason(engine, log, monkeypat
     taken = "2 in bfloat16 on torch; 1 in w4a16 on torch"
     assert log == [f"moe_dispatch took 3 of {len(layers) + 1} MoE layers: {taken}; {left}"]
     assert [type(layer.routed.quant_method).__module__.startswith("moe_dispatch") for layer in layers].count(True) == 2
+
+
+@only_sglang
+def test_a_clamp_that_the_model_sets_later_is_applied(engine, calls):
+    stored = checkpoint("bf16")
+    layer = engine.Layer(stored)
+    layer.routed.moe_runner_config.gemm1_clamp_limit = 0.5  # as GigaChat 3.5 does
+    got = layer.load(stored.tensors)(*batch())
+    assert_close(got, reference(stored.values, *batch(), activation=ACTIVATIONS["clamp_after"]))
+    assert len(calls) == 1
+
+
+@only_sglang
+def test_a_layer_that_the_model_reorders_later_goes_back_to_the_engine(engine, log):
+    stored = checkpoint("bf16")
+    layer = engine.Layer(stored)
+    layer.routed.inference_moe_w13_interleaved = True  # as Inkling does
+    assert type(layer.load(stored.tensors).routed.quant_method).__module__.startswith("sglang")
+    assert log == ["moe_dispatch took 0 of 1 MoE layers: 1 left to SGLang, as the model orders gate and up itself"]
