@@ -1,6 +1,7 @@
 """Adapts SGLang, whose layer dispatches and reduces around its quant method's `apply`."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parall
 from sglang.srt.utils import is_cuda
 
 from ..base.activations import Activation
-from ..base.errors import UnsupportedError
+from ..base.errors import InvalidInputError, UnsupportedError
 from . import packing
 from .layer import ServedLayer
 from .packing import Packing
@@ -67,11 +68,13 @@ class Overrides:
     """An update may write to any part of the model, or to none, and then runs every layer's post-load step."""
 
     served: ServedLayer
+    unwritten: dict[str, torch.Tensor]  # a sample of each parameter that no loader has been given yet
 
     def restore_weights_before_loading(self, layer: Any) -> None:
         self.served.restore()
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        _check_written(layer, self.unwritten)
         self.served.restore()
         self.served.load(layer)
 
@@ -87,24 +90,48 @@ def plug_in() -> None:
     takeover = Takeover("SGLang", describe, Overrides, asks_again=True)
 
     def offer(_: None, module: Any, *arguments: Any, **options: Any) -> None:
-        if (served := takeover.offer(module)) and served.packing.repack:
-            for suffix in served.packing.suffixes:
-                for parameter in (getattr(module, f"w13_{suffix}"), getattr(module, f"w2_{suffix}")):
-                    parameter.weight_loader = _restoring(module.quant_method, parameter.weight_loader)
+        if served := takeover.offer(module):
+            module.quant_method.unwritten = unwritten = {}
+            for prefix, (key, suffix) in itertools.product(("w13_", "w2_"), served.packing.by_part().items()):
+                parameter = getattr(module, name := prefix + suffix)
+                if key == "data":  # Reused memory may hold the very weights that are about to be written.
+                    parameter.data.zero_()
+                unwritten[name] = _sample(parameter)
+                _watch(module.quant_method, name, parameter)
 
     HookRegistry.register("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__", offer, HookType.AFTER)
 
 
-def _restoring(method: Any, loader: Callable[..., None]) -> Callable[..., None]:
-    """Covers updates over IPC, which give no notice before they write."""
+def _watch(method: Any, name: str, parameter: Any) -> None:
+    """Notes each write by the parameter's loader. Updates over IPC give no other notice."""
+    loader = parameter.weight_loader
 
     @functools.wraps(loader)
     def restore_and_load(*arguments: Any, **options: Any) -> None:
+        method.unwritten.pop(name, None)
         if method.served:
             method.served.restore()
         loader(*arguments, **options)
 
-    return restore_and_load
+    # ModelOpt's parameters have it as a property that can't be set.
+    setattr(parameter, "_weight_loader" if hasattr(parameter, "_weight_loader") else "weight_loader", restore_and_load)
+
+
+def _sample(parameter: torch.Tensor) -> torch.Tensor:
+    """Returns a few of its bytes, which show a write that went around its loader."""
+    values = parameter.data.flatten()
+    return values[:: len(values) // 257 + 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _check_written(layer: Any, unwritten: dict[str, torch.Tensor]) -> None:
+    """SGLang's models silently skip the tensors whose names they don't know."""
+    missing = [name for name, sample in unwritten.items() if torch.equal(_sample(getattr(layer, name)), sample)]
+    if missing and get_model().load_format != "dummy":
+        raise InvalidInputError(
+            f"SGLang loaded nothing into {', '.join(missing)} of {layer.layer_name}: "
+            "the checkpoint lacks these tensors, or this model's loader does not know their names"
+        )
+    unwritten.clear()
 
 
 def describe(module: Any) -> ServedLayer:

@@ -35,7 +35,7 @@ def log(engine):
     lines, logger = [], logging.getLogger(f"{ENGINE}.moe_dispatch")
     with mock.patch.object(logger, "log", lambda _, message, *values: lines.append(message % values)):
         gc.collect()  # A layer that an earlier test never loaded holds the line back, and the counts with it.
-        engine.Layer(checkpoint("bf16")).load({})
+        engine.Layer(checkpoint("bf16")).load(checkpoint("bf16").tensors)
         lines.clear()
         yield lines
 

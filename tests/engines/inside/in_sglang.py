@@ -28,7 +28,6 @@ from sglang.srt.server_args import ServerArgs
 NAME, OP = "SGLang", "moe_dispatch.run"
 LACKS = ("compressed-int8", "compressed-w4a16-asymmetric")
 RELOADS = ("session", "ipc")
-fill_with_dummies = initialize_dummy_weights
 CPU = torch.device("cpu")
 METHODS = {
     "awq": lambda _: "awq_marlin",
@@ -142,3 +141,9 @@ def scaled_layers(checkpoint, factor):
             if layer.experts.should_fuse_routed_scaling_factor_in_topk or not on_gpu:
                 layer.register_forward_hook(lambda _, __, result: result * factor)
             yield layer
+
+
+def load_dummies(layer):
+    initialize_dummy_weights(layer)
+    with get_model().override(load_format="dummy"):
+        return layer.load({})

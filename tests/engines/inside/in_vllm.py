@@ -160,5 +160,6 @@ def scaled_layers(checkpoint, factor):
         yield Layer(checkpoint, routed_scaling_factor=factor, routed_scale_mode=mode, **grouped)
 
 
-def fill_with_dummies(layer):
+def load_dummies(layer):
     DummyModelLoader(LoadConfig("dummy")).load_weights(layer, MODEL_CONFIG)
+    return layer.load({})

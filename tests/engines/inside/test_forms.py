@@ -109,9 +109,8 @@ def test_an_update_of_some_experts_or_of_none_keeps_the_others(engine, name, way
 @pytest.mark.parametrize("name", ["fp8-tensor", "awq", "modelopt-nvfp4"])
 def test_a_start_on_dummy_weights_takes_real_ones_later(engine, name):
     stored = checkpoint(name)
-    layer = engine.Layer(stored)
-    engine.fill_with_dummies(layer)
-    layer.load({}).reload(stored.tensors, engine.RELOADS[0])
+    layer = engine.load_dummies(engine.Layer(stored))
+    layer.reload(stored.tensors, engine.RELOADS[0])
     assert_close(layer(*batch()), reference(stored.values, *batch()), name)
 
 
@@ -171,3 +170,26 @@ def test_a_layer_that_the_model_reorders_later_goes_back_to_the_engine(engine, l
     layer.routed.inference_moe_w13_interleaved = True  # as Inkling does
     assert type(layer.load(stored.tensors).routed.quant_method).__module__.startswith("sglang")
     assert log == ["moe_dispatch took 0 of 1 MoE layers: 1 left to SGLang, as the model orders gate and up itself"]
+
+
+@only_sglang
+@pytest.mark.parametrize(
+    ("name", "skipped", "missing"),
+    [
+        ("compressed-mxfp4", "weight_packed", "w13_weight, w2_weight"),  # as Qwen3-MoE's loader does
+        ("fp8-block", "down_proj.weight_scale_inv", "w2_weight_scale_inv"),
+        ("awq", "qzeros", "w13_qzeros, w2_qzeros"),
+    ],
+)
+def test_tensors_that_the_model_skips_stop_the_load(engine, name, skipped, missing):
+    stored = checkpoint(name)
+    with pytest.raises(InvalidInputError, match=f"loaded nothing into {missing} of {BLOCK}experts"):
+        engine.Layer(stored).load({key: t for key, t in stored.tensors.items() if not key.endswith(skipped)})
+
+
+@only_sglang
+def test_a_model_may_write_around_the_loaders(engine):
+    stored = checkpoint("bf16")
+    layer = engine.Layer(stored)
+    layer.load_state_dict(engine.Layer(stored).load(stored.tensors).state_dict())
+    assert_close(layer.load({})(*batch()), reference(stored.values, *batch()))
