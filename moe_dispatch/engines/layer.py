@@ -58,6 +58,10 @@ class ServedLayer:
     @torch.no_grad()
     def load(self, module: nn.Module) -> ExpertWeights:
         """Takes in what the engine has loaded. The first load builds the kernels, and later ones keep every address."""
+        self.is_loaded = False
+        if self.weights is not None and self.packing.unpack:  # A refused update must leave no expert half repacked.
+            self._w13.check(module, f"{self.name}.w13")
+            self._w2.check(module, f"{self.name}.w2")
         self._w13.load(module, f"{self.name}.w13")
         self._w2.load(module, f"{self.name}.w2")
         loaded = self._assemble(module)

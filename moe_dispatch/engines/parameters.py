@@ -1,5 +1,7 @@
 """Turns the parameters of one of an engine's projections into our packing, where they lie."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -35,13 +37,17 @@ class Parameters:
         for key in self.parts.keys() - {"data"}:
             padded = self.parts[key].view(torch.uint8)  # An engine's sleep discards the padding too.
             padded.as_strided((padded.untyped_storage().nbytes(),), (1,)).zero_()
-        at_once = cdiv(BYTES_AT_ONCE, loaded["data"][0].nbytes)
-        for start in range(0, len(loaded["data"]), at_once):
-            some = slice(start, start + at_once)
-            for key, part in self.packing.read(name, {key: tensor[some] for key, tensor in loaded.items()}).items():
+        for some, parts in self._read(name, loaded):
+            for key, part in parts.items():
                 write(self.parts[key][some], part)
         for key in parameters.keys() & {"data", "scales"}:
             self._point(parameters[key], key)
+
+    def check(self, module: nn.Module, name: str) -> None:
+        """Raises whatever `load` would, but writes nothing."""
+        loaded = {key: getattr(module, self.prefix + suffix).data for key, suffix in self.packing.by_part().items()}
+        for _ in self._read(name, loaded):
+            pass
 
     def restore(self) -> None:
         """Gives the data the bits that the engine loaded, so that it can write to some experts and leave others."""
@@ -62,6 +68,12 @@ class Parameters:
         whole = self.parts["global_scales"][:, half, 0] if format.has_global_scale else None
         packed = QuantizedTensor(data, format=format, dtype=dtype, global_scales=whole, **grids)  # type: ignore[arg-type]
         return take_rows(packed, rows)
+
+    def _read(self, name: str, loaded: Parts) -> Iterator[tuple[slice, Parts]]:
+        at_once = cdiv(BYTES_AT_ONCE, loaded["data"][0].nbytes)
+        for start in range(0, len(loaded["data"]), at_once):
+            some = slice(start, start + at_once)
+            yield some, self.packing.read(name, {key: tensor[some] for key, tensor in loaded.items()})
 
     def _allocate(self, key: str, one: Tensor, data: Tensor) -> Tensor:
         if key == "data":

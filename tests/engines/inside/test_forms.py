@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, relu, silu
 
-from moe_dispatch import InvalidInputError
+from moe_dispatch import InvalidInputError, UnsupportedError
 
 from .cases import BLOCK, E, assert_close, batch, checkpoint, expert, reference
 from .conftest import ENGINE
@@ -193,3 +193,15 @@ def test_a_model_may_write_around_the_loaders(engine):
     layer = engine.Layer(stored)
     layer.load_state_dict(engine.Layer(stored).load(stored.tensors).state_dict())
     assert_close(layer.load({})(*batch()), reference(stored.values, *batch()))
+
+
+@only_sglang
+def test_a_refused_update_can_be_mended_by_a_partial_one(engine):
+    stored, key = checkpoint("awq"), f"{BLOCK}experts.1.down_proj.scales"
+    layer = engine.Layer(stored).load(stored.tensors)
+    with pytest.raises(InvalidInputError, match="finite"):
+        layer.reload({key: stored.tensors[key] * torch.nan}, "session")
+    with pytest.raises(UnsupportedError, match="finished loading"):
+        layer(*batch())
+    layer.reload({key: stored.tensors[key]}, "session")
+    assert_close(layer(*batch()), reference(stored.values, *batch()))
