@@ -7,6 +7,7 @@ import os
 from ..base.errors import UnsupportedError, check_choice
 
 VARIABLE = "MOE_DISPATCH_ENGINE"
+QUANT_VARIABLE = "MOE_DISPATCH_ENGINE_QUANT"
 RELEASES = {"vllm": "0.36", "sglang": "1.0"}  # The adapters use internal names, and rely on what those do.
 
 

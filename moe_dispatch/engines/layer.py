@@ -13,8 +13,13 @@ from ..base.errors import UnsupportedError
 from ..ops.sizes import cdiv
 from ..quant.tensor import empty_quantized
 from ..runtime.arguments import check_scales
+from . import QUANT_VARIABLE
 from .packing import Packing
 from .parameters import Parameters, write
+
+FLOATS_ARE_FREED = (
+    f"the experts can't be updated in place, as {QUANT_VARIABLE} has freed their floats; start without it"
+)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -72,12 +77,17 @@ class ServedLayer:
                 write(kept, new)
             check_scales(self._source)
             self.weights.refresh()
+        if self.packing.converts:
+            self._w13.free(module)
+            self._w2.free(module)
         self.is_loaded = True
         return self.weights
 
     @torch.no_grad()
     def restore(self) -> None:
         """Makes the parameters ready for a write to only some of them. `load` must follow."""
+        if self.weights is not None and self.packing.converts:
+            raise UnsupportedError(FLOATS_ARE_FREED)
         if self.is_loaded and self.packing.repack:
             self._w13.restore()
             self._w2.restore()

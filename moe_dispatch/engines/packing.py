@@ -39,6 +39,11 @@ class Packing:
     repack: Callable[[Tensor], Tensor] | None = None  # undoes it for one expert's data, if it changes any bits
     read_as: tuple[str, ...] | None = None  # the suffixes that `unpack` knows, if they differ
 
+    @property
+    def converts(self) -> bool:
+        """Says whether the engine loads floats that we quantize, and then free."""
+        return self.format is None and self.quant is not None
+
     def by_part(self) -> dict[str, str]:
         """Returns the suffix that holds each part of a `QuantizedTensor`."""
         parts = dict(zip(("data", "scales", "zero_points"), self.suffixes, strict=False))

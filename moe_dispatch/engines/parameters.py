@@ -55,6 +55,10 @@ class Parameters:
             for expert in self.parts["data"]:
                 expert.view(torch.uint8).flatten().copy_(repack(expert).flatten())
 
+    def free(self, module: nn.Module) -> None:
+        """Empties the floats' parameter, so that a model that reads it for itself fails."""
+        getattr(module, self.prefix + self.packing.suffixes[0]).data = self.parts.pop("data").new_empty(0)
+
     def matrices(self, rows: slice, columns: int, dtype: torch.dtype, half: int = 0) -> Matrices:
         """Returns a view of these rows and of the first columns. `half` picks among the scales of whole matrices."""
         data, format = self.parts["data"], self.packing.format

@@ -17,7 +17,7 @@ from sglang.srt.utils import is_cuda
 from ..base.activations import Activation
 from ..base.errors import InvalidInputError, UnsupportedError
 from . import packing
-from .layer import ServedLayer
+from .layer import FLOATS_ARE_FREED, ServedLayer
 from .packing import Packing
 from .takeover import LOAD_FORMATS, Takeover, refuse
 
@@ -77,6 +77,8 @@ class Overrides:
         _check_written(layer, self.unwritten)
         self.served.restore()
         self.served.load(layer)
+        if self.served.packing.converts:  # SGLang then declines every update before it writes anything.
+            layer._derived_weight_cache_error = FLOATS_ARE_FREED
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         hidden, topk = dispatch_output.hidden_states, dispatch_output.topk_output

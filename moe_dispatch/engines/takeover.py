@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -14,10 +15,12 @@ from torch import nn
 from ..api.run import explain
 from ..api.weights import ExpertWeights
 from ..base.devices import names_card
-from ..base.errors import UnsupportedError, dtype_name
+from ..base.errors import UnsupportedError, check_choice, dtype_name
 from ..runtime import registry, selection, winners
 from ..runtime.selection import Decision
+from . import QUANT_VARIABLE
 from .layer import ServedLayer
+from .packing import FLOATS, Packing
 
 # The engines' other loaders fill the parameters after the post-load step, or with tensors that are already repacked.
 LOAD_FORMATS = "auto hf safetensors fastsafetensors instanttensor runai_streamer pt npcache mistral dummy".split()  # noqa: SIM905
@@ -66,8 +69,12 @@ class Takeover:
         """Makes the layer wholly ours, or makes it wholly the engine's and returns why."""
         method = module.quant_method
         method.__class__, method.served = stock, None
+        if quant := os.environ.get(QUANT_VARIABLE):  # An error stops SGLang here, but not in the entry point.
+            check_choice(QUANT_VARIABLE, quant, ("w12a16",))
         try:
             served = self.describe(module, *context)
+            if quant and served.packing == FLOATS and served.dtype == torch.bfloat16:  # fp16 would lose 3 bits.
+                served = replace(served, packing=Packing(quant=quant))
             _check_backends(_decisions(served.describe(), served.k, served.device(module)))
         except UnsupportedError as refusal:
             return str(refusal)

@@ -8,10 +8,11 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.model_loader.reload import direct
 
 from ..base.activations import Activation
 from ..base.errors import UnsupportedError
-from . import packing
+from . import QUANT_VARIABLE, packing
 from .layer import ServedLayer
 from .packing import Packing
 from .takeover import LOAD_FORMATS, Takeover, refuse
@@ -71,6 +72,13 @@ def plug_in() -> None:
         takeover.offer(runner.routed_experts, runner)
 
     MoERunner.__init__ = construct_and_offer
+    direct._module_refusal = functools.partial(_why_not_reload_directly, direct._module_refusal)
+
+
+def _why_not_reload_directly(stock: Callable[[Any], str | None], model: Any) -> str | None:
+    """Freed floats can't be written to. Given a reason, vLLM reloads through temporary ones, a layer at a time."""
+    layers = (getattr(getattr(module, "quant_method", None), "served", None) for module in model.modules())
+    return QUANT_VARIABLE if any(layer and layer.packing.converts for layer in layers) else stock(model)
 
 
 def describe(module: Any, runner: Any) -> ServedLayer:

@@ -89,7 +89,16 @@ def choose(card, stored=packing.FLOATS):
 
 
 @pytest.mark.parametrize("card", ["H100", "H200"])
-@pytest.mark.parametrize("stored", [packing.FLOATS, packing.fp8((128, 128)), packing.in_words(4, 32), packing.mxfp4()])
+@pytest.mark.parametrize(
+    "stored",
+    [
+        packing.FLOATS,
+        packing.Packing(quant="w12a16"),
+        packing.fp8((128, 128)),
+        packing.in_words(4, 32),
+        packing.mxfp4(),
+    ],
+)
 def test_hopper_is_taken(card, stored):
     choose(card, stored)
 

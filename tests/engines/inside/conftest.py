@@ -18,7 +18,9 @@ collect_ignore_glob = [] if ENGINE else ["*.py"]
 @pytest.fixture(scope="session")
 def host():
     os.environ["MOE_DISPATCH_BACKEND"] = "torch"  # Unless a backend is named, we take no layer on a CPU.
-    return importlib.import_module(f"{__package__}.in_{ENGINE}")
+    module = importlib.import_module(f"{__package__}.in_{ENGINE}")
+    gc.freeze()  # Each collection would take a second to walk the engine's modules.
+    return module
 
 
 @pytest.fixture(scope="module")
