@@ -29,7 +29,7 @@ def ragged_case(quant, rows):
 
 @pytest.mark.parametrize(("quant", "step", "tile"), shipped(by_shape=DEVICE.type == "cpu"), ids=str)
 def test_every_shipped_tile(quant, step, tile, monkeypatch):
-    """The interpreter has no warps or stages, so it gets one tile of each shape."""
+    """The interpreter has no warps or stages, so it gets one tile of each height and order of operands."""
 
     def tiling(problem):
         assert tiles.legalize(tile, problem, step) == tile or not hardware.has_fp8(problem.target)

@@ -33,6 +33,8 @@ from moe_dispatch_backends.triton.plan import GemmPlan
 from tests.support import older_builds
 from tests.support.tiles import FOREIGN
 
+WITH_FORMULA = ("sm80", "sm89", "sm90")  # Their usual layers are compiled in every format.
+
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -56,14 +58,17 @@ def launches(architecture):
     small_blocks = Format("e4m3", (1, 16))
     fine_fp8 = ExpertWeights(*(quantize(matrices, small_blocks) for matrices in (plain.w13, plain.w2)))
     transposed_fp8 = ExpertWeights(*(QuantizedTensor(d, empty(*d.shape[:2], 1), by_row) for d in data))
-    for weights, batches in (
-        (transposed_fp8, (4096,)),
-        (fine_fp8, (16,)),
+    usual = (
         (plain, (1, 16, 256, 4096)),
         (plain.quantize("fp8"), (1, 16, 256, 4096)),
-        (gpt_oss, (1, 4096)),
         (plain.quantize("int8"), (4096,)),
         (plain.quantize("nvfp4"), (1, 4096)),
+    )
+    for weights, batches in (
+        *(() if architecture in WITH_FORMULA else usual),
+        (transposed_fp8, (4096,)),
+        (fine_fp8, (16,)),
+        (gpt_oss, (1, 4096)),
         (gpt_oss.quantize("mxfp4"), (16,)),
         (ExpertWeights(*(replace(m, zero_points=m.scales.to(torch.int8)) for m in (int4.w13, int4.w2))), (256,)),
         (gpt_oss.dequantize(torch.float16).quantize("fp8"), (4096,)),
@@ -99,7 +104,9 @@ def formula_launches(architecture):
     wide, narrow = (ExpertWeights(empty(64, 2 * width, 4096), empty(64, 4096, width)) for width in (1536, 384))
     regimes = [(wide, tokens, tiles.STEPS) for tokens in (1, 128, 768, 4096)] + [(narrow, 4096, ["down"])]
     found = {}
-    for quant, (floats, tokens, steps) in product((None, *SCHEMES), regimes):
+    # On sm89, formats without e4m3 take sm80's instructions, in tiles that are no larger.
+    quants = [name for name in SCHEMES if architecture != "sm89" or name.startswith(("fp8", "nvfp4"))]
+    for quant, (floats, tokens, steps) in product((None, *quants), regimes):
         weights = floats.quantize(quant) if quant else floats
         layer, problem = TritonLayer(weights), explain(weights, tokens=tokens, k=8, device=architecture).problem
         for launch, step in product(layer.launches(sample_call(problem)), steps):
@@ -123,7 +130,7 @@ def training_launches(architecture):
 def conversions(target):
     """The formats take turns, since they compile alike for every card but in how they round to e4m3."""
     source, ids = empty(3, 200, 288), empty(4, 2, dtype=torch.int32)
-    for quant in {80: ("fp8", "nvfp4"), 90: ("fp8", "mxfp4"), 89: ("int8", "w12a16")}.get(
+    for quant in {80: ("fp8", "nvfp4"), 90: ("fp8", "mxfp4"), 120: ("int8", "w12a16")}.get(
         target.capability, ("w4a16",)
     ):
         with patch.multiple(conversion_kernels, start_all=(start_all := Mock()), target_of=lambda device: target):
@@ -184,6 +191,7 @@ def facts_of(kernel):
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
+        "stack": stack_bytes(kernel),
         "tensor_cores": "mma" in ptx,
         "may_overwrite_operand": branches_while_reading_registers(ptx),
     }
@@ -194,10 +202,9 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentGPU(target.capability))
     if "formula" in sys.argv:
         named = formula_launches(target.architecture)
-        facts = {name: stack_bytes(launch.start(target, only_compile=True)) for name, launch in named.items()}
+        facts = {name: facts_of(launch.start(target, only_compile=True)) for name, launch in named.items()}
     elif "training" in sys.argv:
-        kernels = [launch.start(target, only_compile=True) for launch in training_launches(target.architecture)]
-        facts = [facts_of(kernel) | {"stack": stack_bytes(kernel)} for kernel in kernels]
+        facts = [facts_of(launch.start(target, only_compile=True)) for launch in training_launches(target.architecture)]
     elif "older" in sys.argv:
         older_builds.install()
         facts = {name: list(older_facts(name)) for name in older_builds.ARCHITECTURES}

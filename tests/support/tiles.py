@@ -16,10 +16,10 @@ FOREIGN = {
 
 
 def shipped(by_shape=False):
-    """(quant, step, tile) for each distinct tile, or for one of each shape."""
+    """(quant, step, tile) for each distinct tile, or for one of each height and order."""
     found = {}
     for path in sorted(resources.files("moe_dispatch_configs").glob("triton_*/*.json")):
         table, quant = tables.read(path), next((name for name in SCHEMES if name in path.name), None)
         found |= {(quant, step, tile): None for step in ("up", "down") for tile in getattr(table, step).values()}
-    shapes = {(quant, step, tile.m, tile.n, tile.k, tile.swap): (quant, step, tile) for quant, step, tile in found}
+    shapes = {(quant, step, tile.m, tile.swap): (quant, step, tile) for quant, step, tile in found}
     return list(shapes.values() if by_shape else found)

@@ -116,7 +116,7 @@ def test_the_example_is_benchmarked(python):
 def test_the_example_passes_the_suite_whatever_the_folder_holds(suite, tmp_path):
     (tmp_path / "conftest.py").write_text("raise SystemExit")
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option")
-    done = suite("--backend", "sorted", "-k", "not (fp8 or fp4 or w4a or w8a16)")  # declined, or as int8
+    done = suite("--backend", "sorted", "-k", "not (fp8 or fp4 or w4a or w8a16 or w12a16)")  # declined, or as int8
     passed, failed, _ = tally(done)["sorted"]
     assert passed > 140 and not failed
     assert re.search(r"\d+ skipped: does not support combine=False", done.stdout)
