@@ -56,6 +56,8 @@ def is_idle(item):
         return not item.name.startswith("test_gradients_at_the_experts_boundaries")
     if item.path.name == "test_hard_cases.py" and name == "triton-sm80":  # It sorts and turns as sm90 does.
         return quant is None or item.originalname in ("test_awkward_counts", "test_both_sides_of_every_threshold")
+    if item.path.name == "test_options.py" and name == "triton-sm80":  # Only fp8 takes another way there.
+        return "fp8" not in item.name and "e4m3" not in item.name
     if item.path.name == "test_random.py" and name == "triton-sm80":
         return item.callspec.params["batch"] > 0
     format = SCHEMES[quant].weights if quant else None

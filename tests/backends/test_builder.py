@@ -208,7 +208,9 @@ def test_every_source_is_built():
 
 
 @needs_tools
-def test_the_command_compiles_for_blackwell_without_a_gpu(cache):
+def test_the_command_compiles_for_blackwell_without_a_gpu(cache, pytestconfig):
+    if not pytestconfig.getoption("--every-format"):
+        pytest.skip("takes nvcc 150 s; pass --every-format")
     command = [sys.executable, "-m", "moe_dispatch", "build", "--arch", "sm100", "--backend", "cutlass_fp8"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert done.returncode == 0 and "cutlass_fp8" in done.stdout, done.stderr
