@@ -1,6 +1,7 @@
 """Checks the arguments of `run`, so that no backend has to."""
 
 import math
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -113,8 +114,10 @@ def check_out(out: Any, shape: tuple[int, ...], hidden: Tensor) -> None:
         raise InvalidInputError(f"out must have memory for each element, but is expanded: strides {out.stride()}")
 
 
-def check_values(weights: Experts, call: Call) -> None:
+def check_values_if_asked(weights: Experts, call: Call) -> None:
     """Makes the checks of MOE_DISPATCH_CHECK, which wait for the GPU."""
+    if os.environ.get("MOE_DISPATCH_CHECK", "0") in ("", "0"):
+        return
     problem, expert_map = call.problem, call.expert_map
     if "graph_capture" in problem.features:
         raise UnsupportedError(

@@ -1,6 +1,5 @@
 """Runs one checked call, eager or compiled: describes it, selects a backend, gets its view, and launches."""
 
-import os
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from ..backend import Backend, Call, Problem
 from ..base.devices import is_capturing, target_of
 from ..base.errors import BuildError, UnsupportedError, check_device
 from ..layer.experts import Experts
+from ..layer.lora import NO_FACTORS, Factors
 from . import arguments, selection, trial
 from .arguments import Options, Routing
 from .prepared import PreparedLayer, get_prepared
@@ -23,43 +23,52 @@ def execute(hidden: Tensor, weights: Experts, topk: Routing, options: Options, o
         with torch.cuda.device_of(hidden):
             return execute(hidden, weights, topk, options, out)
 
-    topk_weights, topk_ids = topk
-    device, width, k, expert_map = hidden.device, hidden.shape[-1], topk_ids.shape[-1], options.expert_map
-    if expert_map is not None:
-        check_device("expert_map", expert_map.device, "hidden", device)
-    tokens, layer = hidden.numel() // width, get_prepared(weights)
-    problem = layer.describe(weights, options, target_of(device), hidden.dtype, tokens, k, is_capturing(device))
+    layer = get_prepared(weights)
+    problem = describe(layer, hidden, weights, topk, options)
     request = selection.parse_request(options.backend)
 
-    rows = hidden.contiguous()
     if out is not None and _can_write_directly(out, hidden, (*topk, *weights.flatten().tensors)):
         result = out
     elif options.combine:
-        result = torch.empty_like(rows, memory_format=torch.contiguous_format)  # faster than new_empty
+        result = torch.empty_like(hidden, memory_format=torch.contiguous_format)  # faster than new_empty
     else:
-        result = hidden.new_empty(arguments.output_shape(hidden, topk_ids, weights.shared, options.combine))
+        result = hidden.new_empty(arguments.output_shape(hidden, topk[1], weights.shared, options.combine))
 
-    if not tokens or hidden.is_meta:
+    if not problem.tokens or hidden.is_meta:
         selection.choose(problem, request)  # it is refused as a full batch would be
     else:
-        call = Call(
-            problem=problem,
-            hidden=_as_rows(rows),
-            topk_weights=_as_rows(topk_weights.contiguous()),
-            topk_ids=_as_rows(topk_ids.contiguous()),
-            expert_map=None if expert_map is None else expert_map.contiguous(),
-            routed_scaling_factor=options.routed_scaling_factor,
-            weight_on_input=options.weight_on_input,
-            combine=options.combine,
-            out=_as_rows(result) if options.combine else result.view(tokens, -1, width),
-        )
-        if os.environ.get("MOE_DISPATCH_CHECK", "0") not in ("", "0"):
-            arguments.check_values(weights, call)
+        call = as_call(problem, hidden, topk, options, result)
+        arguments.check_values_if_asked(weights, call)
         backend, view, _alive = get_ready(layer, weights, problem, request, call)
         backend.run(view, call)
     if result is out:
         torch.autograd.graph.increment_version(out)  # torch does not see a kernel's writes
     return result if out is None or out is result else out.copy_(result)
+
+
+def describe(layer: PreparedLayer, hidden: Tensor, weights: Experts, topk: Routing, options: Options) -> Problem:
+    device, tokens, k = hidden.device, hidden.numel() // hidden.shape[-1], topk[1].shape[-1]
+    if options.expert_map is not None:
+        check_device("expert_map", options.expert_map.device, "hidden", device)
+    return layer.describe(weights, options, target_of(device), hidden.dtype, tokens, k, is_capturing(device))
+
+
+def as_call(
+    problem: Problem, hidden: Tensor, topk: Routing, options: Options, out: Tensor, lora: Factors = NO_FACTORS
+) -> Call:
+    """Returns a batch of at least one token as backends take it. `out` and `lora` must be contiguous."""
+    return Call(
+        problem=problem,
+        hidden=_as_rows(hidden.contiguous()),
+        topk_weights=_as_rows(topk[0].contiguous()),
+        topk_ids=_as_rows(topk[1].contiguous()),
+        expert_map=None if options.expert_map is None else options.expert_map.contiguous(),
+        routed_scaling_factor=options.routed_scaling_factor,
+        weight_on_input=options.weight_on_input,
+        combine=options.combine,
+        lora=lora,
+        out=_as_rows(out) if options.combine else out.view(problem.tokens, -1, problem.hidden),
+    )
 
 
 def get_built(problem: Problem, request: Request) -> Backend:

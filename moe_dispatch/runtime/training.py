@@ -1,6 +1,5 @@
 """Runs the two passes of a call that is trained or has low-rank factors. Autograd's part is in `api/`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Backward, Call, Problem
-from ..base.devices import is_capturing, target_of
-from ..base.errors import UnsupportedError, check_device
+from ..base.errors import UnsupportedError
 from ..layer.experts import MATRICES, Experts
 from ..layer.lora import Factors
 from ..ops import reference
@@ -18,7 +16,7 @@ from ..ops.conversion import convert
 from . import arguments, selection
 from .arguments import Options, Routing
 from .describe import with_lora
-from .dispatch import get_built, get_ready
+from .dispatch import as_call, describe, get_built, get_ready
 from .prepared import get_prepared
 from .selection import Request
 
@@ -63,8 +61,7 @@ def forward(inputs: Inputs, *, keep: bool) -> tuple[Tensor, Tensor | None]:
             selection.choose(problem, request)  # it is refused as a full batch would be
             return out, None
         call = _call(inputs, problem, out)
-        if os.environ.get("MOE_DISPATCH_CHECK", "0") not in ("", "0"):
-            arguments.check_values(inputs.weights, call)
+        arguments.check_values_if_asked(inputs.weights, call)
         backend, view, _alive = get_ready(get_prepared(inputs.weights), inputs.weights, problem, request, call)
         kept = inputs.new_kept() if keep and backend.keeps(problem) else None
         backend.run(view, replace(call, kept=kept))
@@ -121,12 +118,8 @@ def is_learnable(weights: Experts, name: str) -> bool:
 
 
 def _describe(inputs: Inputs) -> Problem:
-    hidden, weights, (_, ids), lora, options = inputs
-    device, tokens = hidden.device, hidden.numel() // hidden.shape[-1]
-    if options.expert_map is not None:
-        check_device("expert_map", options.expert_map.device, "hidden", device)
-    sizes = (target_of(device), hidden.dtype, tokens, ids.shape[-1], is_capturing(device))
-    return with_lora(get_prepared(weights).describe(weights, options, *sizes), lora)
+    hidden, weights, topk, lora, options = inputs
+    return with_lora(describe(get_prepared(weights), hidden, weights, topk, options), lora)
 
 
 def _backward_choice(inputs: Inputs) -> tuple[Problem, Request]:
@@ -137,17 +130,5 @@ def _backward_choice(inputs: Inputs) -> tuple[Problem, Request]:
 
 
 def _call(inputs: Inputs, problem: Problem, out: Tensor) -> Call:
-    hidden, topk_weights, topk_ids = (x.contiguous().view(problem.tokens, -1) for x in (inputs.hidden, *inputs.topk))
-    options = inputs.options
-    return Call(
-        problem=problem,
-        hidden=hidden,
-        topk_weights=topk_weights,
-        topk_ids=topk_ids,
-        expert_map=None if options.expert_map is None else options.expert_map.contiguous(),
-        routed_scaling_factor=options.routed_scaling_factor,
-        weight_on_input=options.weight_on_input,
-        combine=options.combine,
-        lora=Factors(*(None if factor is None else factor.contiguous() for factor in inputs.lora)),
-        out=out.view(hidden.shape) if options.combine else out.view(problem.tokens, -1, problem.hidden),
-    )
+    lora = Factors(*(None if factor is None else factor.contiguous() for factor in inputs.lora))
+    return as_call(problem, inputs.hidden, inputs.topk, inputs.options, out, lora)
