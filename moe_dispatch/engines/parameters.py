@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.packings import Parts
-from ..ops.sizes import cdiv
+from ..ops.sizes import cdiv, zeros_with_aligned_rows
 from ..quant.elements import ELEMENTS
 from ..quant.tensor import Matrices, QuantizedTensor, take_rows
 from .packing import Packing
@@ -82,11 +82,9 @@ class Parameters:
     def _allocate(self, key: str, one: Tensor, data: Tensor) -> Tensor:
         if key == "data":
             return data.view(-1).view(one.dtype).view(len(data), *one.shape)
-        rows, columns = one.shape
-        has_4_bits = self.packing.format and ELEMENTS[self.packing.format.element].bits == 4
+        has_4_bits = self.packing.format and self.packing.format.bits == 4
         alignment = SCALE_ALIGNMENT if has_4_bits and key != "global_scales" else 1
-        width = cdiv(columns * one.itemsize, alignment) * alignment
-        return data.new_empty(len(data), rows, width, dtype=torch.uint8).view(one.dtype)[..., :columns]
+        return zeros_with_aligned_rows(one.to(data.device), (len(data), *one.shape), alignment)
 
     def _point(self, parameter: Tensor, key: str) -> None:
         part = self.parts[key]

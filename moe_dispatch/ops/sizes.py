@@ -1,5 +1,8 @@
 """States sizes and limits. The planning code uses them too, so this must not import Triton."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from ..backend import Problem
@@ -23,6 +26,13 @@ def has_aligned_rows(tensor: Tensor, alignment: int) -> bool:
     *outer, inner = tensor.stride()
     starts = (tensor.data_ptr(), *(stride * tensor.itemsize for stride in outer))
     return inner == 1 and all(outer) and not any(start % alignment for start in starts)
+
+
+def zeros_with_aligned_rows(like: Tensor, shape: Sequence[int], alignment: int) -> Tensor:
+    """Returns zeros of that tensor's dtype and device, whose rows are padded to multiples of this many bytes."""
+    *outer, columns = shape
+    width = cdiv(columns * like.itemsize, alignment) * alignment
+    return like.new_zeros(*outer, width, dtype=torch.uint8).view(like.dtype)[..., :columns]
 
 
 def tokens_that_fit(problem: Problem, slot_bytes: int, token_bytes: int) -> int:

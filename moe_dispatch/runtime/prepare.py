@@ -13,7 +13,7 @@ from ..backend import Backend
 from ..base.devices import is_capturing, target_of
 from ..base.errors import InvalidInputError, UnsupportedError
 from ..layer.experts import Experts, Projection, Weights
-from ..ops.sizes import cdiv, has_aligned_rows
+from ..ops.sizes import has_aligned_rows, zeros_with_aligned_rows
 from ..quant.tensor import Layout, QuantizedTensor
 from . import arguments, selection, snapshots, winners
 from .dispatch import get_built, get_ready
@@ -71,7 +71,8 @@ def _laid_out(weights: Weights, backends: Collection[Backend]) -> Weights | None
         return _snapshot(weights, weights).take_ownership()
     # Everything that holds these tensors follows, so there is one copy, and no call can mix two.
     for matrices, name, part, alignment in unaligned:
-        matrices.move(name, _padded(part, alignment), keeps_old=part.untyped_storage() in captured)
+        padded = zeros_with_aligned_rows(part, part.shape, alignment).copy_(part)
+        matrices.move(name, padded, keeps_old=part.untyped_storage() in captured)
     return weights.map_tensors(lambda _, tensor: tensor).take_ownership()  # it does not hold the old memory
 
 
@@ -108,9 +109,3 @@ def _in_layout_of(owner: Backend | None, weights: Weights) -> Weights:
     layouts = Layout.of_layer(owner.name, hidden, intermediate, owner.restore)
     parts = zip(plain, (first, first, second), layouts, strict=True)
     return weights.with_matrices([replace(m, data=data, scales=scales, layout=to) for m, (data, scales), to in parts])
-
-
-def _padded(part: Tensor, alignment: int) -> Tensor:
-    *outer, columns = part.shape
-    width = cdiv(columns * part.itemsize, alignment) * alignment
-    return part.new_zeros(*outer, width, dtype=torch.uint8).view(part.dtype)[..., :columns].copy_(part)
