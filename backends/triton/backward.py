@@ -45,7 +45,8 @@ class BackwardPass:
         if "bias2" in wanted:
             weights = torch.ones_like(call.topk_weights) if call.weight_on_input else call.topk_weights
             weights = functional.pad(weights.float() * call.routed_scaling_factor, (0, self.problem.shared), value=1.0)
-            self.found["bias2"] = self._weighted_sums(d_out, weights.view(-1, 1))
+            column = indexed(weights.view(-1, 1).to(self.problem.dtype), 1)
+            self.found["bias2"] = self._outer(d_out, column, dtype=torch.float32)[..., 0]
         if wanted - {"bias2"} and (d_kept := self._back_through_down(d_out)) is not None:
             self._back_through_gate_and_up(d_kept)
         return self.found
@@ -140,8 +141,10 @@ class BackwardPass:
         self._start(self.products.back(x, list(map(plain, factors)), indexed(out)))
         return out
 
-    def _outer(self, left: Indexed, right: Indexed, transposed: bool = False) -> Tensor:
-        out = self._new_matrices(left.WIDTH.value, right.WIDTH.value, transposed)
+    def _outer(
+        self, left: Indexed, right: Indexed, transposed: bool = False, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        out = self._new_matrices(left.WIDTH.value, right.WIDTH.value, transposed, dtype)
         self._start(self.products.outer(left, right, out))
         return out
 
@@ -154,11 +157,6 @@ class BackwardPass:
         for columns, rows in zip(d_kept.chunk(len(row_sets), 1), row_sets, strict=True):
             self._start(self.products.outer(indexed(columns), right, out[:, rows]))
         return out
-
-    def _weighted_sums(self, x: Indexed, weights: Tensor) -> Tensor:
-        out = self._new_matrices(x.WIDTH.value, 1, dtype=torch.float32)
-        self._start(self.products.outer(x, indexed(weights.to(self.problem.dtype), 1), out))
-        return out[..., 0]
 
     def _new_rows(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.call.hidden.new_empty(len(self.routing.slot_of_row), width, dtype=dtype)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from moe_dispatch import Activation
-from moe_dispatch.backend import Call, Experts, Problem, Projection
+from moe_dispatch.backend import Call, Experts, Problem
 from moe_dispatch.ops import steps
 from moe_dispatch.ops.kernels.rows import Rows
 from moe_dispatch.ops.kernels.slots import Slots
@@ -61,7 +61,7 @@ class TritonLayer:
         """Returns matrices that, one below the other, have gate's rows and then up's."""
         if isinstance(w13 := self.weights.w13, tuple) or self.weights.interleaved:
             return [side for side in (self.gate, self.up) if side]
-        return [ProjectionViews(Projection(weight=w13, bias=None))]
+        return [plain(w13)]
 
     def build(self, problem: Problem) -> None:
         # The kernels depend on the dtype of the layer's own map.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from moe_dispatch import QuantizedTensor
 from moe_dispatch.backend import Problem, Projection
 from moe_dispatch.ops.kernels.sort import SortedRouting
 from moe_dispatch.ops.launch import INTERPRETED, Launch, constants
@@ -33,7 +34,7 @@ def strided(matrices: Tensor) -> Strided:
     return Strided(matrices, *constants(*matrices.stride()))
 
 
-def plain(matrices: Tensor) -> ProjectionViews:
+def plain(matrices: Tensor | QuantizedTensor) -> ProjectionViews:
     return ProjectionViews(Projection(weight=matrices, bias=None))
 
 
