@@ -44,22 +44,30 @@ def has_its_turn(item):
     return names[zlib.crc32(item.name.replace(quant, "").encode()) % len(names)] == quant
 
 
+def repeats_sm90(item, quant):
+    """Returns whether a shipped test adds nothing on sm80, which differs only in its tiles and in how it takes fp8."""
+    match item.path.name:
+        case "test_backward.py":
+            return item.originalname != "test_gradients_at_the_experts_boundaries"
+        case "test_hard_cases.py":
+            return quant is None or item.originalname in ("test_awkward_counts", "test_both_sides_of_every_threshold")
+        case "test_options.py":
+            return "fp8" not in item.name and "e4m3" not in item.name
+        case "test_random.py":
+            return item.callspec.params["batch"] > 0
+    return item.path.name == "test_route.py"
+
+
 def is_idle(item):
     """Returns whether a shipped test would only skip for what its backend lacks, or repeat another backend's."""
     if item.path.parent.name != "suite":
         return False
     name, quant = item.callspec.params["backend"], item.callspec.params.get("quant")
     declared = backends.UNDER_TEST[name].capabilities
+    if name == "triton-sm80" and repeats_sm90(item, quant):
+        return True
     if item.path.name == "test_route.py":
-        return name != "torch" and (not declared.scorings or name == "triton-sm80")  # sm80 routes as sm90 does.
-    if item.path.name == "test_backward.py" and name == "triton-sm80":  # It differs in tiles only.
-        return not item.name.startswith("test_gradients_at_the_experts_boundaries")
-    if item.path.name == "test_hard_cases.py" and name == "triton-sm80":  # It sorts and turns as sm90 does.
-        return quant is None or item.originalname in ("test_awkward_counts", "test_both_sides_of_every_threshold")
-    if item.path.name == "test_options.py" and name == "triton-sm80":  # Only fp8 takes another way there.
-        return "fp8" not in item.name and "e4m3" not in item.name
-    if item.path.name == "test_random.py" and name == "triton-sm80":
-        return item.callspec.params["batch"] > 0
+        return name != "torch" and not declared.scorings
     format = SCHEMES[quant].weights if quant else None
     by_format = item.path.name in ("test_hard_cases.py", "test_backward.py")
     return by_format and declared.formats is not None and format not in declared.formats
