@@ -28,7 +28,7 @@ def is_trained(hidden: Tensor, weights: Experts, *others: Tensor | None) -> bool
 
 def run_trained(hidden: Tensor, weights: Experts, topk: Routing, lora: Any, options: Options) -> Tensor:
     """Runs a call that requires grad or has low-rank factors."""
-    inputs = Inputs(hidden, weights, topk, as_factors(lora, weights, hidden.dtype), options)
+    inputs = Inputs(hidden, weights, topk, options, as_factors(lora, weights, hidden.dtype))
     if not torch.compiler.is_compiling():
         return _run_eagerly(inputs)
     if isinstance(weights.activation, Activation):
@@ -101,8 +101,8 @@ def _unflatten(tensors: Sequence[Tensor], settings: Settings, activation: Any = 
         named["hidden"],
         rebuild_weights(LayerSpec.parse(spec), named, activation),
         (named["topk_weights"], named["topk_ids"]),
-        Factors._make(map(named.get, Factors._fields)),
         Options(quant, backend, scaling_factor, named.get("map_of_call"), weight_on_input, combine),
+        Factors._make(map(named.get, Factors._fields)),
     )
 
 

@@ -1,5 +1,6 @@
 """Runs one checked call, eager or compiled: describes it, selects a backend, gets its view, and launches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..layer.experts import Experts
 from ..layer.lora import NO_FACTORS, Factors
 from . import arguments, selection, trial
 from .arguments import Options, Routing
+from .describe import with_lora
 from .prepared import PreparedLayer, get_prepared
 from .selection import Request
 
@@ -19,44 +21,59 @@ Ready = tuple[Backend, Any, Experts]  # a backend, then what `PreparedLayer.view
 
 
 def execute(hidden: Tensor, weights: Experts, topk: Routing, options: Options, out: Tensor | None = None) -> Tensor:
-    if hidden.is_cuda and hidden.get_device() != torch.cuda.current_device():
-        with torch.cuda.device_of(hidden):
-            return execute(hidden, weights, topk, options, out)
-
-    layer = get_prepared(weights)
-    problem = describe(layer, hidden, weights, topk, options)
-    request = selection.parse_request(options.backend)
-
     if out is not None and _can_write_directly(out, hidden, (*topk, *weights.flatten().tensors)):
         result = out
     elif options.combine:
         result = torch.empty_like(hidden, memory_format=torch.contiguous_format)  # faster than new_empty
     else:
         result = hidden.new_empty(arguments.output_shape(hidden, topk[1], weights.shared, options.combine))
-
-    if not problem.tokens or hidden.is_meta:
-        selection.choose(problem, request)  # it is refused as a full batch would be
-    else:
-        call = as_call(problem, hidden, topk, options, result)
-        arguments.check_values_if_asked(weights, call)
-        backend, view, _alive = get_ready(layer, weights, problem, request, call)
-        backend.run(view, call)
+    fill(result, hidden, weights, topk, options)
     if result is out:
         torch.autograd.graph.increment_version(out)  # torch does not see a kernel's writes
     return result if out is None or out is result else out.copy_(result)
 
 
-def describe(layer: PreparedLayer, hidden: Tensor, weights: Experts, topk: Routing, options: Options) -> Problem:
+def fill(
+    out: Tensor,
+    hidden: Tensor,
+    weights: Experts,
+    topk: Routing,
+    options: Options,
+    lora: Factors = NO_FACTORS,
+    new_kept: Callable[[], Tensor] | None = None,
+) -> Tensor | None:
+    """Writes the layer's result to `out`. Returns `new_kept()`, filled too, if the backend can keep anything."""
+    if hidden.is_cuda and hidden.get_device() != torch.cuda.current_device():
+        with torch.cuda.device_of(hidden):
+            return fill(out, hidden, weights, topk, options, lora, new_kept)
+
+    layer = get_prepared(weights)
+    problem = describe(layer, hidden, weights, topk, options, lora)
+    request = selection.parse_request(options.backend)
+    if not problem.tokens or hidden.is_meta:
+        selection.choose(problem, request)  # it is refused as a full batch would be
+        return None
+    call = as_call(problem, hidden, topk, options, out, lora)
+    arguments.check_values_if_asked(weights, call)
+    backend, view, _alive = get_ready(layer, weights, problem, request, call)
+    if new_kept and backend.keeps(problem):
+        call.kept = new_kept()
+    backend.run(view, call)
+    return call.kept
+
+
+def describe(
+    layer: PreparedLayer, hidden: Tensor, weights: Experts, topk: Routing, options: Options, lora: Factors
+) -> Problem:
     device, tokens, k = hidden.device, hidden.numel() // hidden.shape[-1], topk[1].shape[-1]
     if options.expert_map is not None:
         check_device("expert_map", options.expert_map.device, "hidden", device)
-    return layer.describe(weights, options, target_of(device), hidden.dtype, tokens, k, is_capturing(device))
+    problem = layer.describe(weights, options, target_of(device), hidden.dtype, tokens, k, is_capturing(device))
+    return with_lora(problem, lora)
 
 
-def as_call(
-    problem: Problem, hidden: Tensor, topk: Routing, options: Options, out: Tensor, lora: Factors = NO_FACTORS
-) -> Call:
-    """Returns a batch of at least one token as backends take it. `out` and `lora` must be contiguous."""
+def as_call(problem: Problem, hidden: Tensor, topk: Routing, options: Options, out: Tensor, lora: Factors) -> Call:
+    """Returns a batch of at least one token as backends take it. `out` must be contiguous."""
     return Call(
         problem=problem,
         hidden=_as_rows(hidden.contiguous()),
@@ -66,7 +83,7 @@ def as_call(
         routed_scaling_factor=options.routed_scaling_factor,
         weight_on_input=options.weight_on_input,
         combine=options.combine,
-        lora=lora,
+        lora=lora if lora is NO_FACTORS else Factors(*(x if x is None else x.contiguous() for x in lora)),
         out=_as_rows(out) if options.combine else out.view(problem.tokens, -1, problem.hidden),
     )
 

@@ -15,8 +15,7 @@ from ..ops import reference
 from ..ops.conversion import convert
 from . import arguments, selection
 from .arguments import Options, Routing
-from .describe import with_lora
-from .dispatch import as_call, describe, get_built, get_ready
+from .dispatch import as_call, describe, fill, get_built, get_ready
 from .prepared import get_prepared
 from .selection import Request
 
@@ -32,8 +31,8 @@ class Inputs(NamedTuple):
     hidden: Tensor
     weights: Experts
     topk: Routing
-    lora: Factors
     options: Options
+    lora: Factors
 
     def named_tensors(self) -> dict[str, Tensor]:
         """Returns those that a gradient may be asked for."""
@@ -55,17 +54,7 @@ class Inputs(NamedTuple):
 def forward(inputs: Inputs, *, keep: bool) -> tuple[Tensor, Tensor | None]:
     """Returns the result and, if that is asked for and the backend can give it, what `Call.kept` is to hold."""
     out = inputs.new_out()
-    with torch.cuda.device_of(out):
-        problem, request = _describe(inputs), selection.parse_request(inputs.options.backend)
-        if inputs.is_empty():
-            selection.choose(problem, request)  # it is refused as a full batch would be
-            return out, None
-        call = _call(inputs, problem, out)
-        arguments.check_values_if_asked(inputs.weights, call)
-        backend, view, _alive = get_ready(get_prepared(inputs.weights), inputs.weights, problem, request, call)
-        kept = inputs.new_kept() if keep and backend.keeps(problem) else None
-        backend.run(view, replace(call, kept=kept))
-    return out, kept
+    return out, fill(out, *inputs, inputs.new_kept if keep else None)
 
 
 def forward_and_keep(inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -118,8 +107,7 @@ def is_learnable(weights: Experts, name: str) -> bool:
 
 
 def _describe(inputs: Inputs) -> Problem:
-    hidden, weights, topk, lora, options = inputs
-    return with_lora(describe(get_prepared(weights), hidden, weights, topk, options), lora)
+    return describe(get_prepared(inputs.weights), *inputs)
 
 
 def _backward_choice(inputs: Inputs) -> tuple[Problem, Request]:
@@ -130,5 +118,4 @@ def _backward_choice(inputs: Inputs) -> tuple[Problem, Request]:
 
 
 def _call(inputs: Inputs, problem: Problem, out: Tensor) -> Call:
-    lora = Factors(*(None if factor is None else factor.contiguous() for factor in inputs.lora))
-    return as_call(problem, inputs.hidden, inputs.topk, inputs.options, out, lora)
+    return as_call(problem, inputs.hidden, inputs.topk, inputs.options, out, inputs.lora)
