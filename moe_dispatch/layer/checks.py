@@ -61,7 +61,7 @@ def _passed(outline: Hashable) -> list[bool]:
     return []
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> Any:
     """Returns all that `check_experts` can tell of a value. It holds no tensor."""
     if isinstance(value, tuple):
         return tuple([None if item is None else _outline(item) for item in value])
