@@ -28,11 +28,14 @@ def _fp8(method: Any) -> Packing:
     if method.is_fp4_expert:
         return packing.mxfp4(scales="weight_scale_inv")
     block = method.weight_block_size
+    shares_ranks = get_parallel().enable_prefill_cp and get_parallel().enable_cp_tp_group_sharing
     refuse(
         {
             "it is quantized as it loads": not method.quant_config.is_checkpoint_fp8_serialized,
             "we have no fast kernels for mxfp8": method.use_mxfp8,
             "w13 and w2 have different blocks": method.w2_weight_block_size not in (None, block),
+            # GLM-5-Next then gathers only the quantized rows, and passes hidden states that it has never written.
+            "context parallelism may send rows in fp8": block and shares_ranks,
         }
     )
     return packing.fp8(block, "weight_scale_inv" if block else "weight_scale")
@@ -89,7 +92,7 @@ class Overrides:
 
 @functools.cache
 def plug_in() -> None:
-    takeover = Takeover("SGLang", describe, Overrides, asks_again=True)
+    takeover = Takeover("SGLang", describe, Overrides)
 
     def offer(_: None, module: Any, *arguments: Any, **options: Any) -> None:
         if served := takeover.offer(module):
@@ -156,7 +159,6 @@ def describe(module: Any) -> ServedLayer:
             f"--moe-runner-backend is {runner}, not {' or '.join(RUNNERS)}": runner and runner not in RUNNERS,
             "the model combines the experts' rows itself": config.no_combine,
             "the model orders gate and up itself": hasattr(module, "inference_moe_w13_interleaved"),
-            "the GPU is not NVIDIA's": not is_cuda() and not next(module.parameters()).is_cpu,
         }
     )
     # The ids arrive local. This map only tells us what share of them stays here, which sets the tiles.

@@ -32,28 +32,28 @@ class Takeover:
 
     describe: gives an engine's layer as ours, or raises `UnsupportedError` with the reason to leave it.
     overrides: the members that replace those of a quant method. They find our layer as `self.served`.
-    asks_again: decide anew at the first load, as some models change their layers once those are constructed.
     """
 
-    def __init__(
-        self, engine: str, describe: Callable[..., ServedLayer], overrides: type, asks_again: bool = False
-    ) -> None:
-        self.engine, self.describe, self.overrides, self.asks_again = engine, describe, overrides, asks_again
+    def __init__(self, engine: str, describe: Callable[..., ServedLayer], overrides: type) -> None:
+        self.engine, self.describe, self.overrides = engine, describe, overrides
         self.logger = logging.getLogger(f"{engine.lower()}.moe_dispatch")  # An engine shows only its own loggers.
         self._unloaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._taken: Counter[str] = Counter()
         self._left: Counter[str] = Counter()
 
     def offer(self, module: Any, *context: Any) -> ServedLayer | None:
-        """Takes a layer that has just been constructed, or else leaves it to work as it would without us."""
-        method = module.quant_method
+        """Takes a layer that has just been constructed, or else leaves it to work as it would without us.
+
+        The first load decides again, as some models change their layers once those are constructed.
+        """
+        method, parameters = module.quant_method, set(module._parameters)
         stock, stock_load = method.__class__, method.process_weights_after_loading
-        reason = self._take(module, stock, context)
+        reason = self._take(module, stock, parameters, context)
 
         def load_and_count(layer: nn.Module) -> None:
             nonlocal reason
             if is_first := layer in self._unloaded:
-                reason = reason or (self._take(layer, stock, context) if self.asks_again else "")
+                reason = reason or self._take(layer, stock, parameters, context)
             if reason:
                 stock_load(layer)
             else:
@@ -65,7 +65,7 @@ class Takeover:
         self._unloaded.add(module)
         return cast(ServedLayer | None, method.served)
 
-    def _take(self, module: Any, stock: type, context: tuple[Any, ...]) -> str:
+    def _take(self, module: Any, stock: type, parameters: set[str], context: tuple[Any, ...]) -> str:
         """Makes the layer wholly ours, or makes it wholly the engine's and returns why."""
         method = module.quant_method
         method.__class__, method.served = stock, None
@@ -73,9 +73,18 @@ class Takeover:
             check_choice(QUANT_VARIABLE, quant, ("w12a16",))
         try:
             served = self.describe(module, *context)
+            added, device = sorted(module._parameters.keys() - parameters), served.device(module)
+            refuse(
+                {
+                    # It is for a step that the model hooks into the engine's kernels, as Ergo does its norm.
+                    f"the model has added its own {', '.join(added)}": added,
+                    # There, many models run their own kernels on the weights as the engine repacks them.
+                    "the GPU is not NVIDIA's": torch.version.hip or device.type not in ("cuda", "cpu"),
+                }
+            )
             if quant and served.packing == FLOATS and served.dtype == torch.bfloat16:  # fp16 would lose 3 bits.
                 served = replace(served, packing=Packing(quant=quant))
-            _check_backends(_decisions(served.describe(), served.k, served.device(module)))
+            _check_backends(_decisions(served.describe(), served.k, device))
         except UnsupportedError as refusal:
             return str(refusal)
         method.__class__, method.served = _subclass(self.overrides, stock), served

@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.reload import direct
+from vllm.platforms import current_platform
 
 from ..base.activations import Activation
 from ..base.errors import UnsupportedError
@@ -20,6 +21,7 @@ from .takeover import LOAD_FORMATS, Takeover, refuse
 # Other subclasses belong to models that run their own kernels on the repacked weights.
 RUNNERS = ("MoERunner", "TransformersMoERunner")
 MODULES = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
+ON_HOPPER_ONLY = ("flint", "zaya")  # On Blackwell, these do so with the stock classes.
 
 PACKINGS: dict[str, Callable[[Any], Packing]] = {
     "UnquantizedFusedMoEMethod": lambda _: packing.FLOATS,
@@ -69,7 +71,7 @@ def plug_in() -> None:
     @functools.wraps(construct)
     def construct_and_offer(runner: Any, *arguments: Any, **options: Any) -> None:
         construct(runner, *arguments, **options)
-        takeover.offer(runner.routed_experts, runner)
+        takeover.offer(runner.routed_experts, runner, get_current_vllm_config())
 
     MoERunner.__init__ = construct_and_offer
     direct._module_refusal = functools.partial(_why_not_reload_directly, direct._module_refusal)
@@ -81,9 +83,11 @@ def _why_not_reload_directly(stock: Callable[[Any], str | None], model: Any) -> 
     return QUANT_VARIABLE if any(layer and layer.packing.converts for layer in layers) else stock(model)
 
 
-def describe(module: Any, runner: Any) -> ServedLayer:
-    config, moe, method = get_current_vllm_config(), module.moe_config, type(module.quant_method).__name__
+def describe(module: Any, runner: Any, config: Any) -> ServedLayer:
+    moe, method = module.moe_config, type(module.quant_method).__name__
     offload, load_format = config.offload_config, config.load_config.load_format
+    family = config.model_config and config.model_config.hf_text_config.model_type
+    is_hopper = current_platform.is_device_capability(90)
     refuse(
         {
             "LoRA is enabled": moe.is_lora_enabled,
@@ -94,6 +98,9 @@ def describe(module: Any, runner: Any) -> ServedLayer:
             f"the load format is {load_format}": load_format not in LOAD_FORMATS,
             f"the model has its own {type(runner).__name__}": type(runner).__name__ not in RUNNERS,
             f"the model has its own {type(module).__name__}": type(module).__name__ not in MODULES,
+            f"{family} has its own kernels for this GPU": family in ON_HOPPER_ONLY and not is_hopper,
+            "--monokernel runs the model's own kernels": config.kernel_config.monokernel,
+            "the model combines the experts' rows itself": moe._defer_moe_finalize,
             "shared experts are quantized as they load": module.shared_expert_online_loader,
             f"we don't read the weights of {method}": method not in PACKINGS,
         }

@@ -56,6 +56,8 @@ REFUSALS = {
     "the load format is sharded_state": lambda: get_model().override(load_format="sharded_state"),
     "tokens are dispatched by megamoe": lambda: get_flags().moe.override(a2a_backend=MoeA2ABackend.MEGAMOE),
 }
+# From a reason to what a model, here Inkling, does to its layer after constructing it.
+CHANGES = {"the model orders gate and up itself": lambda layer: setattr(layer, "inference_moe_w13_interleaved", True)}
 
 load_plugins()
 QUANTIZATION_METHODS["mxfp4"] = Mxfp4Config  # SGLang lists it only on a GPU.

@@ -79,7 +79,13 @@ REFUSALS = {
     "experts are load-balanced": lambda: mock.patch.object(
         get_current_vllm_config().parallel_config, "enable_eplb", True
     ),
+    "--monokernel runs the model's own kernels": lambda: mock.patch.object(
+        get_current_vllm_config().kernel_config, "monokernel", True
+    ),
+    "flint has its own kernels for this GPU": lambda: _as_model("flint"),
 }
+# From a reason to what a model, here MiniMax-M3, does to its layer after constructing it.
+CHANGES = {"the model combines the experts' rows itself": lambda layer: layer.moe_config.defer_moe_finalize()}
 
 type(current_platform).check_and_update_config = classmethod(lambda *_: None)  # It wants the CPU build's kernels.
 load_general_plugins()
@@ -93,6 +99,12 @@ for _target, _choice in CHOICES.items():
     _module, _kind, _backend = _choice.split(".")
     _oracle = importlib.import_module(f"vllm.model_executor.layers.fused_moe.oracle.{_module}")
     mock.patch(f"{QUANTIZATION}.{_target}", return_value=(getattr(_oracle, _kind)[_backend], mock.Mock())).start()
+
+
+def _as_model(kind):
+    config = types.SimpleNamespace(model_type=kind)
+    model = types.SimpleNamespace(dtype=torch.bfloat16, hf_config=config, hf_text_config=config)
+    return mock.patch.object(get_current_vllm_config(), "model_config", model)
 
 
 @contextlib.contextmanager

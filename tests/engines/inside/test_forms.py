@@ -163,13 +163,32 @@ def test_a_clamp_that_the_model_sets_later_is_applied(engine, calls):
     assert len(calls) == 1
 
 
-@only_sglang
-def test_a_layer_that_the_model_reorders_later_goes_back_to_the_engine(engine, log):
+def test_a_layer_that_the_model_changes_later_goes_back_to_the_engine(engine, log):
+    stored, norm = checkpoint("bf16"), torch.nn.Parameter(torch.ones(E))
+    as_ergo = {"the model has added its own norm": lambda routed: routed.register_parameter("norm", norm)}
+    for reason, change in (engine.CHANGES | as_ergo).items():
+        layer = engine.Layer(stored)
+        change(layer.routed)
+        assert type(layer.load(stored.tensors).routed.quant_method).__module__.startswith(ENGINE)
+        assert log.pop() == f"moe_dispatch took 0 of 1 MoE layers: 1 left to {engine.NAME}, as {reason}"
+
+
+def test_another_makers_gpu_is_left_though_a_backend_is_named(engine, log, monkeypatch):
     stored = checkpoint("bf16")
     layer = engine.Layer(stored)
-    layer.routed.inference_moe_w13_interleaved = True  # as Inkling does
-    assert type(layer.load(stored.tensors).routed.quant_method).__module__.startswith("sglang")
-    assert log == ["moe_dispatch took 0 of 1 MoE layers: 1 left to SGLang, as the model orders gate and up itself"]
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    layer.load(stored.tensors)
+    assert log == [f"moe_dispatch took 0 of 1 MoE layers: 1 left to {engine.NAME}, as the GPU is not NVIDIA's"]
+
+
+@only_sglang
+def test_fp8_is_left_where_only_its_quantized_rows_would_arrive(engine):
+    """Under these options, GLM-5-Next passes hidden states that it has never written."""
+    from sglang.srt.runtime_context import get_parallel
+
+    with get_parallel().override(enable_prefill_cp=True, enable_cp_tp_group_sharing=True):
+        assert engine.Layer(checkpoint("fp8-block")).routed.quant_method.served is None
+        assert engine.Layer(checkpoint("bf16")).routed.quant_method.served
 
 
 @only_sglang
