@@ -64,9 +64,6 @@ class ServedLayer:
     def load(self, module: nn.Module) -> ExpertWeights:
         """Takes in what the engine has loaded. The first load builds the kernels, and later ones keep every address."""
         self.is_loaded = False
-        if self.weights is not None and self.packing.unpack:  # A refused update must leave no expert half repacked.
-            self._w13.check(module, f"{self.name}.w13")
-            self._w2.check(module, f"{self.name}.w2")
         self._w13.load(module, f"{self.name}.w13")
         self._w2.load(module, f"{self.name}.w2")
         loaded = self._assemble(module)
@@ -88,7 +85,7 @@ class ServedLayer:
         """Makes the parameters ready for a write to only some of them. `load` must follow."""
         if self.weights is not None and self.packing.converts:
             raise UnsupportedError(FLOATS_ARE_FREED)
-        if self.is_loaded and self.packing.repack:
+        if self.packing.repack:
             self._w13.restore()
             self._w2.restore()
             self.is_loaded = False

@@ -1,7 +1,5 @@
 """Turns the parameters of one of an engine's projections into our packing, where they lie."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, nn
 
@@ -25,6 +23,7 @@ class Parameters:
     def __init__(self, prefix: str, packing: Packing) -> None:
         self.prefix, self.packing = prefix, packing
         self.parts: Parts = {}
+        self._unpacked = 0  # So many experts are in our packing. A refused update stops short of the last.
 
     def load(self, module: nn.Module, name: str) -> None:
         """Takes in what the engine has just loaded, which in some reloads lies in temporary tensors."""
@@ -37,23 +36,26 @@ class Parameters:
         for key in self.parts.keys() - {"data"}:
             padded = self.parts[key].view(torch.uint8)  # An engine's sleep discards the padding too.
             padded.as_strided((padded.untyped_storage().nbytes(),), (1,)).zero_()
-        for some, parts in self._read(name, loaded):
-            for key, part in parts.items():
-                write(self.parts[key][some], part)
+        self._unpacked, at_once = 0, cdiv(BYTES_AT_ONCE, loaded["data"][0].nbytes)
+        try:
+            while self._unpacked < len(loaded["data"]):
+                some = slice(self._unpacked, self._unpacked + at_once)
+                for key, part in self.packing.read(name, {key: loaded[key][some] for key in loaded}).items():
+                    write(self.parts[key][some], part)
+                self._unpacked += at_once
+        except Exception:  # A partial update may yet mend a refused one, so the other scales must survive.
+            for key in loaded.keys() - {"data"}:
+                parameters[key].data.copy_(loaded[key])
+            raise
         for key in parameters.keys() & {"data", "scales"}:
             self._point(parameters[key], key)
 
-    def check(self, module: nn.Module, name: str) -> None:
-        """Raises whatever `load` would, but writes nothing."""
-        loaded = {key: getattr(module, self.prefix + suffix).data for key, suffix in self.packing.by_part().items()}
-        for _ in self._read(name, loaded):
-            pass
-
     def restore(self) -> None:
         """Gives the data the bits that the engine loaded, so that it can write to some experts and leave others."""
-        if repack := self.packing.repack:
-            for expert in self.parts["data"]:
+        if self._unpacked and (repack := self.packing.repack):
+            for expert in self.parts["data"][: self._unpacked]:
                 expert.view(torch.uint8).flatten().copy_(repack(expert).flatten())
+        self._unpacked = 0
 
     def free(self, module: nn.Module) -> None:
         """Empties the floats' parameter, so that a model that reads it for itself fails."""
@@ -72,12 +74,6 @@ class Parameters:
         whole = self.parts["global_scales"][:, half, 0] if format.has_global_scale else None
         packed = QuantizedTensor(data, format=format, dtype=dtype, global_scales=whole, **grids)  # type: ignore[arg-type]
         return take_rows(packed, rows)
-
-    def _read(self, name: str, loaded: Parts) -> Iterator[tuple[slice, Parts]]:
-        at_once = cdiv(BYTES_AT_ONCE, loaded["data"][0].nbytes)
-        for start in range(0, len(loaded["data"]), at_once):
-            some = slice(start, start + at_once)
-            yield some, self.packing.read(name, {key: tensor[some] for key, tensor in loaded.items()})
 
     def _allocate(self, key: str, one: Tensor, data: Tensor) -> Tensor:
         if key == "data":

@@ -1,6 +1,8 @@
 import pytest
 
-from .cases import FORMATS, assert_close, batch, checkpoint, reference
+from moe_dispatch.engines.packing import Packing
+
+from .cases import FORMATS, E, assert_close, batch, checkpoint, reference
 
 RELOADED = ("bf16", "fp8-block", "awq", "gptq", "modelopt-nvfp4")
 
@@ -43,3 +45,11 @@ def test_a_reload_refills_the_tensors_that_a_graph_would_hold(engine, name, way,
         layer.reload(stored.tensors, engine.RELOADS[way])
         assert_close(layer(*batch()), reference(stored.values, *batch()), name)
     assert calls[-1] is calls[0] and [tensor.data_ptr() for tensor in calls[0].tensors()] == addresses
+
+
+def test_a_reload_unpacks_each_matrix_once(engine, monkeypatch):
+    stored, counts, read = checkpoint("awq"), [], Packing.read
+    layer = engine.Layer(stored).load(stored.tensors)
+    monkeypatch.setattr(Packing, "read", lambda *given: counts.append(len(given[2]["data"])) or read(*given))
+    layer.reload(stored.tensors, engine.RELOADS[0])
+    assert sum(counts) == 2 * E

@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import gelu, relu, silu
 
 from moe_dispatch import InvalidInputError, UnsupportedError
+from moe_dispatch.engines import parameters
 
 from .cases import BLOCK, E, assert_close, batch, checkpoint, expert, reference
 from .conftest import ENGINE
@@ -215,8 +216,10 @@ def test_a_model_may_write_around_the_loaders(engine):
 
 
 @only_sglang
-def test_a_refused_update_can_be_mended_by_a_partial_one(engine):
-    stored, key = checkpoint("awq"), f"{BLOCK}experts.1.down_proj.scales"
+@pytest.mark.parametrize("projection", ["up_proj", "down_proj"])
+def test_a_refused_update_can_be_mended_by_a_partial_one(engine, projection, monkeypatch):
+    monkeypatch.setattr(parameters, "BYTES_AT_ONCE", 1)  # The update then stops with one expert repacked.
+    stored, key = checkpoint("awq"), f"{BLOCK}experts.1.{projection}.scales"
     layer = engine.Layer(stored).load(stored.tensors)
     with pytest.raises(InvalidInputError, match="finite"):
         layer.reload({key: stored.tensors[key] * torch.nan}, "session")
