@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from moe_dispatch.backend import Problem
 from moe_dispatch.ops.sizes import cdiv, next_power_of_2
 
-from .tiles import KEYS, Size, Step, is_packed, matrix_shape, power_between, scale_run, weight_bits, weights_per_tile
+from .tiles import KEYS, Size, Step, is_4bit, matrix_shape, power_between, scale_run, weight_bits, weights_per_tile
 
 MAX_VALUES_PER_THREAD = 256
 MAX_PIPELINED_BYTES = 96 << 10  # fits every card
@@ -46,7 +46,7 @@ def _widest(problem: Problem, step: Step, transposed: bool) -> GemvConfig:
     if transposed:
         return GemvConfig(n=32, k=128, run=1, warps=4, stages=1)
     max_k = max(64, next_power_of_2(inputs))
-    if is_packed(problem):  # Few outputs need narrow tiles to fill the card.
+    if is_4bit(problem):  # Few outputs need narrow tiles to fill the card.
         if step == "down":
             return GemvConfig(n=2 if outputs <= 2048 else 4, k=min(1024, max_k), run=16, warps=1, stages=4)
         k = min(1024 if inputs % 2048 else 2048, max_k)

@@ -15,7 +15,7 @@ from moe_dispatch.backend import Problem, config_folders, read_config, update_co
 from moe_dispatch.ops.compiler import triton_version
 
 from .gemv import GemvConfig
-from .tiles import OPTIONAL_KEYS, GemmConfig, is_packed
+from .tiles import OPTIONAL_KEYS, GemmConfig, is_4bit
 
 FORMAT_VERSION = 1
 
@@ -57,7 +57,7 @@ def nearest(by_tokens: Mapping[int, Listed], problem: Problem) -> Listed:
 def file_name(problem: Problem) -> str:
     card = (problem.target.card or "").replace(" ", "_")
     name = f"E={problem.experts + problem.shared},N={problem.intermediate},device_name={card}"
-    if problem.format and is_packed(problem):
+    if problem.format and is_4bit(problem):
         kind = {"float": "int4_w4a16", "e4m3": "nvfp4", "e8m0": "mxfp4"}[problem.format.scale]
         name += f",dtype={kind}"
     elif problem.format and problem.format.element == "int8":

@@ -46,7 +46,7 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
     quantized, k = format is not None, 128 if format else 64
     narrow = step == "down" and quantized and problem.intermediate <= 4 * k
     crowded = hardware.has_only_mma_sync(problem.target)  # Hopper's largest tiles would spill.
-    if is_packed(problem):  # On the left, decoded weights stay in registers.
+    if is_4bit(problem):  # On the left, decoded weights stay in registers.
         m = 16 if rows <= 8 else 32 if rows <= 40 else 64 if rows <= 96 or narrow else 128
         k = 64 if m == 128 or (m == 64 and (step == "down" or crowded)) else 128
         warps = 8 if m == 128 and crowded else 4
@@ -70,7 +70,7 @@ def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
     halves = weights_per_tile(problem, step)
     outputs, inputs = matrix_shape(problem, step)
     max_k = min(256, max(MIN_K, next_power_of_2(inputs)))
-    if (run := scale_run(problem, ACTIVATION_GROUP)) >= MIN_K and problem.format and not is_packed(problem):
+    if (run := scale_run(problem, ACTIVATION_GROUP)) >= MIN_K and problem.format and not is_4bit(problem):
         max_k = min(max_k, run)  # A step along K then has one scale, which multiplies its sums.
     tile = GemmConfig(
         m=power_between(tile.m, 16, 256),
@@ -87,7 +87,7 @@ def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
     if problem.dtype == torch.float32 and not multiplies_quantized(problem):
         # Without tensor cores a step is unrolled into scalar products, and its operands need registers too.
         tile, max_sums = replace(tile, k=32, swap=False, tma=False), 32
-    elif problem.format and not (is_packed(problem) and tile.swap) and (halves == 1 or is_strided):
+    elif problem.format and not (is_4bit(problem) and tile.swap) and (halves == 1 or is_strided):
         max_sums //= 2  # A whole step's product, or transposed weights, are held beside the total.
     while tile.m * tile.n > max_sums * 32 * tile.warps:
         tile = replace(tile, warps=2 * tile.warps) if tile.warps < 8 else _halved(tile, halves)
@@ -117,7 +117,7 @@ def shared_memory(tile: GemmConfig, problem: Problem, step: Step) -> int:
 def multiplies_quantized(problem: Problem) -> bool:
     """Tells whether both operands go to the tensor cores in 8 bits. Else weights are decoded to `hidden`'s dtype."""
     stored, allowed = problem.format, problem.activation_format
-    if not stored or not allowed or is_packed(problem) or scale_run(problem, ACTIVATION_GROUP) < MIN_K:
+    if not stored or not allowed or is_4bit(problem) or scale_run(problem, ACTIVATION_GROUP) < MIN_K:
         return False
     return stored.element == "int8" or hardware.has_fp8(problem.target)
 
@@ -137,17 +137,17 @@ def deal(tile: GemmConfig, problem: Problem, width: int) -> int:
     takes_mma_sync = hardware.has_only_mma_sync(problem.target) or tile.warps < 4 or width < 64
     pays = tile.m <= 64 or "strided_weights" in problem.features  # Transposed weights would spill otherwise.
     columns = 8 if takes_mma_sync else 2 if problem.target.architecture == "sm90" and pays else 0
-    return columns if is_packed(problem) and tile.swap else 0
+    return columns if is_4bit(problem) and tile.swap else 0
 
 
 def halves_last_tile(tile: GemmConfig, problem: Problem) -> bool:
     """Tells whether gate and up get a second tile, half as tall. Without it, up to a third of the rows are padding."""
-    return is_packed(problem) and tile.swap and tile.m == 128 and problem.target.architecture == "sm90"
+    return is_4bit(problem) and tile.swap and tile.m == 128 and problem.target.architecture == "sm90"
 
 
 def run_of(tile: GemmConfig, problem: Problem) -> int:
     """Returns the kernel's RUN. With only one in a step, Triton sends decoded nibbles through shared memory."""
-    return scale_run(problem, tile.k // 2 if is_packed(problem) else tile.k)
+    return scale_run(problem, tile.k // 2 if is_4bit(problem) else tile.k)
 
 
 def is_row_scaled(format: Format | None) -> bool:
@@ -158,7 +158,7 @@ def weight_bits(problem: Problem) -> int:
     return problem.format.bits if problem.format else 8 * problem.dtype.itemsize
 
 
-def is_packed(problem: Problem) -> bool:
+def is_4bit(problem: Problem) -> bool:
     return weight_bits(problem) == 4
 
 
