@@ -66,7 +66,9 @@ def test_e2m1_rounds_to_the_nearest_and_ties_to_even():
 
 def test_w12a16_keeps_every_bf16_within_14_binades_of_its_rows_largest():
     every = torch.arange(1 << 16).to(torch.uint16).view(torch.bfloat16).float()
-    largest = torch.tensor([[255 / 128], [1.0], [129 / 128], [2.0**-100], [torch.finfo(torch.bfloat16).max]])
+    largest = torch.tensor(
+        [[255 / 128], [1.0], [129 / 128], [2.0**-100], [2.0**-120], [torch.finfo(torch.bfloat16).max]]
+    )
     rows = every.where(every.abs() <= largest, 0)
     back, is_large = SCHEMES["w12a16"].weights.round(rows), rows.abs() >= largest * 2.0**-14
     assert torch.equal(back[is_large], rows[is_large]) and torch.equal(back.signbit(), rows.signbit())
