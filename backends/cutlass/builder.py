@@ -113,7 +113,10 @@ class Library:
                 command, cwd=work, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
             )
             if done.returncode:
-                raise BuildError(f"{tools.nvcc} exited with {done.returncode} while building {self}\n{done.stdout}")
+                # nvcc can be told of another host compiler, so this is no reason not to try.
+                hint = "" if shutil.which("g++") else "; it needs g++, which pip can't install and PATH lacks"
+                failure = f"{tools.nvcc} exited with {done.returncode} while building {self}{hint}"
+                raise BuildError(f"{failure}\n{done.stdout}")
             if "Performance Loss" in done.stdout:  # ptxas has made each wgmma wait for the last
                 logger.warning("%s will be slow as %s builds it:\n%s", self, tools.nvcc, done.stdout)
             # Only a whole file ever has the name that loads.

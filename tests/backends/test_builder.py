@@ -159,6 +159,15 @@ def test_a_failed_build_raises_with_the_log_and_keeps_nothing(tools):
     assert not library().is_built()
 
 
+@pytest.mark.parametrize("is_there", [False, True])
+def test_a_failed_build_names_a_missing_host_compiler(tools, is_there, monkeypatch):
+    (tools / "fail").touch(), (tools / "g++").touch(0o755 if is_there else 0o644)
+    monkeypatch.setenv("PATH", str(tools))
+    with pytest.raises(BuildError) as raised:
+        library().build()
+    assert ("needs g++" in str(raised.value).splitlines()[0]) != is_there
+
+
 def test_a_cache_that_cannot_be_written_is_named(tools, cache):
     cache.write_text("a file")
     with pytest.raises(BuildError, match="MOE_DISPATCH_CACHE_DIR can move"):
