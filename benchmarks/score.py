@@ -23,6 +23,7 @@ class Score(NamedTuple):
     peer_us: float
     floor_us: float
     peer: str
+    is_live: bool  # The peer's time is of this run, and not the baseline's.
 
     @property
     def speedup(self):
@@ -61,7 +62,7 @@ def score_run(path, contender="ours", peer=None, column="us", workloads=None):
             print(f"{workload:20}{tokens:7}  not counted: error {ours['error']}")
             continue
         times = float(ours[column]), float(best[column]), float(ours["floor_us"])
-        scores.append(Score(workload, tokens, *times, best["contender"]))
+        scores.append(Score(workload, tokens, *times, best["contender"], best["contender"] in rows))
     return scores
 
 
@@ -136,6 +137,8 @@ def main(argv=None):
     else:
         print_cells(scores)
     print(f"{len(scores)} of {wanted_cells(cells, args)} cells: {summary([score.speedup for score in scores])}")
+    if recorded := sum(not score.is_live for score in scores):
+        print(f"in {recorded} of them, the fastest peer did not run, and counts with its time in baseline-h100.csv")
 
 
 if __name__ == "__main__":

@@ -42,3 +42,10 @@ def test_recorded_peers_count_only_on_their_card_and_where_they_did_not_run(scor
     assert "geomean 2.00" in score("H100", live, "--peer", "sglang_triton")
     with pytest.raises(SystemExit, match="no cell"):
         score("H200", ours)
+
+
+def test_it_says_where_the_fastest_peer_did_not_run(score):
+    ours = [f"mixtral-tp2-bf16,{tokens},ours,100,100,0.002" for tokens in (1, 16)]
+    live = [f"mixtral-tp2-bf16,{tokens},sglang_triton,50,100,0.004" for tokens in (1, 16)]
+    assert "in 1 of them, the fastest peer did not run" in score("H100", [*ours, live[0]])
+    assert "did not run" not in score("H100", [*ours, *live])
