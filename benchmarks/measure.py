@@ -184,10 +184,9 @@ def measure(name, args, ceilings):
 def crashes(name, who, args):
     """Fills the JIT caches in a process of its own, so that a contender that dies or hangs takes no other down."""
     command = [sys.executable, __file__, name, "--only", who, "--peers", who, "--tokens", *map(str, args.tokens)]
+    command += ["--backends", *args.backends, *(["--bf16-as", args.bf16_as] if args.bf16_as else [])]
     try:
-        subprocess.run(
-            [*command, "--backends", *args.backends], capture_output=True, check=True, timeout=COMPILE_SECONDS
-        )
+        subprocess.run(command, capture_output=True, check=True, timeout=COMPILE_SECONDS)
     except subprocess.SubprocessError as error:
         log = (error.stderr or b"").decode()[-500:]
         print(f"{name} {who} is left out: {type(error).__name__}\n{log}", file=sys.stderr)
