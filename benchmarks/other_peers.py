@@ -2,6 +2,7 @@
 
 Each imports its library when it is built, so a missing one fails alone. Colonels borrows SGLang's sort and
 quantizer. Those that tune do so in their first call at each batch size, over a short list of their own configurations.
+`openai_kernels` and `flashinfer_sources` are folders that install_peers.sh makes.
 """
 
 import contextvars

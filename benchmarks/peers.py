@@ -1,7 +1,7 @@
 """SGLang's MoE paths, called as SGLang calls them, without its server.
 
 Each builder takes a workload and bf16 weights and returns call(hidden, weights, ids).
-docs/reference/performance.md lists the versions that they are written for.
+install_peers.sh installs the releases that they are written for.
 """
 
 import functools
