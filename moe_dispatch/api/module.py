@@ -106,6 +106,7 @@ class MoELayer(nn.Module):
             if self._home(name).get(name) is not tensor:  # functional_call puts plain tensors among the parameters
                 self._register(name, tensor)
         self._non_persistent_buffers_set.update(tensors)
+        self._non_persistent_buffers_set.difference_update(self._parameters)  # torch.export would drop them
         dropped = self._held.keys() - tensors.keys()
         vars(self).update(_weights=weights, _held=tensors)
         for name in dropped:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from moe_dispatch import route, run
+from moe_dispatch import MoELayer, route, run
 from moe_dispatch.testing.cases import make_case, normal, same_bits
 from moe_dispatch.testing.suite.checks import ACTIVATIONS
 from tests.support.backends import DEVICE
@@ -102,3 +102,10 @@ def test_the_compilers_cuda_graphs():
 def test_a_callable_activation_breaks_the_graph_and_runs():
     case = make_case(activation=torch.tanh)
     assert same_bits(torch.compile(lambda: case.run(), backend=COMPILER)(), case.run())
+
+
+def test_a_layer_of_parameters_is_exported():
+    case = make_case()
+    layer = MoELayer(case.weights.map_tensors(lambda _, tensor: torch.nn.Parameter(tensor)))
+    batch = case.hidden, (case.scores, case.ids)
+    assert same_bits(torch.export.export(layer, batch).module()(*batch), layer(*batch))
