@@ -17,7 +17,7 @@ from ..api.weights import ExpertWeights
 from ..base.errors import InvalidInputError
 from .checkpoint import Checkpoint
 from .files import CONFIG, INDEX, Files
-from .stock import guard
+from .stock import GUARD_KEY, guard, with_entry
 from .writer import name_experts, quantization_config, quantize_to_save
 
 Shard = dict[str, Tensor]
@@ -45,11 +45,13 @@ class Conversion:
             if target.exists() and (not target.is_dir() or any(target.iterdir())):
                 raise InvalidInputError(f"{target} exists and is no empty folder; remove it, or name another")
             target.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as staging:
-                folder = Path(staging, "model")  # Unlike its parent, it gets the user's usual permissions.
+            is_new = not target.exists()  # Otherwise it may be a mount point or a shell's folder, and must stay.
+            with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent if is_new else target) as top:
+                folder = Path(top, "model")  # Unlike its parent, it gets the user's usual permissions.
                 folder.mkdir()
                 config = self._fill(folder, begin)
-                folder.replace(target)
+                for path in [folder] if is_new else list(folder.iterdir()):
+                    path.replace(target / path.relative_to(folder))
         except (OSError, SafetensorError) as error:
             raise InvalidInputError(f"{target} can't be written: {error}") from error
         return config
@@ -64,13 +66,14 @@ class Conversion:
         for shard in self._others():
             shards.add(shard)
         files.check_listed(lambda name: True)
+        values = {key: value for key, value in files.config.values.items() if key != GUARD_KEY}  # It names a file.
         config = guard(
-            files.config.values | {"quantization_config": quantization_config(layers, files.config.values)},
+            with_entry(values, "quantization_config", quantization_config(layers, values)),
             is_fused=self.checkpoint.is_fused(self.layers[0]),
             has_floats=len(layers) < len(self.checkpoint.blocks),
         )
         _write_json(folder / CONFIG, config)
-        _write_json(folder / INDEX, {"metadata": {"total_size": shards.nbytes}, "weight_map": shards.file_of})
+        shards.finish()
         return config
 
     def _convert(self, layer: int, shards: "Shards") -> ExpertWeights:
@@ -102,20 +105,25 @@ class Conversion:
 
 
 class Shards:
-    """Writes safetensors files, and keeps what their index needs."""
+    """Writes safetensors files and their index."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._count = folder, 0
-        self.file_of: dict[str, str] = {}
-        self.nbytes = 0
+        self._folder, self._nbytes = folder, 0
+        self._names: dict[Path, list[str]] = {}
 
     def add(self, shard: Shard) -> None:
-        self._count += 1
-        path = self._folder / f"model-{self._count:05}.safetensors"
+        path = self._folder / f"model-{len(self._names) + 1:05}"
         save_file(shard, path, {"format": "pt"})
         path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors leaves it for its owner alone.
-        self.file_of |= dict.fromkeys(shard, path.name)
-        self.nbytes += sum(tensor.nbytes for tensor in shard.values())
+        self._names[path] = list(shard)
+        self._nbytes += sum(tensor.nbytes for tensor in shard.values())
+
+    def finish(self) -> None:
+        """Names the files as transformers does, which removes only such shards when it saves over them."""
+        file_of: dict[str, str] = {}
+        for path, names in self._names.items():
+            file_of |= dict.fromkeys(names, path.replace(f"{path}-of-{len(self._names):05}.safetensors").name)
+        _write_json(self._folder / INDEX, {"metadata": {"total_size": self._nbytes}, "weight_map": file_of})
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

@@ -23,9 +23,13 @@ def guard(config: Mapping[str, Any], *, is_fused: bool, has_floats: bool) -> dic
     """
     if not (cause := _unreadable(config["quantization_config"], family_of(config), is_fused, has_floats)):
         return dict(config)
-    notice = {GUARD_KEY: f"transformers alone can't read {cause}; {ADVICE}"}
-    text = config.get("text_config")  # The language model may be loaded by itself.
-    return {**config, **notice, **({"text_config": text | notice} if text else {})}
+    return with_entry(config, GUARD_KEY, f"transformers alone can't read {cause}; {ADVICE}")
+
+
+def with_entry(config: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """Returns the config with the entry also in its `text_config`, since the language model may be loaded by itself."""
+    text = config.get("text_config")
+    return {**config, key: value, **({"text_config": text | {key: value}} if text else {})}
 
 
 def is_guard(value: Any) -> bool:

@@ -1,11 +1,13 @@
 """Tests `moe-dispatch quantize`, and who reads the folders that it writes."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, conversion_mapping
 
@@ -14,6 +16,7 @@ from moe_dispatch.checkpoints import Checkpoint, conversion
 from tests.checkpoints import writers
 from tests.checkpoints.test_families import SIZES
 from tests.cli.test_cli import command  # noqa: F401
+from tests.support.models import tiny_llama4_composite
 from tests.support.pages import ROOT, examples
 
 FAMILIES = {
@@ -104,6 +107,32 @@ def test_transformers_reads_granite_as_the_manual_says(quantize, tmp_path):
         assert_transformers_reads(tmp_path / "packed", transformers_weights=None)
     finally:
         conversion_mapping.register_checkpoint_conversion_mapping("granitemoe", stock, overwrite=True)
+
+
+def test_the_language_model_of_a_composite_loads_by_itself(quantize, tmp_path):
+    tiny_llama4_composite().bfloat16().save_pretrained(tmp_path / "floats")
+    assert quantize(tmp_path / "floats", "--quant", "w8a16")[0] == 0
+    _, report = transformers.Llama4ForCausalLM.from_pretrained(tmp_path / "packed", output_loading_info=True)
+    assert not report["missing_keys"]
+
+
+def test_transformers_finds_the_shards_and_removes_them_when_it_saves_there(quantize, tmp_path):
+    source, target = saved(tmp_path), tmp_path / "packed"
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"transformers_weights": "model.safetensors"}))
+    assert quantize(source, "--quant", "w4a16")[0] == 0
+    assert_transformers_reads(target)
+    AutoModelForCausalLM.from_pretrained(source).save_pretrained(target)
+    assert [path.name for path in target.glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_an_empty_target_is_filled_and_not_replaced(quantize, tmp_path, monkeypatch):
+    """It may be a mounted volume, or the working directory."""
+    source = writers.unquantized().save(tmp_path / "floats")
+    (tmp_path / "packed").mkdir()
+    monkeypatch.chdir(tmp_path / "packed")
+    assert quantize(source, "--quant", "fp8")[0] == 0
+    assert load(".", 1).format and not [name for name in os.listdir() if name.startswith(".")]
 
 
 def test_experts_of_another_size_are_refused_in_any_piece(quantize, tmp_path):

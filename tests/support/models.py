@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from moe_dispatch.transformers.reading import uses_hook
 from tests.support.backends import DEVICE
@@ -78,7 +85,7 @@ def tiny_model(family, **changes):
     """Returns a model with two layers of experts."""
     if family not in CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {family}")
-    config = AutoConfig.for_model(family, **SIZES | (LLAMA4 if family == "llama4_text" else FAMILIES[family]) | changes)
+    config = AutoConfig.for_model(family, **SIZES | (FAMILIES | {"llama4_text": LLAMA4}).get(family, {}) | changes)
     kind = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModel
     model = kind.from_config(config, experts_implementation="eager", dtype=torch.float32)
     if family in FAMILIES and not experts_of(model):
@@ -89,6 +96,13 @@ def tiny_model(family, **changes):
         elif any(word in name for word in ("mlp", "moe", "experts")) and tensor.is_floating_point():
             tensor.normal_(std=0.1)
     return model.eval().to(DEVICE)
+
+
+def tiny_llama4_composite():
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 32)
+    config = AutoConfig.for_model("llama4", text_config=SIZES | LLAMA4, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config).eval().to(DEVICE)
 
 
 def experts_of(model):
