@@ -208,6 +208,7 @@ class Checkpoint:
         is_by_family = activation is None
         activation = family.activation_in(self._config, tensors.layer) if activation is None else activation
         if isinstance(activation, Activation) and activation.gated and not tensors.has_gate:
+            tensors.check_all_known()  # The gate may be under a name that we don't know.
             raise InvalidInputError(f"{tensors} have no gate projection, but this family's {activation.name} is gated")
         if isinstance(activation, Activation) and tensors.has_gate and not activation.gated:
             raise UnsupportedError(f"{tensors} have a gate projection, but this family's activation is ungated")

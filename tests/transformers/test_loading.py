@@ -189,6 +189,12 @@ def test_refusals_name_their_cause(tmp_path):
         load(packed, **OURS)
 
 
+def test_a_gate_under_an_unknown_name_is_not_called_missing(tmp_path):
+    tiny_model("inkling2_text", unpadded_vocab_size=96).save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match=r"w13_weight.* no known layout"):
+        load(tmp_path, quantization_config=MoEDispatchConfig("fp8"))
+
+
 def test_what_no_reader_takes_is_refused(tmp_path):
     tiny_model("aria_text").save_pretrained(tmp_path / "aria")
     with pytest.raises(UnsupportedError, match=r"(?s)fc1.* no known layout.*quantize_experts"):
