@@ -25,6 +25,7 @@ WITH_SHORT_NAMES = {
     "deepseek_v4": "ffn",
     "deepseek_v41": "ffn",
     "lfm2_moe": "feed_forward",
+    "mistral_large4": "",  # Its experts lie in the layer itself.
     **dict.fromkeys(
         ("kimi_linear", "minimax", "minimax_m2", "minimax_m3", "minimax_m3_vl", "mixtral", "phimoe"), "block_sparse_moe"
     ),
@@ -51,7 +52,7 @@ def write_experts(weights: ExpertWeights, block: str, config: Mapping[str, Any])
     config: what the model's config.json holds.
     """
     layer, module = _parse(block)[1], MODULES.get(family_of(config))
-    return name_experts(weights, f"{layer}{module}." if module else block, config)
+    return name_experts(weights, block if module is None else layer + (module and f"{module}."), config)
 
 
 def name_experts(

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -30,6 +30,7 @@ from .quantizer import MoEDispatchConfig, Quantizer
 from .reading import CONVERTED, NAME, layer_number, uses_hook
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+SCALES = ("weight_scale", "scales", "scale_inv")
 AS_STORED = {"quant_method": NAME}  # the `quantization_config` that stands for one in a file of its own
 
 
@@ -88,6 +89,24 @@ def _runs_fp8(device_map: Any) -> bool:
     is_on_cpu = isinstance(device_map, dict) and {str(device) for device in device_map.values()} <= {"cpu", "disk"}
     has_fp8 = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
     return has_fp8 and not is_on_cpu and is_kernels_available() and is_accelerate_available()
+
+
+def find_stack(model: Any) -> list[str]:
+    """Returns the paths of the language model's experts modules. A checkpoint tells them apart by number alone."""
+    paths = [path for path, module in model.named_modules() if uses_hook(module) and not LOOKALIKES.search(path)]
+    if len(set(map(layer_number, paths))) < len(paths):
+        raise UnsupportedError(f"this {type(model).__name__} has several stacks of experts, and a checkpoint takes one")
+    return paths
+
+
+def refuse_undescribed(model: Any, unexpected: Iterable[str]) -> None:
+    """Raises if transformers has passed over the experts' scales. It would run random or unscaled weights."""
+    paths = [f"{path}." for path, module in model.named_modules() if uses_hook(module)]
+    if scales := sorted(name for name in unexpected if name.endswith(SCALES) and any(path in name for path in paths)):
+        raise InvalidInputError(
+            f"the checkpoint has {scales[0]}, but the model's config has no quantization_config of a known method. "
+            "Mend config.json, or if this class is a part of that model, load the whole"
+        )
 
 
 @contextmanager
@@ -181,14 +200,12 @@ class Loader(Quantizer):
 
     def _find_layers(self, model: Any) -> list[str]:
         """Returns the paths of the experts modules that end up packed, and notes those that are to be converted."""
-        paths = [path for path, module in model.named_modules() if uses_hook(module) and not LOOKALIKES.search(path)]
+        paths = find_stack(model)
         self.to_convert = self.options.select(paths) if self.options else []
         if self.options and not paths:
             raise UnsupportedError(f"this {type(model).__name__} has no experts that use transformers' experts hook")
         if unknown := [path for path in paths if layer_number(path) not in self.checkpoint.blocks]:
             raise UnsupportedError(f"the checkpoint has {unknown[0]} in no layout that we read")
-        if len(set(map(layer_number, paths))) < len(paths):
-            raise UnsupportedError(f"this {type(model).__name__} has several stacks of experts")
         return [path for path in paths if path in self.to_convert or self.checkpoint.is_packed(layer_number(path))]
 
     @staticmethod

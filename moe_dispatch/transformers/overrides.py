@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import product
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers.quantizers import HfQuantizer
 from ..base.errors import UnsupportedError
 from . import llama4, loading, saving
 from .packed import PackedExperts, packed_modules
-from .quantizer import Quantizer
+from .quantizer import WAS_PACKED, Quantizer
 from .reading import NAME, uses_hook
 
 
@@ -53,7 +54,10 @@ def _load_pretrained_model(
     loader, stock = load_config.hf_quantizer, _load_pretrained_model.__wrapped__
     if isinstance(loader, loading.Loader) and loader.is_loading:  # Adapters come this way too, afterwards.
         return loader.load(model, checkpoint_files, load_config, stock)
-    return stock(model, state_dict, checkpoint_files, load_config, *arguments, **options)
+    findings, index = stock(model, state_dict, checkpoint_files, load_config, *arguments, **options)
+    if loader is None and loading.names_us(model.get_experts_implementation()):
+        loading.refuse_undescribed(model, findings.unexpected_keys)
+    return findings, index
 
 
 # A packed model
@@ -63,7 +67,8 @@ def _load_pretrained_model(
 def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
     stock = save_pretrained.__wrapped__
     if getattr(self, "_hf_peft_config_loaded", False) or not packed_modules(self):  # The first saves only adapters.
-        return stock(self, save_directory, *arguments, **options)
+        with saving.replacing(save_directory) if WAS_PACKED in vars(self) else nullcontext():
+            return stock(self, save_directory, *arguments, **options)
     names = list(inspect.signature(stock).parameters)[2:]
     return saving.save(self, save_directory, stock, dict(zip(names, arguments, strict=False)) | options)
 

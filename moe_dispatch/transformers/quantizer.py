@@ -15,6 +15,8 @@ from ..quant.formats import Format
 from .packed import packed_modules, unpack
 from .reading import NAME, layer_number, read_weights
 
+WAS_PACKED = "_moe_dispatch_was_packed"  # marks a model that has been dequantized
+
 
 class MoEDispatchConfig(QuantizationConfigMixin):
     """A `quantization_config` that quantizes the routed experts while they load.
@@ -99,4 +101,5 @@ class Quantizer(HfQuantizer):
             if isinstance(getattr(part, "hf_quantizer", None), Quantizer):
                 self.remove_quantization_config(part)
                 vars(part).pop("_weight_conversions", None)  # Those that loading used don't cover the experts.
+                setattr(part, WAS_PACKED, True)
         return model.to(dtype) if dtype else model

@@ -5,23 +5,31 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
 
+from ..api.state import DESCRIPTION, read
+from ..api.weights import ExpertWeights
 from ..base.errors import InvalidInputError, UnsupportedError
 from ..base.log import logger
 from ..checkpoints import quantization_config, write_experts
-from ..checkpoints.files import CONFIG
+from ..checkpoints.files import CONFIG, INDEX, SINGLE
 from ..checkpoints.stock import GUARD_KEY, guard
+from ..checkpoints.writer import BLOCK
+from .loading import find_stack
 from .packed import packed_modules
 from .quantizer import Quantizer
 from .reading import CONVERTED, read_weights, tensor_names, uses_hook
 
-WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
+WEIGHTS = re.compile(r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 
 
 def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], options: dict[str, Any]) -> None:
@@ -37,13 +45,17 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
             "save model.state_dict() instead"
         )
     packed, given = packed_modules(model), options.get("state_dict") or model.state_dict()
+    _check_loadable(model, packed)
     held = tuple(f"{path}.{name}" for path in packed for name in (f"{CONVERTED}.", *tensor_names(packed[path])))
     state = {name: tensor for name, tensor in given.items() if not name.startswith(held)}
     config, layers = model.config.to_dict(), {}
     for path, module in packed.items():
         block = path.removesuffix("experts")
-        layers[block] = read_weights(module).to("cpu")
-        state |= write_experts(layers[block], block, config)
+        layers[block] = _weights_in(given, path, module).to("cpu")
+        state |= (experts := write_experts(layers[block], block, config))
+    if _suffixes(revert_weight_conversion(model, experts)) != _suffixes(experts):
+        # A renaming that is meant for other modules would hide the experts from every reader.
+        options = options | {"save_original_format": False}
     plain = copy.copy(model)  # It shares all the modules.
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
     plain.config.quantization_config = described = quantization_config(layers, config)
@@ -71,6 +83,45 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
         for upload in uploads:
             upload()
         _move_in(staged, target)
+
+
+@contextmanager
+def replacing(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Removes the single file or the index of an earlier save, if transformers writes the other.
+
+    It leaves them itself, and would then load a packed file under a config of floats.
+    """
+
+    def stamps() -> set[tuple[Path, int]]:
+        return {(path, path.stat().st_mtime_ns) for name in (SINGLE, INDEX) for path in Path(folder).glob(name)}
+
+    before = stamps()
+    yield
+    if (after := stamps()) - before:
+        for path, _ in after & before:
+            path.unlink(missing_ok=True)
+
+
+def _check_loadable(model: Any, packed: Iterable[str]) -> None:
+    stack = find_stack(model)
+    for path in packed:
+        if path.endswith(".base_layer"):
+            raise UnsupportedError(f"{path} is under an adapter; save peft's model, or call its merge_and_unload()")
+        if path not in stack or not BLOCK.fullmatch(path.removesuffix("experts")):
+            raise UnsupportedError(f"a checkpoint has no place for {path} packed; save model.state_dict() instead")
+
+
+def _weights_in(given: Mapping[str, Tensor], path: str, module: Any) -> ExpertWeights:
+    """Returns the packed experts of the state, or the module's where it lacks their values, as with offloading."""
+    prefix = f"{path}.{CONVERTED}."
+    own = {name.removeprefix(prefix): tensor for name, tensor in given.items() if name.startswith(prefix)}
+    if DESCRIPTION not in own or any(tensor.is_meta for tensor in own.values()):
+        return read_weights(module)
+    return read(own, torch.clone)  # Any function does for an activation that is not saved.
+
+
+def _suffixes(experts: Iterable[str]) -> set[str]:
+    return {name.rpartition("experts.")[2] for name in experts}
 
 
 def _move_in(staged: Path, target: Path) -> None:

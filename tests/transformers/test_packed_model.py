@@ -1,5 +1,6 @@
 """A model with packed experts is saved, and behaves, as any other."""
 
+import copy
 import json
 from pathlib import Path
 from unittest import mock
@@ -15,7 +16,7 @@ from moe_dispatch.testing.cases import normal
 from moe_dispatch.transformers import MoEDispatchConfig, loading, quantize_experts
 from moe_dispatch.transformers.packed import packed_modules
 from tests.support.backends import DEVICE
-from tests.support.models import logits, tiny_model
+from tests.support.models import logits, tiny_llama4_composite, tiny_model
 from tests.transformers.checkpoints import FAMILIES, load, write
 
 pytestmark = pytest.mark.usefixtures("no_grad", "on_the_reference")
@@ -114,13 +115,9 @@ def test_a_format_that_compressed_tensors_lacks_is_saved_in_ours(tmp_path, monke
 
 
 def test_a_composite_model_and_its_language_model_load_what_it_saved(tmp_path):
-    text = tiny_model("llama4_text").config.to_dict()
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    vision |= dict.fromkeys(("projector_input_dim", "projector_output_dim", "vision_output_dim"), 32)
-    whole = transformers.Llama4ForConditionalGeneration
-    model = whole(transformers.Llama4Config(text_config=text, vision_config=vision)).eval().to(DEVICE)
+    model = tiny_llama4_composite()
     quantize_experts(model, "w8a16", skip_layers=[0]).save_pretrained(tmp_path)
-    for kind in (whole, transformers.Llama4ForCausalLM, transformers.AutoModelForCausalLM):
+    for kind in (type(model), transformers.Llama4ForCausalLM, transformers.AutoModelForCausalLM):
         assert_close(logits(kind.from_pretrained(tmp_path, **OURS)), logits(model))
         with pytest.raises(ValueError, match="transformers alone"):
             kind.from_pretrained(tmp_path)
@@ -130,11 +127,73 @@ def test_a_loaded_model_is_saved_over_its_own_files(tmp_path):
     packed, _ = write("mixtral", "modelopt", tmp_path)
     model = load(packed, **OURS)
     wanted = logits(model)
+    (packed / "model.safetensors-00001-of-00002.safetensors").touch()  # Qwen3.5 names its shards so.
     for size, count in (("300KB", 0), ("1GB", 1)):
         model.save_pretrained(packed, max_shard_size=size)
         assert len([*packed.glob("model.safetensors")]) == count != len([*packed.glob("*.index.json")])
         torch.testing.assert_close(logits(load(packed, **OURS)), wanted, rtol=0, atol=1e-5)
-    assert not [*packed.glob("model-*")] and torch.equal(logits(model), wanted)
+    assert not [*packed.glob("*-of-*")] and torch.equal(logits(model), wanted)
+
+
+def test_floats_that_are_saved_over_a_packed_model_replace_it(tmp_path):
+    model = quantize_experts(tiny_model("mixtral"), "w8a16")
+    model.save_pretrained(tmp_path)
+    model.dequantize().save_pretrained(tmp_path, max_shard_size="500KB")
+    assert_close(logits(load(tmp_path).to(DEVICE)), logits(model))
+
+
+def test_the_experts_of_a_given_state_are_saved(tmp_path):
+    model, other = (quantize_experts(tiny_model("mixtral"), "w8a16") for _ in range(2))
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert torch.equal(logits(load(tmp_path, **OURS)), logits(other))
+
+
+LATENT = {"n_routed_experts": 8, "moe_intermediate_size": 48, "kv_lora_rank": 16, "q_lora_rank": 16}
+
+
+def test_experts_whose_names_transformers_would_change_are_saved(tmp_path):
+    model = quantize_experts(tiny_model("hy_v4", **LATENT), "w8a16")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path, **OURS)), logits(model))
+
+
+def test_stock_transformers_finds_the_experts_of_mistral_large4(tmp_path):
+    floats = tiny_model("mistral_large4_text", **LATENT, first_k_dense_replace=1)
+    floats.save_pretrained(tmp_path)
+    type(floats).from_pretrained(tmp_path, quantization_config=MoEDispatchConfig("w8a16")).save_pretrained(tmp_path)
+    assert not any(type(floats).from_pretrained(tmp_path, output_loading_info=True)[1].values())
+
+
+@pytest.mark.parametrize(("name", "cause"), [("talker", "several stacks"), ("mtp", r"mtp\.layers\.0\.mlp\.experts")])
+def test_what_could_not_be_loaded_is_not_saved(name, cause, tmp_path):
+    model = tiny_model("mixtral")
+    model.add_module(name, copy.deepcopy(model.model))
+    with pytest.raises(UnsupportedError, match=cause):
+        quantize_experts(model, "w8a16").save_pretrained(tmp_path)
+    assert not contents(tmp_path)
+
+
+def test_packed_experts_under_an_adapter_are_not_saved(tmp_path):
+    peft, model = pytest.importorskip("peft"), quantize_experts(tiny_model("mixtral"), "w8a16")
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"]))
+    with pytest.raises(UnsupportedError, match="merge_and_unload"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("described", [None, {"quant_method": "misspelt"}], ids=str)
+def test_packed_experts_that_the_config_does_not_describe_are_refused(described, tmp_path):
+    quantize_experts(tiny_model("mixtral"), "w8a16").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": described}))
+    with pytest.raises(InvalidInputError, match=r"weight_scale.*quantization_config"):
+        load(tmp_path, **OURS)
+
+
+def test_packed_layers_that_the_model_lacks_need_no_description(tmp_path):
+    """A float model's files may keep a packed layer for speculative decoding."""
+    quantize_experts(tiny_model("mixtral"), "w8a16", skip_layers=[0]).save_pretrained(tmp_path)
+    config = tiny_model("mixtral", num_hidden_layers=1).config
+    assert not load(tmp_path, config=config, **OURS, output_loading_info=True)[1]["missing_keys"]
 
 
 @pytest.mark.parametrize("part", ["", "model.layers.1.mlp.experts"])
