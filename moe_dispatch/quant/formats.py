@@ -33,10 +33,13 @@ class Format:
         object.__setattr__(self, "block", tuple(self.block))
 
     def __str__(self) -> str:
-        scales = "" if self.scale == "float" else f" with {self.scale} scales"
-        blocks = f"in {'x'.join(str(size or 'all') for size in self.block)} blocks"
-        named: dict[object, str] = {(1, None): "with a scale per row", (None, None): "with one scale"}
-        return f"{self.element} {named.get(self.block, blocks)}{scales}"
+        kind = "" if self.scale == "float" else f" {self.scale}"
+        if self.block == (1, None):
+            return f"{self.element} with {'an' if kind else 'a'}{kind} scale per row"
+        if self.block == (None, None):
+            return f"{self.element} with one{kind} scale"
+        sides = "x".join(str(size or "all") for size in self.block)
+        return f"{self.element} in {sides} blocks{kind and f' with{kind} scales'}"
 
     def block_of(self, rows: int, columns: int) -> tuple[int, int]:
         """Returns the block's size within a matrix of this shape."""

@@ -75,6 +75,11 @@ def test_w12a16_keeps_every_bf16_within_14_binades_of_its_rows_largest():
     assert ((back - rows).abs() <= largest * 2.0**-22).all() and not torch.equal(back, rows)
 
 
+def test_a_format_names_the_kind_of_its_scales_once():
+    assert str(SCHEMES["w12a16"].weights) == "e4m7 with an e8m0 scale per row"
+    assert str(Format("e2m1", (None, None), "e4m3")) == "e2m1 with one e4m3 scale"
+
+
 def test_e4m7_is_a_rows_signs_and_mantissas_and_then_its_exponents():
     values = torch.tensor([1.0, -510.0, 2.0**-13, 3 * 2.0**-14, 999.0, 1 + 3 / 256])  # two ties, and one too large
     assert ELEMENTS["e4m7"].encode(values).tolist() == [0x00, 0xFF, 0x01, 0x02, 0x7F, 0x02, 0xF7, 0x00, 0x7F]
