@@ -90,7 +90,7 @@ class Problem:
         return self.tokens * self.k / (self.all_experts or self.experts)
 
 
-@dataclass(kw_only=True, eq=False, slots=True)  # A frozen one takes three times as long to make.
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Call:
     """Holds one call's tensors: checked, contiguous, on the current device, and of at least one token.
 

@@ -1,6 +1,7 @@
 """Runs one checked call, eager or compiled: describes it, selects a backend, gets its view, and launches."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def fill(
     arguments.check_values_if_asked(weights, call)
     backend, view, _alive = get_ready(layer, weights, problem, request, call)
     if new_kept and backend.keeps(problem):
-        call.kept = new_kept()
+        call = replace(call, kept=new_kept())
     backend.run(view, call)
     return call.kept
 
