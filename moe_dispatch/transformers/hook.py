@@ -1,5 +1,6 @@
 """Runs an experts module, in place of its own forward."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,11 @@ def experts_forward(
     lora13: LoRA | None = None,
     lora2: LoRA | None = None,
 ) -> Tensor:
-    weights, lora = read_weights(module), None if lora13 is None and lora2 is None else (lora13, lora2)
+    weights = read_weights(module)
+    if lora13 is not None and module.has_gate and not (module.is_concatenated or weights.interleaved):
+        # The adapter interleaves gate and up as the float module does, but a checkpoint has held them apart.
+        lora13 = replace(lora13, b=torch.cat([lora13.b[:, ::2], lora13.b[:, 1::2]], 1))
+    lora = None if lora13 is None and lora2 is None else (lora13, lora2)
     experts, k, dtype = weights.w2.shape[0], top_k_index.shape[-1], hidden_states.dtype
     # With expert parallelism a rank may hold fewer than k experts. The ids past them are skipped.
     expert_map = torch.arange(k, device=hidden_states.device).clamp(max=experts) if k > experts else None

@@ -149,9 +149,10 @@ def test_adapters_are_disabled_switched_joined_and_merged(quant):
         assert len(packed_modules(ours)) == 2 and torch.equal(got[-1], got[0])
 
 
-@pytest.mark.parametrize("layers", ["", "layers.1.mlp."], ids=["all layers", "one layer"])
-def test_a_checkpoint_takes_an_adapter_and_saves_it_merged(layers, tmp_path):
-    quantize_experts(tiny_model("qwen3_moe"), "w4a16", group_size=16).save_pretrained(tmp_path / "packed")
+@pytest.mark.parametrize(("family", "layers"), [("qwen3_moe", ""), ("qwen3_moe", "layers.1.mlp."), ("gpt_oss", "")])
+def test_a_checkpoint_takes_an_adapter_and_saves_it_merged(family, layers, tmp_path):
+    """gpt-oss interleaves gate and up, which this checkpoint holds apart."""
+    quantize_experts(tiny_model(family), "w4a16", group_size=16).save_pretrained(tmp_path / "packed")
     model = load(tmp_path / "packed", **OURS)
     model = peft.get_peft_model(model, config(target_modules=[], target_parameters=[layers + x for x in EXPERTS]))
     model.to(DEVICE).save_pretrained(tmp_path / "adapter")
