@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTuner, check_adapters_to_merge
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from ..base.errors import UnsupportedError
@@ -51,6 +52,16 @@ def inject_adapter(self: Any, model: nn.Module, *arguments: Any, **options: Any)
                 experts.is_transposed = False
                 undo.callback(setattr, experts, "is_transposed", True)
         inject_adapter.__wrapped__(self, model, *arguments, **options)
+
+
+@_wraps(ModulesToSaveWrapper)
+def update(self: Any, *arguments: Any, **options: Any) -> None:
+    if packed_modules(self.original_module):
+        raise UnsupportedError(
+            f"modules_to_save names a {type(self.original_module).__name__} with packed experts, which stay frozen; "
+            "adapt them with target_parameters, or call the model's dequantize() first"
+        )
+    update.__wrapped__(self, *arguments, **options)
 
 
 @_wraps(ParamWrapper)

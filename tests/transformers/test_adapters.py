@@ -164,6 +164,13 @@ def test_a_checkpoint_takes_an_adapter_and_saves_it_merged(family, layers, tmp_p
     assert_close(logits(load(tmp_path / "merged", **OURS if layers else {}).to(DEVICE)), wanted)
 
 
+@pytest.mark.parametrize("name", ["experts", "mlp"])
+def test_packed_experts_are_refused_as_modules_to_save(name):
+    model = quantize_experts(tiny_model("mixtral"), "w8a16")
+    with pytest.raises(UnsupportedError, match=r"modules_to_save.*target_parameters"):
+        peft.get_peft_model(model, config(target_modules=["q_proj"], modules_to_save=[name]))
+
+
 def test_offloaded_experts_take_an_adapter_but_no_merge(tmp_path):
     tiny_model("qwen3_moe").save_pretrained(tmp_path)
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
