@@ -71,11 +71,14 @@ def test_an_adapted_model_compiles_into_one_graph():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("kind", ["adapter", "attention"])
+@pytest.mark.parametrize("kind", ["adapter", "attention", "own names"])
 def test_trainer_resumes_a_packed_model(kind, tmp_path):
     def run(checkpoint=None):
-        model = trainable_model("qwen3_moe", "w4a16" if kind == "adapter" else None)
+        family = "mixtral" if kind == "own names" else "qwen3_moe"
+        model = trainable_model(family, "w4a16" if kind == "adapter" else None)
         model = model if kind == "adapter" else quantize_experts(model, "w8a16")
+        if kind == "own names":  # Otherwise `Trainer` passes over Mixtral's router, as the manual says.
+            model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
         rows, before = [{"input_ids": row, "labels": row} for row in TOKENS.flatten(0, 1)], learned(model)
         settings = TrainingArguments(tmp_path, max_steps=2, save_steps=1, learning_rate=0.01, disable_tqdm=True)
         Trainer(model, settings, train_dataset=rows).train(checkpoint)
