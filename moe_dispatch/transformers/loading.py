@@ -164,7 +164,7 @@ class Loader(Quantizer):
         self.checkpoint.source.release()
         # transformers would fetch these from the checkpoint as they are stored there.
         for name in [name for name, entry in (index or {}).items() if entry.get("weight_name") in decoded]:
-            _offload({name: rest[index[name]["weight_name"]][...]}, config.disk_offload_folder, index)
+            offload({name: rest[index[name]["weight_name"]][...]}, config.disk_offload_folder, index)
 
         places = {path: get_device(config.device_map, f"{path}.{CONVERTED}.w2") for path in self.paths}
         devices = {path: torch.device("cpu" if place == "disk" else place) for path, place in places.items()}
@@ -176,7 +176,7 @@ class Loader(Quantizer):
             runs_there = device.type == "cuda" or all(place.type == "cpu" for place in devices.values())
             packed = PackedExperts(weights.prepare() if runs_there and places[path] != "disk" else weights)
             if places[path] == "disk":
-                _offload(dict(packed.named_parameters(f"{path}.{CONVERTED}")), config.disk_offload_folder, index)
+                offload(dict(packed.named_parameters(f"{path}.{CONVERTED}")), config.disk_offload_folder, index)
                 packed.to("meta")
             pack(modules[path], packed)
             layers[path.removesuffix("experts")] = weights = packed.weights  # This frees what `prepare` has replaced.
@@ -259,7 +259,7 @@ def _trim_heap() -> None:
         trim(0)
 
 
-def _offload(tensors: dict[str, Tensor], folder: str, index: dict[str, Any]) -> None:
+def offload(tensors: dict[str, Tensor], folder: str, index: dict[str, Any]) -> None:
     from accelerate.utils import offload_weight  # `device_map` needs it, and we don't.
 
     for name, tensor in tensors.items():

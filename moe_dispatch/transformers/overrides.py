@@ -67,7 +67,7 @@ def _load_pretrained_model(
 def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
     stock = save_pretrained.__wrapped__
     if getattr(self, "_hf_peft_config_loaded", False) or not packed_modules(self):  # The first saves only adapters.
-        with saving.replacing(save_directory) if WAS_PACKED in vars(self) else nullcontext():
+        with saving.replacing(self, save_directory) if WAS_PACKED in vars(self) else nullcontext():
             return stock(self, save_directory, *arguments, **options)
     names = list(inspect.signature(stock).parameters)[2:]
     return saving.save(self, save_directory, stock, dict(zip(names, arguments, strict=False)) | options)

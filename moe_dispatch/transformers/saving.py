@@ -24,7 +24,7 @@ from ..checkpoints import quantization_config, write_experts
 from ..checkpoints.files import CONFIG, INDEX, SINGLE
 from ..checkpoints.stock import GUARD_KEY, guard
 from ..checkpoints.writer import BLOCK
-from .loading import find_stack
+from .loading import find_stack, offload
 from .packed import packed_modules
 from .quantizer import Quantizer
 from .reading import CONVERTED, read_weights, tensor_names, uses_hook
@@ -46,6 +46,7 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
         )
     packed, given = packed_modules(model), options.get("state_dict") or model.state_dict()
     _check_loadable(model, packed)
+    _move_offloaded(model, target)
     held = tuple(f"{path}.{name}" for path in packed for name in (f"{CONVERTED}.", *tensor_names(packed[path])))
     state = {name: tensor for name, tensor in given.items() if not name.startswith(held)}
     config, layers = model.config.to_dict(), {}
@@ -86,7 +87,7 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
 
 
 @contextmanager
-def replacing(folder: str | os.PathLike[str]) -> Iterator[None]:
+def replacing(model: Any, folder: str | os.PathLike[str]) -> Iterator[None]:
     """Removes the single file or the index of an earlier save, if transformers writes the other.
 
     It leaves them itself, and would then load a packed file under a config of floats.
@@ -95,11 +96,27 @@ def replacing(folder: str | os.PathLike[str]) -> Iterator[None]:
     def stamps() -> set[tuple[Path, int]]:
         return {(path, path.stat().st_mtime_ns) for name in (SINGLE, INDEX) for path in Path(folder).glob(name)}
 
+    _move_offloaded(model, Path(folder).resolve())
     before = stamps()
     yield
     if (after := stamps()) - before:
         for path, _ in after & before:
             path.unlink(missing_ok=True)
+
+
+def _move_offloaded(model: Any, target: Path) -> None:
+    """Copies to the offload folder what the model reads from the target's files, which saving replaces."""
+    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())  # accelerate's, which share one store
+    stores = (getattr(getattr(hook, "weights_map", None), "dataset", None) for hook in hooks)
+    store: Any = next((store for store in stores if hasattr(store, "index")), None)
+    for name, entry in list(store.index.items()) if store else ():
+        if (file := entry.get("safetensors_file")) and Path(file).parent.resolve() == target:
+            if store.save_folder is None:
+                raise InvalidInputError(
+                    f"the model reads its offloaded {name} from {file}, which this save would replace; "
+                    "save to another folder, or load it with an offload_folder"
+                )
+            offload({name: store[name]}, store.save_folder, store.index)
 
 
 def _check_loadable(model: Any, packed: Iterable[str]) -> None:

@@ -135,6 +135,26 @@ def test_a_loaded_model_is_saved_over_its_own_files(tmp_path):
     assert not [*packed.glob("*-of-*")] and torch.equal(logits(model), wanted)
 
 
+@pytest.mark.parametrize("kind", ["packed", "dequantized", "without a folder"])
+def test_an_offloaded_model_outlives_the_files_that_it_is_saved_over(kind, tmp_path):
+    source, tokens = tmp_path / "source", torch.tensor([[5, 6, 7]])
+    tiny_model("gpt_oss").save_pretrained(source)
+    places = dict.fromkeys(["model.embed_tokens", "model.layers", "model.rotary_emb", "lm_head"], "cpu")
+    folder = None if kind == "without a folder" else tmp_path / "offloaded"
+    model = load(source, device_map=places | {"model.norm": "disk"}, offload_folder=folder)
+    quantize_experts(model, "w8a16")
+    wanted, before = (model.dequantize() if kind == "dequantized" else model)(tokens).logits, contents(source)
+    if folder:
+        model.save_pretrained(source, max_shard_size="300KB")
+        assert not (source / "model.safetensors").exists()
+    else:
+        with pytest.raises(InvalidInputError, match="offload_folder"):
+            model.save_pretrained(source, max_shard_size="300KB")
+        assert contents(source) == before
+        model.save_pretrained(tmp_path / "other")
+    assert torch.equal(model(tokens).logits, wanted)
+
+
 def test_floats_that_are_saved_over_a_packed_model_replace_it(tmp_path):
     model = quantize_experts(tiny_model("mixtral"), "w8a16")
     model.save_pretrained(tmp_path)
