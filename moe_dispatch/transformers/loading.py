@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers.integrations.accelerate import get_device
 from transformers.utils import cached_file, is_accelerate_available, is_kernels_available
@@ -30,7 +31,7 @@ from .quantizer import MoEDispatchConfig, Quantizer
 from .reading import CONVERTED, NAME, layer_number, uses_hook
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-SCALES = ("weight_scale", "scales", "scale_inv")
+UNQUANTIZED = ("F64", "F32", "F16", "BF16", "I64", "BOOL")  # as safetensors names them
 AS_STORED = {"quant_method": NAME}  # the `quantization_config` that stands for one in a file of its own
 
 
@@ -99,14 +100,22 @@ def find_stack(model: Any) -> list[str]:
     return paths
 
 
-def refuse_undescribed(model: Any, unexpected: Iterable[str]) -> None:
+def refuse_undescribed(model: Any, unexpected: Iterable[str], files: list[str] | None) -> None:
     """Raises if transformers has passed over the experts' scales. It would run random or unscaled weights."""
     paths = [f"{path}." for path, module in model.named_modules() if uses_hook(module)]
-    if scales := sorted(name for name in unexpected if name.endswith(SCALES) and any(path in name for path in paths)):
+    scales = sorted(name for name in unexpected if "scale" in name and any(path in name for path in paths))
+    if scales and not (files and all(map(_is_unquantized, files))):  # Decoding a model may leave its scales behind.
         raise InvalidInputError(
             f"the checkpoint has {scales[0]}, but the model's config has no quantization_config of a known method. "
             "Mend config.json, or if this class is a part of that model, load the whole"
         )
+
+
+def _is_unquantized(file: str) -> bool:
+    if not file.endswith(".safetensors"):
+        return False
+    with safe_open(file, "pt") as opened:
+        return all(part.get_dtype() in UNQUANTIZED for part in map(opened.get_slice, opened.keys()))
 
 
 @contextmanager

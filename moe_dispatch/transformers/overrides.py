@@ -56,7 +56,7 @@ def _load_pretrained_model(
         return loader.load(model, checkpoint_files, load_config, stock)
     findings, index = stock(model, state_dict, checkpoint_files, load_config, *arguments, **options)
     if loader is None and loading.names_us(model.get_experts_implementation()):
-        loading.refuse_undescribed(model, findings.unexpected_keys)
+        loading.refuse_undescribed(model, findings.unexpected_keys, checkpoint_files)
     return findings, index
 
 

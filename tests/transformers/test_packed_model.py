@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import CompileConfig
 
 from moe_dispatch import InvalidInputError, UnsupportedError
@@ -205,7 +206,20 @@ def test_packed_experts_that_the_config_does_not_describe_are_refused(described,
     quantize_experts(tiny_model("mixtral"), "w8a16").save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": described}))
-    with pytest.raises(InvalidInputError, match=r"weight_scale.*quantization_config"):
+    with pytest.raises(InvalidInputError, match=r"_scale.*quantization_config"):
+        load(tmp_path, **OURS)
+
+
+def test_scales_that_are_left_beside_floats_need_no_description(tmp_path):
+    model, file = tiny_model("qwen3_moe"), tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    floats = load_file(file)
+    weights = [name for name in floats if ".experts." in name]
+    floats |= {f"{name}_scale_inv": torch.ones(1, 1) for name in weights}
+    save_file(floats, file)
+    assert_close(logits(load(tmp_path, **OURS)), logits(model))
+    save_file(floats | {name: floats[name].to(torch.float8_e4m3fn) for name in weights}, file)
+    with pytest.raises(InvalidInputError, match="quantization_config"):
         load(tmp_path, **OURS)
 
 
