@@ -44,6 +44,8 @@ PACKINGS: dict[str, Callable[[Any], Packing]] = {
     ),  # W4AFP8 too
 }
 
+_loaded: set[str] = set()  # the names of the layers that we run
+
 
 class Overrides:
     served: ServedLayer
@@ -58,6 +60,7 @@ class Overrides:
         if layer._loaded_expert_biases:  # GPTQ has these parameters whether or not the checkpoint fills them.
             self.served.bias = "bias"
         self.served.load(layer)
+        _loaded.add(self.served.name)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         return self.served.run(x, topk_weights, topk_ids)
@@ -74,6 +77,8 @@ def plug_in() -> None:
         takeover.offer(runner.routed_experts, runner, get_current_vllm_config())
 
     MoERunner.__init__ = construct_and_offer
+    # vLLM keys its compiled graphs by these values. Those for its own kernels pad the hidden states, and ours don't.
+    envs.environment_variables["MOE_DISPATCH_LAYERS"] = lambda: sorted(_loaded)
     direct._module_refusal = functools.partial(_why_not_reload_directly, direct._module_refusal)
 
 

@@ -227,3 +227,16 @@ def test_a_refused_update_can_be_mended_by_a_partial_one(engine, projection, mon
         layer(*batch())
     layer.reload({key: stored.tensors[key]}, "session")
     assert_close(layer(*batch()), reference(stored.values, *batch()))
+
+
+@pytest.mark.skipif(ENGINE != "vllm", reason="SGLang traces its model anew at every start")
+def test_graphs_that_vllm_compiled_for_its_own_kernels_are_not_reused(engine):
+    """They pad the hidden states for those kernels, and vLLM loads them from its cache with no guards."""
+    from vllm.compilation.caching import aot_compile_hash_factors
+
+    stored = checkpoint("bf16")
+    layer = engine.Layer(stored)
+    layer.routed.layer_name = "a layer that no other test has loaded"
+    before = aot_compile_hash_factors(engine.get_current_vllm_config())
+    layer.load(stored.tensors)
+    assert aot_compile_hash_factors(engine.get_current_vllm_config()) != before
