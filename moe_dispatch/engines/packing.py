@@ -107,7 +107,8 @@ def gptq(config: Any) -> Packing:
 
 def awq(config: Any) -> Packing:
     """Takes an engine's config."""
-    return Packing(_groups(4, config.group_size), None, GROUPS, transposed=True, unpack=packings.awq, repack=_as_awq)
+    unpack = packings.awq if config.zero_point else _symmetric_awq
+    return Packing(_groups(4, config.group_size), None, GROUPS, transposed=True, unpack=unpack, repack=_as_awq)
 
 
 def w4afp8(group_size: int) -> Packing:
@@ -121,6 +122,11 @@ def _groups(bits: int, size: int | None) -> Format:
 
 def _flipped(bits: int, data: Tensor) -> Tensor:
     return data.view(torch.uint8) ^ bits
+
+
+def _symmetric_awq(stored: Stored, format: Format) -> Parts:
+    """Drops the zero points, for which vLLM makes a parameter that it neither reads nor needs filled."""
+    return {key: part for key, part in packings.awq(stored, format).items() if key != "zero_points"}
 
 
 def _as_awq(data: Tensor) -> Tensor:

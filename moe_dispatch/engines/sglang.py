@@ -27,13 +27,14 @@ RUNNERS = ("triton", "marlin")  # The others change the form of the routing, or 
 def _fp8(method: Any) -> Packing:
     if method.is_fp4_expert:
         return packing.mxfp4(scales="weight_scale_inv")
-    block = method.weight_block_size
+    block, rows = method.weight_block_size, method.moe_runner_config.intermediate_size_per_partition
     shares_ranks = get_parallel().enable_prefill_cp and get_parallel().enable_cp_tp_group_sharing
     refuse(
         {
             "it is quantized as it loads": not method.quant_config.is_checkpoint_fp8_serialized,
             "we have no fast kernels for mxfp8": method.use_mxfp8,
             "w13 and w2 have different blocks": method.w2_weight_block_size not in (None, block),
+            "tensor parallelism has cut its blocks": block and rows % block[0],
             # GLM-5-Next then gathers only the quantized rows, and passes hidden states that it has never written.
             "context parallelism may send rows in fp8": block and shares_ranks,
         }

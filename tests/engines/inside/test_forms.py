@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.functional import gelu, relu, silu
@@ -71,6 +73,16 @@ def test_a_model_in_fp16(engine, name, calls):
     got = engine.Layer(stored, dtype=torch.float16).load(stored.tensors)(hidden.half(), logits)
     assert_close(got, reference(stored.values, hidden, logits))
     assert [weights.dtype for weights in calls] == [torch.float16]
+
+
+@pytest.mark.skipif(ENGINE != "vllm", reason="SGLang's Marlin refuses it")
+def test_awq_without_zero_points_ignores_their_parameter(engine):
+    stored = checkpoint("awq")
+    centred = {key: torch.full_like(t, -0x77777778) for key, t in stored.tensors.items() if key.endswith("qzeros")}
+    wanted = engine.Layer(stored).load(stored.tensors | centred)(*batch())
+    with mock.patch.dict(stored.config["quantization_config"], zero_point=False):
+        layer = engine.Layer(stored)
+    assert_close(layer.load(stored.tensors)(*batch()), wanted.float())
 
 
 def test_the_routing_weight_on_the_input(engine, calls):
@@ -190,6 +202,13 @@ def test_fp8_is_left_where_only_its_quantized_rows_would_arrive(engine):
     with get_parallel().override(enable_prefill_cp=True, enable_cp_tp_group_sharing=True):
         assert engine.Layer(checkpoint("fp8-block")).routed.quant_method.served is None
         assert engine.Layer(checkpoint("bf16")).routed.quant_method.served
+
+
+@only_sglang
+def test_fp8_blocks_that_hold_both_gate_and_up_are_left(engine):
+    """Ling 3 requantizes its shards so on a GPU, and of our kernels only Triton's read them."""
+    with mock.patch("sglang.srt.layers.quantization.fp8.Fp8MoEMethod._supports_blockwise_fp8_tail", return_value=True):
+        assert engine.Layer(checkpoint("fp8-block"), intermediate=192).routed.quant_method.served is None
 
 
 @only_sglang
