@@ -1,11 +1,12 @@
 """Tests what needs no engine, and runs inside/ beside each of the real ones."""
 
+import fcntl
 import importlib.metadata
 import os
-import runpy
 import subprocess
 import sys
 import tomllib
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +17,10 @@ from moe_dispatch.engines import packing, takeover
 from moe_dispatch.engines.layer import ServedLayer
 from tests.support.pages import ROOT
 
+from . import whole_models
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-ENVIRONMENT = runpy.run_path(str(ROOT / "benchmarks" / "engine.py"))["ENVIRONMENT"]  # It keeps the engines on loopback.
+ENVIRONMENT = whole_models.bench.ENVIRONMENT  # It keeps the engines on loopback.
 
 
 @pytest.fixture(params=engines.RELEASES)
@@ -117,3 +120,26 @@ def test_a_layer_that_only_triton_runs_is_left_and_so_is_one_that_the_named_back
     monkeypatch.setenv("MOE_DISPATCH_BACKEND", "cutlass_fp8")
     with pytest.raises(UnsupportedError, match="cutlass_fp8 does not support weights of plain floats"):
         choose("H100")
+
+
+def test_a_whole_model_that_crashes_does_not_pass_on_the_logits_of_an_earlier_run(tmp_path, monkeypatch):
+    def load_and_crash(command, stdout, **_):
+        stdout.write("moe_dispatch took 1 of 1 MoE layers: 1 in bfloat16 on triton")
+        return subprocess.CompletedProcess(command, 1)
+
+    torch.save([torch.ones(1)] * 4, tmp_path / "bf16.vllm.ours.pt")
+    monkeypatch.setattr(subprocess, "run", load_and_crash)
+    assert whole_models.launch(tmp_path, 60, "bf16", "vllm", "ours") == []
+
+
+def test_the_benchmarks_limit_does_not_run_while_a_process_waits_for_its_turn(monkeypatch):
+    seen = mock.Mock()
+    monkeypatch.setattr(fcntl, "flock", seen.flock)
+    monkeypatch.setitem(whole_models.bench.take_turn.__globals__, "faulthandler", seen)
+    whole_models.bench.take_turn(None, fcntl.LOCK_EX, 60)
+    assert [call[0] for call in seen.mock_calls] == [
+        "cancel_dump_traceback_later",
+        "flock",
+        "flock",
+        "dump_traceback_later",
+    ]

@@ -1,13 +1,16 @@
-"""Runs small whole models in both real engines on a GPU, and holds our logits against stock vLLM's on the floats.
+"""Runs small whole models in both real engines, and holds our logits against those of transformers on the floats.
 
     python -m tests.engines.whole_models FOLDER [NAME ...]
 
-It needs a full install of each engine in .venv/engines/NAME, or in the environment. Every process captures CUDA graphs,
-compares a prefill and a decode step, reloads other weights, and compares again. It exits with 1 if any of that fails.
+Every process captures CUDA graphs, compares a prefill and a decode step, reloads other weights, and compares again. It
+exits with 1 if any of that fails. A GPU needs a full install of each engine in .venv/engines/NAME, or in the
+environment. Without a GPU it is a rehearsal, on the installs of `./dev test` with on_cpu.txt's packages on the path.
 """
 
 import argparse
 import concurrent.futures
+import faulthandler
+import functools
 import itertools
 import json
 import os
@@ -15,6 +18,7 @@ import re
 import runpy
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -26,6 +30,8 @@ import moe_dispatch
 from moe_dispatch import cli
 from moe_dispatch.engines import packing
 from moe_dispatch.quant.schemes import MXFP4
+
+from . import on_cpu
 
 ROOT = Path(__file__).parents[2]
 bench = argparse.Namespace(**runpy.run_path(str(ROOT / "benchmarks" / "engine.py")))
@@ -153,7 +159,7 @@ ORIGINALS = {"glm": "glm", "gpt-oss-bf16": "gpt-oss-bf16", "gpt-oss": "gpt-oss-b
 NOT_IN_SGLANG = ("mxfp4", "int8")  # With us or without, its Qwen3 skips the first's tensors and refuses the second.
 SMALL = {
     "vllm": {"kv_cache_memory_bytes": 1 << 26, "max_num_batched_tokens": 1024, "gpu_memory_utilization": 0.01},
-    "sglang": {"max_total_tokens": 4096, "mem_fraction_static": 0.99},
+    "sglang": {"max_total_tokens": 4096, "mem_fraction_static": 0.99, "disable_hybrid_swa_memory": True},
 }
 COMPILED = {
     "vllm": {"compilation_config": {"cudagraph_capture_sizes": [BATCH]}},
@@ -162,32 +168,39 @@ COMPILED = {
 
 
 def work(folder, name, engine, side):
-    scratch, options = folder / f"{name}.{engine}.{side}", COMPILED[engine] if side == "compiled" else {}
+    options = SMALL[engine] | (COMPILED[engine] if side == "compiled" else {})
+    if bench.DEVICE == "cpu":
+        os.environ.setdefault("MOE_DISPATCH_BACKEND", "torch")
+        options |= getattr(on_cpu, engine)(name, side == "compiled")
     if (engine, side) == ("sglang", "compiled"):  # Its own compiled rope can't also store the keys.
         mock.patch(
             "sglang.srt.layers.attention.fused_set_kv_buffer.enable_fused_set_kv_buffer", lambda _: False
         ).start()
-    running = bench.ENGINES[engine](str(folder / f"{name}.0"), [BATCH], scratch, SMALL[engine] | options)
-    logits = [*running.logits(BATCH)]
-    torch.save(logits, f"{scratch}.pt")
+    running = bench.ENGINES[engine](str(folder / f"{name}.0"), [BATCH], Path(tempfile.mkdtemp(), "ranks"), options)
+    logits, saved = [*running.logits(BATCH)], folder / f"{name}.{engine}.{side}.pt"
+    torch.save(logits, saved)
     running.reload(str(folder / f"{name}.1"))
-    torch.save([*logits, *running.logits(BATCH)], f"{scratch}.pt")
+    torch.save([*logits, *running.logits(BATCH)], saved)
     os._exit(0)
 
 
-def launch(folder, name, engine, side):
+def launch(folder, limit, name, engine, side):
+    """Returns the logits that the process got as far as, or none unless we took every layer."""
     paths = os.pathsep.join([str(ROOT / ".venv" / "engines" / engine), os.environ.get("PYTHONPATH", "")])
-    variables = {"PYTHONPATH": paths, "MOE_DISPATCH_ENGINE": str(int(side != "stock")), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", __spec__.name, folder, name, "--work", engine, side]
-    with open(log := folder / f"{name}.{engine}.{side}.log", "w") as output:
+    variables = {"PYTHONPATH": paths, "MOE_DISPATCH_ENGINE": "1", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", __spec__.name, folder, name, "--limit", str(limit), "--work", engine, side]
+    log, saved = (folder / f"{name}.{engine}.{side}.{suffix}" for suffix in ("log", "pt"))
+    saved.unlink(missing_ok=True)
+    with open(log, "w") as output:
         start = time.time()
         code = subprocess.run(
             command, env=bench.ENVIRONMENT | os.environ | variables, stdout=output, stderr=output
         ).returncode
-    took = re.search(r"moe_dispatch took (\d+) of \1 .*", log.read_text(errors="replace"))
-    print(f"{name} {engine} {side} gave {code} after {time.time() - start:.0f} s", took[0] if took else "", flush=True)
-    logits = torch.load(saved) if (saved := log.with_suffix(".pt")).exists() else []
-    return logits if side == "stock" or took else []
+    text = log.read_text(errors="replace")
+    took = re.search(r"moe_dispatch took (\d+) of (\d+) .*", text)
+    outcome = [took[0] if took else "the plug-in logged nothing", *([text[-1200:]] if code else [])]
+    print(f"{name} {engine} {side} gave {code} after {time.time() - start:.0f} s:", *outcome, file=sys.stderr)
+    return torch.load(saved) if took and took[1] == took[2] and saved.exists() else []
 
 
 def find(folder, name, seed):
@@ -196,38 +209,59 @@ def find(folder, name, seed):
     return model
 
 
-def errors(ours, stock):
+@functools.cache
+@torch.no_grad()
+def reference(folder, name):
+    """Returns the logits of the same four steps in fp32."""
+    import transformers
+
+    forced = torch.tensor(bench.prompts(1, BATCH)).T
+    ids, logits = torch.cat([torch.tensor(bench.prompts(BATCH, bench.CONTEXT)), forced], 1), []
+    for seed in (0, 1):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            find(folder, name, seed), dtype=torch.float32, experts_implementation="eager"
+        )
+        logits += model.to(bench.DEVICE)(ids.to(bench.DEVICE), logits_to_keep=2).logits.cpu().unbind(1)
+    return logits
+
+
+def errors(ours, wanted):
     return [
-        ((got - want).norm(dim=1) / want.norm(dim=1)).median().item() for got, want in zip(ours, stock, strict=False)
+        ((got - want).norm(dim=1) / want.norm(dim=1)).median().item() for got, want in zip(ours, wanted, strict=False)
     ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=list(MODELS))
-    parser.add_argument("--compiled", nargs="*", default=[], help="those to run under torch.compile too")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("folder", type=Path)
+    add("names", nargs="*", default=list(MODELS))
+    add("--engines", nargs="+", choices=bench.ENGINES, default=list(bench.ENGINES))
+    add("--compiled", nargs="*", default=[], help="those to run under torch.compile too")
+    add("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="processes at a time")
+    add("--limit", type=int, default=420, help="seconds after which a process prints its stack and ends")
+    add("--work", nargs=2, help=argparse.SUPPRESS)
     a = parser.parse_args()
     if a.work:
+        faulthandler.dump_traceback_later(a.limit, exit=True)
         work(a.folder, *a.names, *a.work)
-    runs = [(original, "vllm", "stock") for original in {ORIGINALS.get(name, "bf16") for name in a.names}]
-    for name in a.names:
-        engines = ["vllm"] if name in NOT_IN_SGLANG else bench.ENGINES
-        runs += itertools.product([name], engines, ["ours", "compiled"] if name in a.compiled else ["ours"])
-    for (name, _, _), seed in itertools.product(runs, (0, 1)):
-        find(a.folder, name, seed)
+    if unknown := {*a.names, *a.compiled} - MODELS.keys():
+        parser.error(f"there is no model {', '.join(unknown)}; choose from {', '.join(MODELS)}")
+    good, runs = True, {}
     with concurrent.futures.ThreadPoolExecutor(a.jobs) as pool:
-        logits = dict(zip(runs, pool.map(lambda run: launch(a.folder, *run), runs), strict=True))
-    good = True
-    print("model,engine,side,prefill,decode,reloaded_prefill,reloaded_decode")
-    for name, engine, side in runs:
-        if side != "stock":
-            found = errors(logits[name, engine, side], logits[ORIGINALS.get(name, "bf16"), "vllm", "stock"])
+        for name in a.names:  # The first engines start while the later checkpoints are written.
+            for seed in (0, 1):
+                find(a.folder, name, seed)
+            engines = [engine for engine in a.engines if engine != "sglang" or name not in NOT_IN_SGLANG]
+            for run in itertools.product([name], engines, ["ours", "compiled"] if name in a.compiled else ["ours"]):
+                runs[pool.submit(launch, a.folder, a.limit, *run)] = run
+        print("model,engine,side,prefill,decode,reloaded_prefill,reloaded_decode")
+        for done in concurrent.futures.as_completed(runs):  # If the host's time runs out, these rows are not lost.
+            name = runs[done][0]
+            found = errors(done.result(), reference(a.folder, ORIGINALS.get(name, "bf16")))
             # The experts give a quarter of the logits, and 4 bits err by a fifth of that.
-            good &= len(found) == 4 and all(0 < error < 0.1 for error in found)
-            print(name, engine, side, *(f"{error:.4f}" for error in found), sep=",")
+            good &= len(found) == 4 and all(error < 0.1 for error in found)
+            print(*runs[done], *(f"{error:.4f}" for error in found), sep=",", flush=True)
     sys.exit(not good)
 
 
