@@ -49,6 +49,8 @@ class Parameters:
             raise
         for key in parameters.keys() & {"data", "scales"}:
             self._point(parameters[key], key)
+        if (unused := getattr(module, f"{self.prefix}input_scale", None)) is not None:
+            unused.data.fill_(1)  # The loaders refuse to replace any other value, as a recalibrated update would.
 
     def restore(self) -> None:
         """Gives the data the bits that the engine loaded, so that it can write to some experts and leave others."""

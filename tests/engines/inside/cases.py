@@ -95,7 +95,7 @@ def checkpoint(name, seed=0, experts=E, hidden=H, intermediate=I):
         stored = FORMATS[name][1]()
     for key in stored.tensors:
         if key.endswith("input_scale"):  # The engines insist that gate's and up's are equal.
-            stored.tensors[key] = torch.tensor(1 / 32)
+            stored.tensors[key] = torch.tensor((1 + seed) / 32)
     return stored
 
 

@@ -4,7 +4,7 @@ from moe_dispatch.engines.packing import Packing
 
 from .cases import FORMATS, E, assert_close, batch, checkpoint, reference
 
-RELOADED = ("bf16", "fp8-block", "awq", "gptq", "modelopt-nvfp4")
+RELOADED = ("bf16", "fp8-block", "awq", "gptq", "modelopt-nvfp4", "w4afp8")
 
 
 @pytest.fixture(params=FORMATS)
