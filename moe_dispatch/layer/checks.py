@@ -1,7 +1,5 @@
 """Checks that a layer's tensors fit together."""
 
-import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -46,30 +44,6 @@ def check_experts(weights: Any) -> None:
     check_count("shared", weights.shared, 0)
     if weights.shared >= experts:
         raise InvalidInputError(f"shared must leave a routed expert among the {experts}, got {weights.shared}")
-
-
-def check_unless_familiar(weights: Any) -> None:
-    """Checks one layer of each outline, since a plain pair or an integration makes new `Experts` for every call."""
-    tensors = (weights.w13, weights.w2, weights.bias13, weights.bias2, weights.input_scales, weights.expert_map)
-    if not (passed := _passed(_outline((*tensors, weights.activation, weights.shared, bool(weights.interleaved))))):
-        check_experts(weights)
-        passed.append(True)
-
-
-@functools.lru_cache(maxsize=1024)
-def _passed(outline: Hashable) -> list[bool]:
-    return []
-
-
-def _outline(value: Any) -> Any:
-    """Returns all that `check_experts` can tell of a value. It holds no tensor."""
-    if isinstance(value, tuple):
-        return tuple([None if item is None else _outline(item) for item in value])
-    if isinstance(value, (int, Activation)):
-        return type(value), value
-    if isinstance(value, QuantizedTensor):
-        return value.format, value.layout and (value.layout, value.data.data_ptr()), _outline(value.data)
-    return (value.shape, value.dtype, value.device, value.layout) if isinstance(value, Tensor) else type(value)
 
 
 def _check_layouts(matrices: list[Matrices]) -> None:

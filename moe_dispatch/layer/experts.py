@@ -16,7 +16,7 @@ from ..base.errors import InvalidInputError, check_dtype, dtype_name
 from ..quant.formats import Format
 from ..quant.schemes import Scheme, find_scheme
 from ..quant.tensor import PARTS, Layout, Matrices, QuantizedTensor, format_of, layout_of, take_rows
-from .checks import check_experts, check_unless_familiar
+from .checks import check_experts
 from .spec import SETTINGS, LayerSpec
 
 Weights = TypeVar("Weights", bound="Experts")
@@ -201,10 +201,8 @@ class Experts:
         """Returns every tensor, by the name that it is saved under."""
         named: dict[str, Tensor | None] = {}
         for name, matrices in zip(_matrix_names(isinstance(self.w13, tuple)), self.matrices(), strict=True):
-            if isinstance(matrices, Tensor):
-                named[name] = matrices
-            else:
-                named.update({_part_name(name, part): tensor for part, tensor in matrices.parts().items()})
+            parts = {"data": matrices} if isinstance(matrices, Tensor) else matrices.parts()
+            named.update({_part_name(name, part): tensor for part, tensor in parts.items()})
         scale13, scale2 = self.input_scales or (None, None)
         named.update(bias13=self.bias13, bias2=self.bias2, input_scale13=scale13, input_scale2=scale2)
         named.update(expert_map=self.expert_map)
@@ -218,7 +216,7 @@ class Experts:
         if torch.compiler.is_compiling():
             return Flat(str(self.spec()), tuple(self.named_tensors().values()))
         if self._flat is None or not all(map(operator.is_, vars(self).values(), self._flat[0])):
-            check_unless_familiar(self)
+            check_experts(self)
             named = self.named_tensors()
             self._flat = tuple(vars(self).values()), Flat(_as_text(self._spec(tuple(named))), tuple(named.values()))
         return self._flat[1]
