@@ -9,7 +9,7 @@ from torch import Tensor
 from ..api.pickles import ignore as _refresh  # noqa: F401  Models that release 0.1 pickled name it.
 from ..api.run import run
 from ..layer.lora import LoRA
-from .reading import read_weights
+from .reading import is_held_apart, read_weights
 
 
 def experts_forward(
@@ -21,8 +21,7 @@ def experts_forward(
     lora2: LoRA | None = None,
 ) -> Tensor:
     weights = read_weights(module)
-    if lora13 is not None and module.has_gate and not (module.is_concatenated or weights.interleaved):
-        # The adapter interleaves gate and up as the float module does, but a checkpoint has held them apart.
+    if lora13 is not None and is_held_apart(module, weights):
         lora13 = replace(lora13, b=torch.cat([lora13.b[:, ::2], lora13.b[:, 1::2]], 1))
     lora = None if lora13 is None and lora2 is None else (lora13, lora2)
     experts, k, dtype = weights.w2.shape[0], top_k_index.shape[-1], hidden_states.dtype

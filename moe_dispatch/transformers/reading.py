@@ -1,11 +1,14 @@
 """Reads an experts module of transformers as `ExpertWeights`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..api.weights import ExpertWeights
+from ..base.activations import Activation
 from ..base.errors import UnsupportedError
 from . import fp8
 from .activation import activation_of
@@ -46,11 +49,23 @@ def tensors_of(module: Any) -> dict[str, Tensor]:
     return tensors
 
 
+def is_held_apart(module: Any, weights: ExpertWeights) -> bool:
+    """Tells whether the module's code and adapters interleave gate and up, while its checkpoint did not."""
+    return bool(module.has_gate and not module.is_concatenated and not weights.interleaved)
+
+
+def _on_interleaved(function: Callable[[Tensor], Tensor], joined: Tensor) -> Tensor:
+    return function(torch.stack(joined.chunk(2, -1), -1).flatten(-2))
+
+
 def read_weights(module: Any, dtype: torch.dtype = torch.bfloat16) -> ExpertWeights:
     """Returns the module's weights and activation as they are now. FP8 ones stand for values of `dtype`."""
     if CONVERTED in module._modules:
         weights: ExpertWeights = module._modules[CONVERTED].weights
-        if (activation := activation_of(module, weights.w2.shape[2])) == weights.activation:
+        activation = activation_of(module, weights.w2.shape[2])
+        if not isinstance(activation, Activation) and is_held_apart(module, weights):
+            activation = functools.partial(_on_interleaved, activation)
+        elif activation == weights.activation:
             return weights
         settings = ("bias13", "bias2", "interleaved", "input_scales", "weight_on_input")
         kept = {name: getattr(weights, name) for name in settings}

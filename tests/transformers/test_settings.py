@@ -141,3 +141,21 @@ def test_a_copy_has_its_own_settings():
     for twin in (copy.deepcopy(experts), pickle.loads(pickle.dumps(experts))):
         twin.limit = 2.0
         assert [activation.activation_of(each, 48).limit for each in (twin, experts)] == [2, 7]
+
+
+@pytest.mark.parametrize("changed", ["before loading", "after loading"])
+def test_a_function_gets_gate_and_up_in_its_modules_order(changed, tmp_path, monkeypatch):
+    """gpt-oss interleaves them, and this checkpoint holds them apart."""
+
+    def unnamed(self, joined):
+        return joined[..., ::2].sin() * joined[..., 1::2]
+
+    model = quantize_experts(tiny_model("gpt_oss", num_hidden_layers=1), "w8a16")
+    model.save_pretrained(tmp_path)
+    (saved,), (scores, ids), hidden = experts_of(model), make_topk(5, 8, 2), normal(5, 64)
+    if changed == "before loading":
+        monkeypatch.setattr(type(saved), "_apply_gate", unnamed)
+    (loaded,) = experts_of(type(model).from_pretrained(tmp_path, experts_implementation="moe_dispatch").to(ids.device))
+    monkeypatch.setattr(type(saved), "_apply_gate", unnamed)
+    wanted = saved(hidden, ids, scores)
+    assert (loaded(hidden, ids, scores) - wanted).abs().max() <= 2.0**-16 * wanted.abs().max()
