@@ -175,13 +175,15 @@ class MoELayer(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing, left, error_msgs)
         missing_keys += [key for key in missing if key not in withheld]
         ours |= {key.removeprefix(prefix): state_dict[key] for key in left}
-        if ours.keys() & {state.DESCRIPTION, *self._held}:
+        known = [state.DESCRIPTION, *self._held]
+        if ours.keys() & known:
             activation = self._weights.activation
             saved = state.read(ours, None if isinstance(activation, Activation) else activation)
             self._load(saved, local_metadata.get("assign_to_params_buffers"))
+            known = [state.DESCRIPTION, *state.tensors_of(saved)]  # `prepare` may have split w13 since
         else:
-            missing_keys += [prefix + name for name in (state.DESCRIPTION, *self._held)]
-        unexpected_keys += [prefix + name for name in ours if name not in (state.DESCRIPTION, *self._held)]
+            missing_keys += [prefix + name for name in known]
+        unexpected_keys += [prefix + name for name in ours if name not in known]
 
     def _load(self, saved: ExpertWeights, assign: bool | None) -> None:
         """Takes all of the saved layer, or none of it."""

@@ -260,6 +260,15 @@ def test_missing_and_unexpected_keys_are_reported():
     assert layer.load_state_dict(layer.state_dict() | {"w3": normal(1)}, strict=False).unexpected_keys == ["w3"]
 
 
+def test_a_prepared_layer_takes_a_state_whose_tensors_it_renames(monkeypatch, hidden):
+    monkeypatch.delenv("MOE_DISPATCH_BACKEND")
+    source = make_layer("w4a16").cpu()
+    layer = MoELayer(make_weights("w4a16").to("cpu").prepare(), make_router().to("cpu"))
+    layer.load_state_dict(source.state_dict())
+    assert "w13" in source.state_dict() and "gate" in layer.state_dict()
+    assert same_bits(layer(hidden.cpu()), source(hidden.cpu(), backend="torch_int4"))
+
+
 @pytest.mark.parametrize("part", ["router", "w2", "bias2"])
 def test_a_state_replaces_what_was_assigned_to_the_weights(part, hidden):
     layer, other = make_layer(), make_layer(bias=part == "bias2")
