@@ -72,7 +72,9 @@ class MoELayer(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Passes on what is assigned to a tensor or a setting of the layer, which would otherwise have no effect."""
-        if name in vars(self).get("_held", ()):
+        if name in vars(self).get("_held", ()) and state.tensors_of(self._weights).get(name) is not self._held[name]:
+            self._hold(self.weights)  # An earlier assignment to `.weights` must not outlast this one.
+        if name in vars(self).get("_held", ()) and isinstance(value, Tensor | None):
             self._register(name, value)
         elif name in ("router_bias", "router_logit_bias") and self.weights.router:
             self.router = replace(self.weights.router, **{name.removeprefix("router_"): value})

@@ -285,6 +285,21 @@ def test_assignments_to_the_weights_and_to_a_buffer_both_count(hidden):
     assert same_bits(layer(hidden), wanted)
 
 
+@pytest.mark.parametrize("interim", [None, torch.zeros(E, H, device=DEVICE)], ids=["removed", "replaced"])
+def test_the_last_assignment_counts(interim, hidden):
+    layer = make_layer(bias=True)
+    wanted, bias = layer(hidden), layer.bias2
+    layer.weights.bias2 = interim
+    layer.bias2 = bias
+    assert same_bits(layer(hidden), wanted)
+
+
+def test_packed_matrices_can_be_assigned(hidden):
+    layer, other = make_layer("w4a16"), make_weights("w4a16")
+    layer.w13, layer.w2 = tuple(side.weight for side in other.projections()[:2]), other.w2
+    assert torch.allclose(layer(hidden), MoELayer(other, layer.router)(hidden), rtol=2**-7, atol=1e-5)
+
+
 def test_an_assigned_parameter_is_a_parameter(hidden):
     layer, other = make_layer(), make_layer()
     for name, tensor in other.named_buffers():
