@@ -60,9 +60,16 @@ def expected_gradients(case: Case, decision: Decision, d_out: Tensor) -> dict[st
             above, below = (plain_gradients(each, d_out, nudge=side * relative / 3) for side in (1, -1))
             doubts += [(above, below)] if each is case else [(above, exact), (below, exact)]
 
+    sizes = {name: _size(name, terms) for name, terms in exact.items()}
+    # A factor's gradient is the matrix's times the other factor. At a low rank, those few sums may all but cancel.
+    for n, one in _updates(case).items():
+        squares, a, b = exact[f"w{n}"].square(), one.a.detach().double().square(), one.b.detach().double().square()
+        for name, products in ((f"a{n}", b.mT @ squares), (f"b{n}", squares @ a.mT)):
+            sizes[name] = sizes[name].maximum(abs(one.scale) * products.sum((1, 2)).sqrt())
+
     expected = {}
     for name, terms in exact.items():
-        size = _size(name, terms)
+        size = sizes[name]
         underflow = info.tiny * info.eps * (terms.numel() / size.numel()) ** 0.5 * (size > 0)
         doubt = sum(_size(name, one[name] - other[name]).square() for one, other in doubts) ** 0.5 * 1.5
         total = terms.sum(1) if name == "hidden" else terms.sum(2) if name == "scores" else terms
@@ -79,6 +86,10 @@ def _size(name: str, terms: Tensor) -> Tensor:
     """Returns what errors are a share of, for each of the `distances`. Terms that cancel each keep their own error."""
     norms: Tensor = terms.norm(dim=-1)
     return SIGMAS * norms if name == "scores" else norms.sum(1) if name == "hidden" else distances(name, terms)
+
+
+def _updates(case: Case) -> dict[str, LoRA]:
+    return {n: one for n, one in zip(("13", "2"), case.options.get("lora") or (None, None), strict=True) if one}
 
 
 @torch.enable_grad()
@@ -102,7 +113,7 @@ def plain_gradients(case: Case, d_out: Tensor, rounding: Format | None = None, n
     tensors |= {"scores": case.scores[..., None].expand(-1, -1, width), "w2": w2}
     tensors["w13"] = torch.stack(w13, 2 if given.interleaved else 1).flatten(1, 2)
     tensors |= {name: bias for name in ("bias13", "bias2") if (bias := getattr(given, name)) is not None}
-    updates = {n: one for n, one in zip(("13", "2"), options.get("lora") or (None, None), strict=True) if one}
+    updates = _updates(case)
     tensors |= {f"{factor}{n}": getattr(one, factor) for n, one in updates.items() for factor in "ab"}
     leaves = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
     if nudge and isinstance(floats.activation, Activation) and floats.activation.limit:

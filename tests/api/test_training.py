@@ -89,6 +89,13 @@ def test_the_comparison_catches_a_wrong_scale_or_a_dropped_token(quant, activati
                 assert_gradients({name: wrong}, expected)
 
 
+def test_the_comparison_allows_for_terms_that_cancel_in_a_factors_gradient():
+    case = small(1)
+    (lora, _), x = make_lora(case.weights, (1, None)), nn.functional.normalize(case.hidden.float())
+    across = lora.a.float() - lora.a.float() @ x.T @ x  # All that is left of its product with the token is rounding.
+    check_gradients(case.but(options={"lora": (LoRA(across, lora.b), None)}), "torch", ["b13"])
+
+
 @pytest.mark.parametrize("quant", [None, "w4a16"])
 def test_all_that_a_callable_activation_uses_is_trained(quant):
     slope = torch.ones((), device=DEVICE, requires_grad=True)
