@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..backend.problem import RoutingRule
 from ..base.devices import target_of
 from ..base.errors import InvalidInputError, check_choice, check_count, check_number, check_tensor
-from ..base.gradients import forward_only, needs_grad
+from ..base.gradients import forward_only, in_forward_mode, needs_grad, refuse_tangents
 from ..runtime.selection import find_router
 
 SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -59,6 +59,8 @@ def route(
     if softcap is not None:
         check_number("softcap", softcap, positive=True)
     check_number("routed_scaling_factor", routed_scaling_factor)
+    if in_forward_mode():
+        refuse_tangents(logits)
 
     bias = bias.detach() if bias is not None and bias.requires_grad else bias  # It only chooses.
     # Views take time. They are made outside the op, or autograd would refuse writes to them.

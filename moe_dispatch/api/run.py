@@ -9,6 +9,7 @@ from torch import Tensor
 from ..base.activations import Activation
 from ..base.devices import find_target
 from ..base.errors import InvalidInputError, check_count, check_dtype, summary
+from ..base.gradients import in_forward_mode, refuse_tangents
 from ..layer.lora import LoRA, as_factors
 from ..quant.tensor import Matrices
 from ..runtime import arguments
@@ -53,6 +54,8 @@ def run(
     options = arguments.as_options(weights, quant, backend, routed_scaling_factor, expert_map, weight_on_input, combine)
     if out is not None:
         arguments.check_out(out, arguments.output_shape(hidden, topk[1], weights.shared, combine), hidden)
+    if in_forward_mode():
+        refuse_tangents(hidden, topk[0], *weights.tensors(), *as_factors(lora, weights, hidden.dtype))
 
     dtype = hidden.dtype
     if torch._C._is_any_autocast_enabled():

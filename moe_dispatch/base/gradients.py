@@ -1,10 +1,11 @@
-"""Makes backward raise where there is no gradient to give, so that none is silently missing."""
+"""Makes autograd raise where there is no gradient to give, so that none is silently missing."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .errors import UnsupportedError
 
@@ -15,6 +16,16 @@ TWICE = "double backward through run or route is not supported: their gradients 
 def needs_grad(*tensors: Tensor | None) -> list[Tensor]:
     """Returns those of the tensors that autograd would track."""
     return [t for t in tensors if t is not None and t.requires_grad] if torch.is_grad_enabled() else []
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def refuse_tangents(*tensors: Tensor | None) -> None:
+    """Raises for a dual tensor. Kernels would drop its tangent, which torch then takes to be zero."""
+    if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise UnsupportedError("forward-mode differentiation through run or route is not supported; use backward")
 
 
 def forward_only(compute: Callable[[], Result], tracked: list[Tensor], refusal: str = TWICE) -> Result:

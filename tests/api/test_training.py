@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from moe_dispatch import ExpertWeights, InvalidInputError, LoRA, MoELayer, Router, UnsupportedError, route
@@ -94,6 +95,16 @@ def test_the_comparison_allows_for_terms_that_cancel_in_a_factors_gradient():
     (lora, _), x = make_lora(case.weights, (1, None)), nn.functional.normalize(case.hidden.float())
     across = lora.a.float() - lora.a.float() @ x.T @ x  # All that is left of its product with the token is rounding.
     check_gradients(case.but(options={"lora": (LoRA(across, lora.b), None)}), "torch", ["b13"])
+
+
+def test_forward_mode_is_refused():
+    case = small(quant="fp8").packed()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(case.hidden, torch.ones_like(case.hidden))
+        for call in (case.but(hidden=dual).run, lambda: route(dual, 2)):
+            with pytest.raises(UnsupportedError, match="forward-mode"):
+                call()
+        case.run()  # A layer that no tangent reaches still runs.
 
 
 @pytest.mark.parametrize("quant", [None, "w4a16"])
