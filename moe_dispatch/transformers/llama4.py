@@ -1,5 +1,7 @@
 """Gives Llama-4 an experts hook. In transformers it has none, and sends every token through every expert."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -46,6 +48,17 @@ def adapt(model: nn.Module) -> None:
             vars(experts).update(FLAGS, config=layer.get_submodule("self_attn").config)
             _become(experts, RoutedExperts)
             _become(block, RoutedMoe)
+
+
+@contextmanager
+def as_stock(model: nn.Module) -> Iterator[None]:
+    """Shows transformers' quantizers the classes that they know by name, and adapts the experts that they leave."""
+    for block in model.modules():
+        if type(block) is RoutedMoe:
+            _become(block.experts, Llama4TextExperts)
+            _become(block, Llama4TextMoe)
+    yield
+    adapt(model)
 
 
 def follow(config: Any, request: Any) -> None:

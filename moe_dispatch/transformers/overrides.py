@@ -136,8 +136,10 @@ def set_experts_implementation(self: Any, experts_implementation: Any) -> None:
 
 @_wraps(HfQuantizer)
 def preprocess_model(self: Any, model: Any, *arguments: Any, **options: Any) -> None:
-    preprocess_model.__wrapped__(self, model, *arguments, **options)  # it may replace the experts
-    if NAME in model.get_experts_implementation().values():
+    names_us = loading.names_us(model.get_experts_implementation())
+    with llama4.as_stock(model) if names_us else nullcontext():
+        preprocess_model.__wrapped__(self, model, *arguments, **options)  # it may replace the experts
+    if names_us:
         _refuse_idle(model, undo=lambda: None)
 
 

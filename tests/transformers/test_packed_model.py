@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import CompileConfig
+from transformers import CompileConfig, CompressedTensorsConfig
 
 from moe_dispatch import InvalidInputError, UnsupportedError
 from moe_dispatch.quant.schemes import SCHEMES
@@ -71,6 +71,8 @@ def test_stock_transformers_reads_llama4(tmp_path):
     model = quantize_experts(tiny_model("llama4_text", **FAMILIES["llama4_text"]), "w8a16")
     model.save_pretrained(tmp_path)
     assert_close(logits(load(tmp_path).to(DEVICE)), logits(model))
+    with pytest.raises(UnsupportedError, match="would never"):  # Its quantizer gives each expert linears.
+        load(tmp_path, quantization_config=CompressedTensorsConfig(dequantize=True), **OURS)
 
 
 @pytest.mark.parametrize(
