@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,14 @@ from ..api.state import DESCRIPTION, read
 from ..api.weights import ExpertWeights
 from ..base.errors import InvalidInputError, UnsupportedError
 from ..base.log import logger
-from ..checkpoints import quantization_config, write_experts
+from ..checkpoints import Checkpoint, quantization_config, write_experts
 from ..checkpoints.files import CONFIG, INDEX, SINGLE
 from ..checkpoints.stock import GUARD_KEY, guard
 from ..checkpoints.writer import BLOCK
 from .loading import find_stack, offload
 from .packed import packed_modules
 from .quantizer import Quantizer
-from .reading import CONVERTED, read_weights, tensor_names, uses_hook
+from .reading import CONVERTED, layer_number, read_weights, tensor_names, uses_hook
 
 WEIGHTS = re.compile(r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json")
 
@@ -54,8 +55,7 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
         block = path.removesuffix("experts")
         layers[block] = _weights_in(given, path, module).to("cpu")
         state |= (experts := write_experts(layers[block], block, config))
-    if _suffixes(revert_weight_conversion(model, experts)) != _suffixes(experts):
-        # A renaming that is meant for other modules would hide the experts from every reader.
+    if _renaming_hides(model, config, experts):
         options = options | {"save_original_format": False}
     plain = copy.copy(model)  # It shares all the modules.
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
@@ -135,6 +135,21 @@ def _weights_in(given: Mapping[str, Tensor], path: str, module: Any) -> ExpertWe
     if DESCRIPTION not in own or any(tensor.is_meta for tensor in own.values()):
         return read_weights(module)
     return read(own, torch.clone)  # Any function does for an activation that is not saved.
+
+
+def _renaming_hides(model: Any, config: dict[str, Any], packed: dict[str, Tensor]) -> bool:
+    """Tells whether transformers would save this layer, or one of float experts, under names that we don't read."""
+    modules = {path: model.get_submodule(path) for path in find_stack(model)}
+    held = (module.named_parameters(path) for path, module in modules.items() if not hasattr(module, CONVERTED))
+    floats = {name: torch.empty(tensor.shape, device="meta") for name, tensor in chain(*held)}
+    renamed = revert_weight_conversion(model, packed)
+    try:
+        checkpoint = Checkpoint(config, renamed | revert_weight_conversion(model, floats))
+        for layer in {layer_number(name.rpartition("experts.")[0]) for name in packed | floats}:
+            checkpoint.is_packed(layer)
+    except (InvalidInputError, UnsupportedError):
+        return True
+    return _suffixes(renamed) != _suffixes(packed)
 
 
 def _suffixes(experts: Iterable[str]) -> set[str]:

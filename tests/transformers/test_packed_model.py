@@ -174,10 +174,24 @@ def test_the_experts_of_a_given_state_are_saved(tmp_path):
 LATENT = {"n_routed_experts": 8, "moe_intermediate_size": 48, "kv_lora_rank": 16, "q_lora_rank": 16}
 
 
-def test_experts_whose_names_transformers_would_change_are_saved(tmp_path):
-    model = quantize_experts(tiny_model("hy_v4", **LATENT), "w8a16")
+def tiny_kimi():
+    pytest.importorskip("transformers.models.kimi_k25")
+    text = tiny_model("deepseek_v3").config.to_dict()
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model("kimi_k25", text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config).eval().to(DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("make", "skip_layers"),
+    [(lambda: tiny_model("hy_v4", **LATENT), []), (tiny_kimi, []), (lambda: tiny_model("aria_text"), [0])],
+    ids=["projections", "layers", "floats"],
+)
+def test_experts_whose_names_transformers_would_change_are_saved(make, skip_layers, tmp_path):
+    model = quantize_experts(make(), "w8a16", skip_layers=skip_layers)
     model.save_pretrained(tmp_path)
-    assert torch.equal(logits(load(tmp_path, **OURS)), logits(model))
+    model.set_experts_implementation("moe_dispatch")
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path, **OURS)), logits(model))
 
 
 def test_stock_transformers_finds_the_experts_of_mistral_large4(tmp_path):
