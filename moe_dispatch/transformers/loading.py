@@ -218,15 +218,17 @@ class Loader(Quantizer):
         return [path for path in paths if path in self.to_convert or self.checkpoint.is_packed(layer_number(path))]
 
     @staticmethod
-    def _describe(module: Any) -> tuple[torch.Size, dict[str, Any]]:
+    def _describe(module: Any) -> tuple[torch.Size, bool, dict[str, Any]]:
         """Returns the shape of w2, and what the module's code says that its tensors don't."""
         shape = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
-        return shape, {"activation": activation_of(module, shape[2]), "interleaved": not module.is_concatenated}
+        settings = {"activation": activation_of(module, shape[2]), "interleaved": not module.is_concatenated}
+        return shape, "weight_on_input" in vars(module), settings
 
     def _read(self, path: str, device: torch.device) -> ExpertWeights:
-        shape, settings = self.layers[path]
+        shape, weight_on_input, settings = self.layers[path]
 
         def adapt(weights: ExpertWeights) -> ExpertWeights:
+            weights.weight_on_input = weight_on_input  # A derived model has a `model_type` of its own.
             weights = PackedExperts(weights).to(self.dtype).weights
             return self.options.convert(weights, self.warned) if self.options and path in self.to_convert else weights
 

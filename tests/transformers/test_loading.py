@@ -96,6 +96,14 @@ def test_llama4_is_served_in_floats(tmp_path, monkeypatch):
     assert len(calls) == 4
 
 
+def test_llama4_under_another_name_still_weights_its_inputs(tmp_path):
+    model = quantize_experts(tiny_model("llama4_text"), "w8a16")
+    model.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("llama4_text", "derived"))
+    assert torch.equal(logits(type(model).from_pretrained(tmp_path, **OURS)), logits(model))
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "nemotron_h", "gemma4_text"])
 def test_quantizing_on_load_is_quantizing_afterwards(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path, max_shard_size="200KB")
