@@ -122,10 +122,11 @@ def _check_merge_allowed(self: Any) -> None:
     _check_merge_allowed.__wrapped__(self)
     for path, wrapper in self.model.named_modules():
         if isinstance(wrapper, ParamWrapper) and _is_packed(wrapper):
-            packed = getattr(wrapper.get_base_layer(), CONVERTED, None)
-            if packed is None or any(tensor.is_meta for tensor in packed.parameters()):
+            experts = wrapper.get_base_layer()
+            is_fp8 = hasattr(experts, "activation_scheme")  # Even once converted, that class can't hold floats.
+            if is_fp8 or any(tensor.is_meta for tensor in getattr(experts, CONVERTED).parameters()):
                 raise UnsupportedError(
-                    f"{path} is {'in FP8' if packed is None else 'packed and offloaded'}, and takes no merge; "
+                    f"{path} is {'in FP8' if is_fp8 else 'packed and offloaded'}, and takes no merge; "
                     "load the adapter on the float model, and merge it there"
                 )
 

@@ -186,8 +186,11 @@ def test_offloaded_experts_take_an_adapter_but_no_merge(tmp_path):
     assert torch.equal(*results) and len(packed_modules(model)) == 2
 
 
-def test_the_fp8_experts_of_transformers_take_an_adapter_but_no_merge():
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_the_fp8_experts_of_transformers_take_an_adapter_but_no_merge(is_converted):
     model, _, weights = fp8_model(MXFP4)
+    if is_converted:
+        quantize_experts(model, "mxfp4")
     stock = tiny_model("mixtral", hidden_size=256, intermediate_size=128, num_hidden_layers=1)
     floats, prefix = weights.dequantize(torch.float32), "model.layers.0.mlp.experts"
     stock.load_state_dict(
