@@ -44,8 +44,8 @@ def inject_adapter(self: Any, model: nn.Module, *arguments: Any, **options: Any)
         for experts in packed_modules(model).values():
             if is_in_fp32 and read_weights(experts).dtype != torch.float32:
                 experts.float()
-            for name in filter(KEYWORDS.get, tensor_names(experts)):
-                experts.register_parameter(name, _stand_in(experts, name))
+            for name in tensor_names(experts):  # peft passes over a target that it doesn't find, such as a bias.
+                experts.register_parameter(name, _stand_in(experts, name) if name in KEYWORDS else nn.Parameter())
                 undo.callback(delattr, experts, name)
         for experts in model.modules():
             if isinstance(experts, RoutedExperts):  # Stock Llama-4 lacks the flag, so peft swaps its A and B.
@@ -66,6 +66,11 @@ def update(self: Any, *arguments: Any, **options: Any) -> None:
 
 @_wraps(ParamWrapper)
 def get_param(self: Any) -> Any:
+    if hasattr(self.get_base_layer(), CONVERTED) and self.parameter_name not in KEYWORDS:
+        raise UnsupportedError(
+            f"target_parameters names {self.parameter_name}, but packed experts take adapters only on their matrices; "
+            "leave it out, or call the model's dequantize() first"
+        )
     return _stand_in(self.get_base_layer(), self.parameter_name) if _is_packed(self) else get_param.__wrapped__(self)
 
 

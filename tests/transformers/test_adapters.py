@@ -171,6 +171,12 @@ def test_packed_experts_are_refused_as_modules_to_save(name):
         peft.get_peft_model(model, config(target_modules=["q_proj"], modules_to_save=[name]))
 
 
+def test_the_biases_of_packed_experts_are_refused_as_targets():
+    options = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj_bias"])
+    with pytest.raises(UnsupportedError, match="down_proj_bias"):
+        peft.get_peft_model(quantize_experts(tiny_model("gpt_oss"), "w8a16"), options)
+
+
 def test_offloaded_experts_take_an_adapter_but_no_merge(tmp_path):
     tiny_model("qwen3_moe").save_pretrained(tmp_path)
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
