@@ -44,24 +44,27 @@ def quantize_to_save(weights: ExpertWeights, quant: str, group_size: int | None 
     return weights.quantize(quant, group_size=group_size)
 
 
-def write_experts(weights: ExpertWeights, block: str, config: Mapping[str, Any]) -> dict[str, Tensor]:
+def write_experts(
+    weights: ExpertWeights, block: str, config: Mapping[str, Any], *, mixed: bool = False
+) -> dict[str, Tensor]:
     """Returns packed experts as the tensors of a checkpoint, under the names that the family's files have.
 
     They are contiguous and don't overlap, and are views of `weights` where they can be.
     block: the module that holds the experts, with the final dot, as the files or transformers name it.
     config: what the model's config.json holds.
+    mixed: other layers are packed in another format, which gpt-oss's own form can't describe.
     """
     layer, module = _parse(block)[1], MODULES.get(family_of(config))
-    return name_experts(weights, block if module is None else layer + (module and f"{module}."), config)
+    return name_experts(weights, block if module is None else layer + (module and f"{module}."), config, mixed=mixed)
 
 
 def name_experts(
-    weights: ExpertWeights, block: str, config: Mapping[str, Any], is_short: bool = False
+    weights: ExpertWeights, block: str, config: Mapping[str, Any], is_short: bool = False, mixed: bool = False
 ) -> dict[str, Tensor]:
     """Does the same within exactly this block. `is_short` asks for w1, w3 and w2 whatever the family."""
     form, family = _form(weights, block), family_of(config)
     weights = weights.restored()
-    if family == "gpt_oss" and _fits_gpt_oss(weights, form):
+    if family == "gpt_oss" and not mixed and _fits_gpt_oss(weights, form):
         return _as_gpt_oss(weights, block)
     tensors: dict[str, Tensor] = {}
     names = SHORT if is_short or family in WITH_SHORT_NAMES else LONG

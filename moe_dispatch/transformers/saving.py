@@ -50,16 +50,16 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
     _move_offloaded(model, target)
     held = tuple(f"{path}.{name}" for path in packed for name in (f"{CONVERTED}.", *tensor_names(packed[path])))
     state = {name: tensor for name, tensor in given.items() if not name.startswith(held)}
-    config, layers = model.config.to_dict(), {}
-    for path, module in packed.items():
-        block = path.removesuffix("experts")
-        layers[block] = _weights_in(given, path, module).to("cpu")
-        state |= (experts := write_experts(layers[block], block, config))
+    config = model.config.to_dict()
+    layers = {path.removesuffix("experts"): _weights_in(given, path, packed[path]).to("cpu") for path in packed}
+    described = quantization_config(layers, config)
+    for block, weights in layers.items():
+        state |= (experts := write_experts(weights, block, config, mixed=len(described.get("config_groups", ())) > 1))
     if _renaming_hides(model, config, experts):
         options = options | {"save_original_format": False}
     plain = copy.copy(model)  # It shares all the modules.
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
-    plain.config.quantization_config = described = quantization_config(layers, config)
+    plain.config.quantization_config = described
     plain.config.get_text_config().quantization_config = described  # The language model may be loaded by itself.
     patterns = [pattern for step in get_model_conversion_mapping(model) for pattern in step.source_patterns]
     is_fused = not any("experts.*" in pattern for pattern in patterns)

@@ -165,6 +165,12 @@ def test_floats_that_are_saved_over_a_packed_model_replace_it(tmp_path):
     assert_close(logits(load(tmp_path).to(DEVICE)), logits(model))
 
 
+def test_gpt_oss_is_saved_with_mxfp4_beside_another_format(tmp_path):
+    model = quantize_experts(tiny_model("gpt_oss", intermediate_size=64), "mxfp4", skip_layers=[0])
+    quantize_experts(model, "w8a16", skip_layers=[1]).save_pretrained(tmp_path)
+    assert_close(logits(load(tmp_path, **OURS)), logits(model))
+
+
 def test_the_experts_of_a_given_state_are_saved(tmp_path):
     model, other = (quantize_experts(tiny_model("mixtral"), "w8a16") for _ in range(2))
     model.save_pretrained(tmp_path, state_dict=other.state_dict())
