@@ -48,8 +48,9 @@ def expected_gradients(case: Case, decision: Decision, d_out: Tensor) -> dict[st
     problem, case, d_out = decision.problem, case.to("cpu"), d_out.cpu()
     exact, info = plain_gradients(case, d_out), torch.finfo(problem.dtype)
     # At most nine roundings to hidden's dtype lie on any path, and add up as a random walk. So do the fp32 sums.
+    roundings = 9 + 3 * len(_updates(case))  # A LoRA adds those of its two factors, and of the rows between them.
     steps = problem.hidden**0.5 + problem.intermediate**0.5 + (problem.tokens * problem.k) ** 0.5
-    relative = 3 * info.eps / 2 + 4 * steps * FP32_ROUNDOFF
+    relative = roundings**0.5 * info.eps / 2 + 4 * steps * FP32_ROUNDOFF
     doubts = []
     if problem.activation_format:  # A backend may take each activation as rounded, or as it was.
         doubts.append((plain_gradients(case, d_out, rounding=problem.activation_format), exact))

@@ -97,6 +97,12 @@ def test_the_comparison_allows_for_terms_that_cancel_in_a_factors_gradient():
     check_gradients(case.but(options={"lora": (LoRA(across, lora.b), None)}), "torch", ["b13"])
 
 
+def test_the_comparison_allows_for_the_roundings_that_lora_adds(all_backends):
+    torch.manual_seed(101)  # Few seeds' roundings add up to more than nine would.
+    case = small(2)
+    check_gradients(case.but(options={"lora": make_lora(case.weights, (2, 2))}), "triton", ["b2"])
+
+
 def test_forward_mode_is_refused():
     case = small(quant="fp8").packed()
     with forward_ad.dual_level():
