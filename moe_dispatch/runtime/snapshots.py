@@ -26,12 +26,22 @@ class WeakTensor:
         return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._place)
 
 
-class Link(NamedTuple):
-    spec: LayerSpec  # of the source
+class Source(NamedTuple):
+    spec: LayerSpec
     layouts: list[Layout | None]
-    sources: Mapping[str, WeakTensor]
+    tensors: Mapping[str, WeakTensor]
+
+
+class Link(NamedTuple):
+    sources: list[Source]  # what the snapshot was made from, then what that was made from, and so on
     targets: Mapping[str, WeakTensor]
-    arrange: Callable[[Experts], Experts] | None  # None if the targets only lie at other strides
+    arrange: Callable[[Experts], Experts]
+    is_plain: bool  # the targets are in no backend's own layout
+
+    def source(self) -> Source:
+        """Returns the nearest source that still has a matrix, since `w = w.prepare()` frees the ones between."""
+        living = (source for source in self.sources if _matrices(_alive(source.tensors)))
+        return next(living, self.sources[-1])
 
 
 _links: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()  # by the snapshot's first storage
@@ -39,34 +49,40 @@ _links: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()  # by
 
 def link(source: Experts, prepared: Experts, arrange: Callable[[Experts], Experts]) -> None:
     """Notes that `prepared` was made from `source`, unless the two hold the same tensors."""
-    storage = prepared.tensors()[0].untyped_storage()
-    if storage is not source.tensors()[0].untyped_storage():
-        layouts = list(map(layout_of, source.matrices()))
-        is_plain = not (source.layout_owner() or prepared.layout_owner())
-        _links[storage] = Link(source.spec(), layouts, _weak(source), _weak(prepared), None if is_plain else arrange)
+    old, new = (weights.tensors()[0].untyped_storage() for weights in (source, prepared))
+    if new is not old:
+        nearest = Source(source.spec(), list(map(layout_of, source.matrices())), _weak(source))
+        earlier = _links[old].sources if old in _links else []
+        _links[new] = Link([nearest, *earlier], _weak(prepared), arrange, not prepared.layout_owner())
 
 
 def refill(weights: Experts) -> None:
     """Copies the sources' values into each snapshot that these weights are, or that was made from them."""
     storages = {tensor.untyped_storage() for tensor in weights.tensors()}
-    for storage, found in list(_links.items()):
-        sources = _alive(found.sources)
-        if storage in storages or any(tensor.untyped_storage() in storages for tensor in sources.values()):
+    for storage, found in list(_links.items()):  # The oldest come first, so a source is refilled before it is read.
+        source = found.source()
+        if storage in storages or any(t.untyped_storage() in storages for t in _alive(source.tensors).values()):
             # Inference mode allows writes to tensors of either kind.
             with torch.inference_mode(), torch.cuda.device_of(weights.tensors()[0]):
-                values = sources if found.arrange is None else _arranged(found, found.arrange, sources)
+                values = _arranged(source, found)
                 for name, target in _alive(found.targets).items():
                     if name in values:
                         target.copy_(values[name])
+                        storages.add(target.untyped_storage())
 
 
-def _arranged(found: Link, arrange: Callable[[Experts], Experts], sources: dict[str, Tensor]) -> dict[str, Tensor]:
-    matrices = {name: tensor for name, tensor in sources.items() if name.startswith(MATRICES)}
-    if not matrices:
-        return sources
-    if freed := [name for name in found.sources if name.startswith(MATRICES) and name not in matrices]:
+def _arranged(source: Source, found: Link) -> dict[str, Tensor]:
+    tensors = _alive(source.tensors)
+    matrices = _matrices(tensors)
+    if not matrices or (found.is_plain and not any(source.layouts)):
+        return tensors  # The targets only lie at other strides.
+    if freed := [name for name in source.tensors if name.startswith(MATRICES) and name not in matrices]:
         raise UnsupportedError(f"refresh() needs {', '.join(freed)} too, but it was freed; call prepare() again")
-    return sources | arrange(Experts.unflatten(found.spec, matrices, layouts=found.layouts)).named_tensors()
+    return tensors | found.arrange(Experts.unflatten(source.spec, matrices, layouts=source.layouts)).named_tensors()
+
+
+def _matrices(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(MATRICES)}
 
 
 def _weak(weights: Experts) -> dict[str, WeakTensor]:

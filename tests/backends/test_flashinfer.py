@@ -435,6 +435,23 @@ def test_prepared_weights_are_a_whole_snapshot_that_refresh_refills_in_place(qua
     assert addresses == [tensor.data_ptr() for tensor in result.weights.tensors()]
 
 
+@pytest.mark.parametrize("second", ["torch", NAME])
+@pytest.mark.parametrize("refreshed", ["source", "first", "result"])
+def test_refresh_reaches_a_snapshot_of_a_snapshot(second, refreshed):
+    source = layer_with_every_tensor("nvfp4")
+    first = source.weights.prepare()
+    result = source.but(weights=first.prepare("torch").prepare(second))
+    before = result.run(second)
+    for tensor in source.weights.tensors():
+        change(tensor)
+    if refreshed == "result":
+        del first  # as `weights = weights.prepare()` does
+        result.weights.refresh()
+    else:
+        (first if refreshed == "first" else source.weights).refresh()
+    assert same_bits(result.run(second), source.run(second)) and not same_bits(result.run(second), before)
+
+
 def test_refresh_says_so_if_a_part_of_the_source_is_gone():
     source = packed_case("mxfp4").weights
     prepared, data = source.prepare(), source.w2.data
