@@ -19,7 +19,7 @@ from .llama4 import RoutedExperts
 from .overrides import _wraps
 from .packed import PackedExperts, pack, packed_modules, unpack
 from .quantizer import Quantizer
-from .reading import CONVERTED, NAME, read_weights, tensor_names
+from .reading import CONVERTED, NAME, is_fp8_class, read_weights, tensor_names
 
 KEYWORDS = {"gate_up_proj": "lora13", "up_proj": "lora13", "down_proj": "lora2"}  # as `experts_forward` takes them
 UNMERGED = "_moe_dispatch_unmerged"
@@ -92,7 +92,8 @@ def _is_ours(wrapper: Any) -> bool:
 
 
 def _is_packed(wrapper: Any) -> bool:
-    return _is_ours(wrapper) and any(hasattr(wrapper.get_base_layer(), x) for x in (CONVERTED, "activation_scheme"))
+    experts = wrapper.get_base_layer()
+    return _is_ours(wrapper) and (hasattr(experts, CONVERTED) or is_fp8_class(experts))
 
 
 # Running them
@@ -128,7 +129,7 @@ def _check_merge_allowed(self: Any) -> None:
     for path, wrapper in self.model.named_modules():
         if isinstance(wrapper, ParamWrapper) and _is_packed(wrapper):
             experts = wrapper.get_base_layer()
-            is_fp8 = hasattr(experts, "activation_scheme")  # Even once converted, that class can't hold floats.
+            is_fp8 = is_fp8_class(experts)
             if is_fp8 or any(tensor.is_meta for tensor in getattr(experts, CONVERTED).parameters()):
                 raise UnsupportedError(
                     f"{path} is {'in FP8' if is_fp8 else 'packed and offloaded'}, and takes no merge; "

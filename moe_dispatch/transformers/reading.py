@@ -23,6 +23,11 @@ def uses_hook(module: torch.nn.Module) -> bool:
     return {"config", "has_gate", "has_bias", "is_transposed", "is_concatenated"} <= vars(module).keys()
 
 
+def is_fp8_class(module: torch.nn.Module) -> bool:
+    """Tells whether it is transformers' `FP8Experts`, which can't hold floats even once we have converted it."""
+    return "activation_scheme" in vars(module)
+
+
 def layer_number(path: str) -> int:
     """Returns the last number in a module's path, or -1."""
     return next((int(step) for step in reversed(path.split(".")) if step.isdigit()), -1)
@@ -32,7 +37,7 @@ def tensor_names(module: Any) -> list[str]:
     """Returns the attributes that hold the weights of a module that is not packed."""
     projections = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
     names = projections + [f"{name}_bias" for name in projections if module.has_bias]
-    if "activation_scheme" in vars(module):
+    if is_fp8_class(module):
         names += [f"{name}_scale_inv" for name in projections]
         names += STATIC_SCALES if module.activation_scheme == "static" else ()
     return names
