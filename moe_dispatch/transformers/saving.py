@@ -53,9 +53,11 @@ def save(model: Any, folder: str | os.PathLike[str], stock: Callable[..., Any], 
     config = model.config.to_dict()
     layers = {path.removesuffix("experts"): _weights_in(given, path, packed[path]).to("cpu") for path in packed}
     described = quantization_config(layers, config)
-    for block, weights in layers.items():
-        state |= (experts := write_experts(weights, block, config, mixed=len(described.get("config_groups", ())) > 1))
-    if _renaming_hides(model, config, experts):
+    mixed = len(described.get("config_groups", ())) > 1
+    written = [write_experts(weights, block, config, mixed=mixed) for block, weights in layers.items()]
+    for experts in written:
+        state |= experts
+    if _renaming_hides(model, config, written[-1]):  # One packed layer stands for all.
         options = options | {"save_original_format": False}
     plain = copy.copy(model)  # It shares all the modules.
     plain.hf_quantizer, plain.config = None, copy.deepcopy(model.config)
