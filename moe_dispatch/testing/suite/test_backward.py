@@ -189,3 +189,11 @@ def test_gradients_in_large_tiles(backend, quant, tokens):
     found = check_gradients(case, backend, d_out=(d_out := normal(*case.hidden.shape).to(case.hidden.dtype)))
     for _ in range(5):
         assert_same(gradients(case, backend, d_out), found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", [None, "w4a16"])
+def test_lora_in_large_tiles(backend, quant):
+    case = with_lora(case_for(backend, 1100, hidden=640, intermediate=384, experts=6, k=3, quant=quant).packed())
+    check(case, backend)
+    check_gradients(case, backend)
