@@ -36,7 +36,7 @@ class GroupedCall {
     params_.stage_bytes = Storage::stage_bytes(schedule.block_m);
     params_.stages = min(Storage::kMaxStages, int(sizeof(Storage::stages)) / params_.stage_bytes);
 
-    const int counters = 2 * (experts + 1) + schedule.n_splits;  // two jobs' warps_done, and each split's tiles_taken
+    const int counters = 2 * (experts + 1) + schedule.n_splits;  // two jobs' tiles_done, and each split's tiles_taken
     params_.routing = {arena.take<Totals>(1),
                        arena.take<ExpertRows>(slots / schedule.block_m + experts),
                        arena.take<int>(slots),
@@ -75,8 +75,8 @@ class GroupedCall {
     Progress last{};
     auto add = [&](JobName name, int n_blocks) {
       Job& job = params_.jobs[name];
-      job.cover(0, n_blocks), job.awaited = last, job.warps_done = counters;
-      last = {counters, n_blocks * kConsumerWarps}, counters += expert_count(layer_) + 1;
+      job.cover(0, n_blocks), job.awaited = last, job.tiles_done = counters;
+      last = {counters, n_blocks}, counters += expert_count(layer_) + 1;
     };
     const bool is_gated = layer_.activation.gated;
     add(is_gated ? kGateUp : kUp, cdiv(layer_.intermediate, is_gated ? kHalfN : kBlockN));

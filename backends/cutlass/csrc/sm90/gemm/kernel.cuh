@@ -116,19 +116,19 @@ CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline
     for (int i = 0; i < Acc::kValues; ++i) acc.values[0][i] = acc.values[1][i];
     consumer.store_activated(params, tile, tile.first_output(1), acc, staging);
   }
-  announce(params, tile.job, tile.expert);
+  announce(params, pipeline, tile, acc.warpgroup);
 }
 
 // Quantizes activated rows. The kConversionBlocks tiles of an M block share them out, a warp to a row.
 template <class Weights>
-CUTE_DEVICE void convert_tile(const Params& params, Pipeline<Weights>& pipeline) {
+CUTE_DEVICE void convert_tile(const Params& params, Pipeline<Weights>& pipeline, int warpgroup) {
   const Tile tile = pipeline.tile();
   pipeline.consumer_release();
   const int first = tile.n_block * kConsumerWarps + uniform(threadIdx.x / 32 % kConsumerWarps);
   for (int row = first; row < tile.rows; row += params.jobs[kConversion].n_blocks * kConsumerWarps) {
     RowScaledInputs::convert_activated(params.conversion, tile.first_row + row);
   }
-  announce(params, kConversion, tile.expert);
+  announce(params, pipeline, tile, warpgroup);
 }
 
 template <class Weights>
@@ -138,7 +138,7 @@ CUTE_DEVICE void run_consumer(const Params& params, SharedStorage<Weights>& shar
     pipeline.consumer_wait();
     if (pipeline.tile().rows == 0) return;
     if (kConvertsRows<Weights> && pipeline.tile().job == kConversion) {
-      convert_tile(params, pipeline);
+      convert_tile(params, pipeline, warpgroup);
     } else {
       with_accumulators<Weights>(pipeline.tile().rows, [&](auto acc) __attribute__((always_inline)) {
         acc.warpgroup = warpgroup;

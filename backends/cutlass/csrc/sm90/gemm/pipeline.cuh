@@ -10,9 +10,16 @@
 
 namespace moe {
 
-enum Barrier : uint32_t { kProducers, kConsumers, kFirstWarpgroup };
+// __syncthreads has the first of a block's 16.
+enum Barrier : int { kProducers = 1, kConsumers, kFirstWarpgroup, kFirstStored = kFirstWarpgroup + 2, kBarriers = 16 };
 
-CUTE_DEVICE void sync(uint32_t barrier, int threads) { cutlass::arch::NamedBarrier::sync(threads, barrier); }
+CUTE_DEVICE void sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+CUTE_DEVICE void arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 template <class Weights>
 constexpr bool kConvertsRows = Weights::Inputs::kScaling == Scaling::by_row;
@@ -68,6 +75,12 @@ class Pipeline {
   CUTE_DEVICE auto& scales() const { return shared_.notes[stage_].scales; }
   CUTE_DEVICE Tile& tile() const { return shared_.notes[stage_].tile; }
   CUTE_DEVICE auto& full() const { return shared_.full[stage_]; }
+
+  // Returns the barrier of the tile that has just ended. One consumer may be a whole ring ahead of the other.
+  CUTE_DEVICE int stored() const {
+    static_assert(kFirstStored + 2 * Weights::kMaxStages <= kBarriers);
+    return kFirstStored + 2 * stage_ + phase_;
+  }
 
   CUTE_DEVICE void producer_acquire() const {
     shared_.empty[stage_].wait(phase_ ^ 1);

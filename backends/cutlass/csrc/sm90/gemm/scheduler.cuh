@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../slots.cuh"
-#include "tiles.cuh"
+#include "pipeline.cuh"
 
 namespace moe {
 
@@ -18,7 +18,7 @@ class TileScheduler {
     while (number - first_number_ >= m_blocks_ * job().n_blocks) {
       if (job_ == kDown) return Tile{};
       first_number_ += m_blocks_ * job().n_blocks, ++job_;
-      must_ask_ = job().awaited.warps_done != nullptr;
+      must_ask_ = job().awaited.tiles_done != nullptr;
     }
     int place, n_block;  // if tiles went M block by M block
     job().by_n_blocks(place, n_block, number - first_number_);
@@ -53,10 +53,10 @@ class TileScheduler {
   // The other lanes look at the count over all experts. Once that is full, no tile has to ask again.
   CUTE_DEVICE bool is_ready(int expert, int m_blocks) {
     const bool is_own = threadIdx.x % 32 == 0;
-    const int* counter = job().awaited.warps_done + (is_own ? expert : expert_count(params_.layer));
+    const int* counter = job().awaited.tiles_done + (is_own ? expert : expert_count(params_.layer));
     int done;
     asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(done) : "l"(counter) : "memory");
-    const bool is_full = done == (is_own ? m_blocks : m_blocks_) * job().awaited.warps_per_m_block;
+    const bool is_full = done == (is_own ? m_blocks : m_blocks_) * job().awaited.tiles_per_m_block;
     must_ask_ = !__any_sync(kWholeWarp, is_full && !is_own);
     return __any_sync(kWholeWarp, is_full);
   }
@@ -67,12 +67,16 @@ class TileScheduler {
   bool must_ask_ = false;
 };
 
-// Tells the schedulers that a consumer warp has stored its part of a tile that others wait for.
-CUTE_DEVICE void announce(const Params& params, int job, int expert) {
+// Tells the schedulers that the consumers have stored a tile that others wait for. The release lasts until the stores
+// are in L2, so one warp does it for all, while the first warpgroup starts on the next tile.
+template <class Weights>
+CUTE_DEVICE void announce(const Params& params, const Pipeline<Weights>& pipeline, const Tile& tile, int warpgroup) {
   __syncwarp();
-  const int lane = threadIdx.x % 32;
-  int* counter = params.jobs[job].warps_done + (lane == 0 ? expert : expert_count(params.layer));
-  if (lane < 2) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+  if (warpgroup == 0) return arrive(pipeline.stored(), 2 * kWarpgroup);
+  sync(pipeline.stored(), 2 * kWarpgroup);
+  const int thread = threadIdx.x % kWarpgroup;
+  int* counter = params.jobs[tile.job].tiles_done + (thread == 0 ? tile.expert : expert_count(params.layer));
+  if (thread < 2) asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 }  // namespace moe

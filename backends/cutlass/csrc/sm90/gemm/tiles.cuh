@@ -52,17 +52,17 @@ struct DownRows {
 // quantized by a job between.
 enum JobName : int { kGateUp, kUp, kConversion, kDown };
 
-// How far the tiles of a job have come: the warps that are done with each expert's, and then with all.
+// How far the tiles of a job have come: how many of each expert's are done, and then how many of all.
 struct Progress {
-  int* warps_done;  // or null
-  int warps_per_m_block;
+  int* tiles_done;  // or null
+  int tiles_per_m_block;
 };
 
 struct Job {
   int first_n_block, n_blocks;  // a launch may have none
   cutlass::FastDivmod by_n_blocks;
   Progress awaited;
-  int* warps_done;  // null unless another job awaits it
+  int* tiles_done;  // null unless another job awaits it
 
   void cover(int first, int count) { first_n_block = first, n_blocks = count, by_n_blocks = max(count, 1); }
 };
