@@ -156,6 +156,23 @@ def test_a_batch_that_fills_the_card(kind):
 
 
 @kinds("bf16", "fp8", "w4a8", "mxfp4")
+def test_a_consumer_may_run_whole_tiles_ahead(kind):
+    """Each block takes many tiles of one step."""
+    check(kind, layer(kind, 8192, 64, 1024, experts=32, k=4))
+
+
+@kinds("bf16", "fp16")
+@pytest.mark.parametrize(("activation", "intermediate"), [("silu", 136), ("relu2", 264)])
+def test_blocks_in_pairs(kind, activation, intermediate, force_splits):
+    """Both projections have two N blocks, and the experts have odd and even counts of M blocks."""
+    case = with_rows(kind, [*range(1, 900, 23), 2200, 2400], 264, intermediate, activation=Activation(activation))
+    check(kind, case)
+    in_pairs = run(case, kind)
+    force_splits(2)  # A launch then has one N block of down, so its blocks work alone.
+    assert same_bits(run(case, kind), in_pairs)
+
+
+@kinds("bf16", "fp8", "w4a8", "mxfp4")
 def test_every_count_of_rows(kind):
     case = with_rows(kind, range(1, 301), 192, 192)
     check_all(kind, case, at_every_tile_height(kind, case))

@@ -41,13 +41,20 @@ struct Launcher {
 
   template <class... Parameters, class... Arguments>
   void operator()(void (*kernel)(Parameters...), dim3 grid, dim3 threads, int shared_bytes, const Arguments&... given) {
+    in_clusters(1, kernel, grid, threads, shared_bytes, given...);
+  }
+
+  template <class... Parameters, class... Arguments>
+  void in_clusters(unsigned size, void (*kernel)(Parameters...), dim3 grid, dim3 threads, int shared_bytes,
+                   const Arguments&... given) {
     if (shared_bytes > 32 * 1024) {  // threads share a kernel's limit, so the sort's must not vary with the layer
       note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max(shared_bytes, 96 * 1024)));
     }
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, threads, size_t(shared_bytes), stream, &overlap, 1};
+    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {size, 1, 1};
+    const cudaLaunchConfig_t config{grid, threads, size_t(shared_bytes), stream, attributes, size > 1 ? 2u : 1u};
     if (!failed) note(cudaLaunchKernelEx(&config, kernel, given...));
   }
 

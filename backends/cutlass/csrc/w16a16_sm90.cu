@@ -10,6 +10,7 @@ struct PlainWeights : StagedWeights {
   static constexpr int kBlockK = kPanelWidth / 2, kMaxStages = 5, kRowsPerShape = 32, kProducerRegisters = 72;
   // Unswapped, one instruction takes both halves, which reads the least shared memory.
   static constexpr int kMaxSwappedRows = 96;
+  static constexpr bool kPairs = true;
 
   struct Scales {};
 

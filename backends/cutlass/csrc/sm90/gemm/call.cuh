@@ -88,7 +88,9 @@ class GroupedCall {
       const int count = min(split_blocks_, n_blocks - first);
       params_.jobs[kDown].cover(first, count);
       params_.down_rows.first_n_block = first, params_.tiles_taken = counters++;
-      launch(grouped_gemm<Weights>, Storage::kBlocksPerSm * layer_.num_sms, 3 * kWarpgroup, sizeof(Storage), params_);
+      params_.cluster_size = can_pair() ? kPair : 1;
+      launch.in_clusters(params_.cluster_size, grouped_gemm<Weights>, Storage::kBlocksPerSm * layer_.num_sms,
+                         3 * kWarpgroup, sizeof(Storage), params_);
       launch_combine(launch, {params_.down_rows, params_.routing.terms, static_cast<uint16_t*>(call_.out),
                               activated_.rows / terms, layer_.hidden, terms, count});
       for (Job& job : params_.jobs) job = {};  // later launches have only down's next split
@@ -99,6 +101,13 @@ class GroupedCall {
   using Inputs = typename Weights::Inputs;
   using Storage = SharedStorage<Weights>;
   static constexpr int kConversionBlocks = 4;
+
+  // With even counts of N blocks, a pair's tiles are of one job and expert. So they have equally many steps.
+  bool can_pair() const {
+    bool is_even = layer_.num_sms % kPair == 0;
+    for (const Job& job : params_.jobs) is_even &= job.n_blocks % kPair == 0;
+    return Weights::kPairs && call_.schedule.block_m == kBlockM && is_even;
+  }
 
   static int row_bytes(int width) {
     return (Inputs::kConverted ? in_whole_groups(width) : width) * Inputs::kValueBytes;

@@ -8,6 +8,7 @@
 //   kMaxSwappedRows        of a tile whose weights are wgmma's left operand
 //   kRowsPerShape          between the tallest shape of the accumulators and the next
 //   kMaxStages             in flight, if they fit
+//   kPairs                 blocks gain from sharing their loads, as in pair.cuh
 //   kProducerRegisters     the consumers get the rest
 //   Scales, ScaleLoader    a stage's scales in shared memory, and what copies them there
 //   kWindows, kWindow      that it copies by TMA for each weight row (none, of scales, of zero points too), and bytes
@@ -162,6 +163,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, SharedStorage<Weights>::kBlock
   static_assert(Weights::kMaxRows % Weights::kRowsPerShape == 0, "the scheduler shortens tiles by whole shapes");
   static_assert(Storage::kWeightRowBytes == 64 || Storage::kWeightRowBytes == kPanelWidth,
                 "a stage holds a swizzled panel of each weight row, or a plain half of one");
+  static_assert(!Weights::kPairs || Storage::kWeightRowBytes == kPanelWidth, "a pair's blocks share whole panels");
   static_assert(Weights::kBlockK * Weights::Inputs::kValueBytes % kPanelWidth == 0, "a step's inputs are whole panels");
   static_assert(Weights::kMaxStages >= 2 && 2 * Storage::stage_bytes(Weights::kMaxRows) <= sizeof(Storage::stages),
                 "the producer must be able to fill one stage while the consumers read another");
@@ -175,9 +177,10 @@ __global__ void __launch_bounds__(3 * kWarpgroup, SharedStorage<Weights>::kBlock
     for (int part = kWeights; part <= min(Weights::kWindows, kScales + has_zero_points(params.layer)); ++part) {
       for (const CUtensorMap& map : params.maps[part]) cute::prefetch_tma_descriptor(&map);
     }
-    shared.initialize();
+    shared.initialize(runs_in_pairs<Weights>(params) ? kPair : 1);
   }
   __syncthreads();
+  if (runs_in_pairs<Weights>(params)) cute::cluster_sync();
   const unsigned warp = uniform(threadIdx.x / 32);
   if (warp == 4 && params.jobs[kGateUp].n_blocks + params.jobs[kUp].n_blocks > 0) prefetch_first_weights(params);
   __syncwarp();
@@ -189,6 +192,11 @@ __global__ void __launch_bounds__(3 * kWarpgroup, SharedStorage<Weights>::kBlock
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     run_consumer(params, shared, warp / 4 - 1);
+  }
+  if (runs_in_pairs<Weights>(params)) {  // a block's barriers must last as long as the other arrives at them
+    __syncwarp();
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
   }
 }
 

@@ -6,7 +6,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "../ptx/wgmma.cuh"
-#include "tiles.cuh"
+#include "pair.cuh"
 
 namespace moe {
 
@@ -48,16 +48,18 @@ struct SharedStorage {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
   int next_tile[2];  // used in turn, so one barrier a tile is enough
+  Mailbox mailbox;
 
   static CUTE_HOST_DEVICE constexpr int stage_bytes(int block_m) {
     return kWeightBytes + block_m * kPanels * kPanelWidth;
   }
 
-  CUTE_DEVICE void initialize() {
+  CUTE_DEVICE void initialize(int cluster_size) {
     for (int stage = 0; stage < kMaxStages; ++stage) {
       full[stage].init(kWarpgroup + 1);  // each producer thread's cp.async, and the TMA's bytes
-      empty[stage].init(kConsumerWarps);
+      empty[stage].init(cluster_size * kConsumerWarps);
     }
+    if (Weights::kPairs) mailbox.initialize();
     cutlass::arch::fence_barrier_init();
   }
 };
@@ -100,7 +102,12 @@ class Pipeline {
 
   CUTE_DEVICE void consumer_release() {
     __syncwarp();
-    if (cute::elect_one_sync()) shared_.empty[stage_].arrive();
+    if constexpr (Weights::kPairs) {  // either block's producer may write to the stage
+      const int rank = threadIdx.x % 32;
+      shared_.empty[stage_].arrive(rank, rank < params_.cluster_size);
+    } else if (cute::elect_one_sync()) {
+      shared_.empty[stage_].arrive();
+    }
     advance();
   }
 
@@ -108,9 +115,6 @@ class Pipeline {
   // Where the tallest tiles have room for every stage, constants shorten the tensor cores' wait between steps.
   static constexpr int kMaxStageBytes = SharedStorage<Weights>::stage_bytes(Weights::kMaxRows);
   static constexpr bool kIsFixed = Weights::kMaxStages * kMaxStageBytes <= sizeof(SharedStorage<Weights>::stages);
-
-  // CUTLASS's barriers don't tell the compiler that memory changes across them.
-  static CUTE_DEVICE void keep_order() { asm volatile("" ::: "memory"); }
 
   CUTE_DEVICE void advance() {
     if (++stage_ == (kIsFixed ? Weights::kMaxStages : params_.stages)) stage_ = 0, phase_ ^= 1;

@@ -21,6 +21,15 @@ CUTE_DEVICE void load_halves(const CUtensorMap (&maps)[3], const Tile& tile, int
   }
 }
 
+// Copies one half of a step's weights into the stages of both blocks. The other block copies the other half.
+CUTE_DEVICE void load_half_for_both(const CUtensorMap (&maps)[3], const Tile& tile, int first_byte,
+                                    cutlass::arch::ClusterTransactionBarrier& full, uint8_t* to) {
+  const int half = cute::block_rank_in_cluster();
+  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps[tile.projection(half)], reinterpret_cast<uint64_t*>(&full), kBothBlocks,
+                                         uint64_t(Hint::EVICT_NORMAL), to + half * kHalfN * kPanelWidth, first_byte,
+                                         tile.first_output(half), tile.expert);
+}
+
 // Eight threads copy a row of a panel, so the warpgroup copies 16 rows at once. A step must take it less time than it
 // takes the tensor cores, which a few branches here are enough to undo.
 template <class Weights, int kHeight>
@@ -67,7 +76,9 @@ class RowLoader {
 constexpr int kTaker = kWarpgroup - 1;  // the first warp has enough to do
 
 // Unlike atomicAdd, which the compiler shares out over a warp, it waits for its result only where that is used.
+template <class Weights>
 CUTE_DEVICE int take_tile(const Params& params) {
+  if (Weights::kPairs && cute::block_rank_in_cluster() > 0) return 0;  // the first block draws for both
   return atomicInc(reinterpret_cast<unsigned*>(params.tiles_taken), INT_MAX);
 }
 
@@ -88,14 +99,18 @@ CUTE_DEVICE int load_tile(const Params& params, const Tile& tile, Pipeline<Weigh
   int next_tile = 0;
   CUTE_NO_UNROLL
   for (int step = 0; step < steps; step += kStride) {
-    if (step == taking_step && threadIdx.x == kTaker) next_tile = take_tile(params);
+    if (step == taking_step && threadIdx.x == kTaker) next_tile = take_tile<Weights>(params);
     pipeline.producer_acquire();
     as_one_of_warp(warp == 0, [&] {
       if (step == 0 || step + kStride >= steps) pipeline.tile() = tile;
       // Nothing that a short tile's last stage fetches is left for another.
       const bool frees = Weights::kMaxRows == kShortBlockM && step + kStride >= steps && tile.is_alone;
       pipeline.full().arrive_and_expect_tx(SharedStorage<Weights>::kWeightBytes);
-      load_halves<SharedStorage<Weights>::kWeightRowBytes>(params.maps[kWeights], tile, step * Weights::kBlockKBytes,
+      const int first_byte = step * Weights::kBlockKBytes;
+      if (Weights::kPairs && tile.is_paired) {
+        return load_half_for_both(params.maps[kWeights], tile, first_byte, pipeline.full(), pipeline.weights());
+      }
+      load_halves<SharedStorage<Weights>::kWeightRowBytes>(params.maps[kWeights], tile, first_byte,
                                                            frees ? Hint::EVICT_FIRST : hint, pipeline.full(),
                                                            pipeline.weights());
     });
@@ -123,15 +138,18 @@ template <class Weights>
 CUTE_DEVICE void run_producer(const Params& params, SharedStorage<Weights>& shared, int warp) {
   Pipeline<Weights> pipeline(params, shared);
   TileScheduler<Weights> scheduler(params);
-  int number = threadIdx.x == kTaker ? take_tile(params) : 0;
-  for (int iter = 0;; iter ^= 1) {
-    if (threadIdx.x == kTaker) shared.next_tile[iter] = number;
+  int number = threadIdx.x == kTaker ? take_tile<Weights>(params) : 0;
+  for (unsigned turn = 0;; ++turn) {
+    if (threadIdx.x == kTaker) {
+      shared.next_tile[turn % 2] = runs_in_pairs<Weights>(params) ? shared.mailbox.share(number, turn) : number;
+    }
+    __syncwarp();
     sync(kProducers, kWarpgroup);
-    const Tile tile = scheduler.find(uniform(shared.next_tile[iter]));
+    const Tile tile = scheduler.find(uniform(shared.next_tile[turn % 2]));
     if (tile.rows == 0) break;
     if (kConvertsRows<Weights> && tile.job == kConversion) {
       send_empty_tile(tile, pipeline);
-      if (threadIdx.x == kTaker) number = take_tile(params);
+      if (threadIdx.x == kTaker) number = take_tile<Weights>(params);
     } else {
       number = load_tile(params, tile, pipeline, warp);
     }

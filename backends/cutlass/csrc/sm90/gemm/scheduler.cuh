@@ -34,8 +34,10 @@ class TileScheduler {
                    height = min(m_blocks - group_start, kGroupM);
     const int block = group_start + in_group % height;
     const int first = start_of(block, m_blocks, own.rows), end = start_of(block + 1, m_blocks, own.rows);
-    return Tile{own.expert, job().first_n_block + int(in_group / height), own.first_row + first, end - first, job_,
-                false};
+    const int own_n_block = in_group / height;
+    const bool is_paired = runs_in_pairs<Weights>(params_) && (in_group ^ 1) / height == own_n_block;
+    return Tile{own.expert, job().first_n_block + own_n_block, own.first_row + first, end - first, job_, false,
+                is_paired};
   }
 
  private:

@@ -78,14 +78,15 @@ struct Params {
   Conversion conversion;
   DownRows down_rows;
   int* tiles_taken;
-  int stages, stage_bytes;
+  int stages, stage_bytes, cluster_size;
 };
 
 struct Tile {
   int expert, n_block;
   int first_row, rows;  // no rows: the work is done
   int job;
-  int is_alone;  // no other tile reads its weights
+  int is_alone;   // no other tile reads its weights
+  int is_paired;  // the cluster's other block has the same weights
 
   CUTE_DEVICE bool is_down() const { return job == kDown; }
   CUTE_DEVICE int projection(int half) const { return is_down() ? 2 : half; }

@@ -31,6 +31,9 @@ CUTE_DEVICE void keep(Values&... values) {
   (one(values), ...);
 }
 
+// CUTLASS's barriers don't tell the compiler that memory changes across them.
+CUTE_DEVICE void keep_order() { asm volatile("" ::: "memory"); }
+
 // Returns start + count * stride, in one instruction.
 CUTE_DEVICE const uint8_t* advanced(const uint8_t* start, unsigned count, unsigned stride) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(start) : "r"(count), "r"(stride));
