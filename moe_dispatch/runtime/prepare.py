@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import cast
 
@@ -13,14 +13,14 @@ from ..backend import Backend
 from ..base.devices import is_capturing, target_of
 from ..base.errors import InvalidInputError, UnsupportedError
 from ..layer.experts import Experts, Projection, Weights
-from ..ops.sizes import has_aligned_rows, zeros_with_aligned_rows
+from ..ops.sizes import cdiv, has_aligned_rows, zeros_with_aligned_rows
 from ..quant.tensor import Layout, QuantizedTensor
 from . import arguments, selection, snapshots, winners
 from .dispatch import get_built, get_ready
 from .prepared import captured, get_prepared
 from .selection import Preference
 
-MAX_PADDING = 1 / 24  # of packed data
+MAX_GROWTH = 1.05  # of packed matrices whose data is padded
 
 
 @torch.no_grad()
@@ -79,12 +79,22 @@ def _laid_out(weights: Weights, backends: Collection[Backend]) -> Weights | None
 def _unaligned(matrices: QuantizedTensor, backends: Collection[Backend]) -> Iterator[tuple[str, Tensor, int]]:
     """Yields the parts whose rows should be padded, and to how many bytes."""
     for_scales = max(backend.capabilities.scale_alignment for backend in backends)
-    for_data, items = max(backend.capabilities.data_alignment for backend in backends), matrices.data.shape[2]
-    is_cheap = matrices.owned and -items % for_data <= MAX_PADDING * items  # It is not worth a second copy.
-    alignments = {"scales": for_scales, "zero_points": for_scales, "data": for_data if is_cheap else 1}
-    for name, part in matrices.parts().items():
+    for_data = max(backend.capabilities.data_alignment for backend in backends)
+    parts, alignments = matrices.parts(), {"scales": for_scales, "zero_points": for_scales}
+    if matrices.owned:  # Aligned data is not worth a second copy.
+        choices = (alignments | {"data": size} for size in (for_data, cdiv(for_data, 2)))
+        most_bytes = MAX_GROWTH * _padded_bytes(parts, {})
+        alignments = next((choice for choice in choices if _padded_bytes(parts, choice) <= most_bytes), alignments)
+    for name, part in parts.items():
         if (alignment := alignments.get(name, 1)) > 1 and not has_aligned_rows(part, alignment):
             yield name, part, alignment
+
+
+def _padded_bytes(parts: Mapping[str, Tensor], alignments: Mapping[str, int]) -> int:
+    return sum(
+        part.nbytes + part.shape[:-1].numel() * (-part.shape[-1] * part.itemsize % alignments.get(name, 1))
+        for name, part in parts.items()
+    )
 
 
 def _snapshot(source: Experts, arranged: Weights) -> Weights:

@@ -226,6 +226,13 @@ def test_padded_rows(kind, form):
     check(kind, case, 1, 9)
 
 
+def test_rows_padded_to_whole_lines():
+    case = layer(kind := KINDS["nvfp4"], 150, 2688, 1856, experts=3, activation=Activation("relu2"))
+    case = case.but(weights=case.weights.prepare(kind.backend))
+    assert [matrices.data.stride(1) for matrices in case.weights.matrices()] == [1408, 960]
+    check(kind, case, 1, 9)
+
+
 @kinds("bf16", "fp8", "w4a8", "nvfp4")
 def test_the_most_experts(kind):
     """Most have no rows, and the last has several blocks of them."""

@@ -211,6 +211,18 @@ def test_data_is_padded_where_that_costs_little_and_only_a_graph_keeps_the_old(c
     assert old() is None
 
 
+@pytest.mark.parametrize(
+    ("quant", "hidden", "row_bytes"),
+    [("nvfp4", 2688, 1408), ("mxfp4", 2688, 1344), ("mxfp4", 2880, 1472), ("nvfp4", 1856, 960), ("nvfp4", 704, 352)],
+)
+def test_rows_are_padded_to_what_fits_in_a_twentieth_more(quant, hidden, row_bytes, install):
+    """At 2,688 inputs, mxfp4's scales have already taken some of that."""
+    features = ("strided_weights", "split_gate_up")
+    install(Plugin(prepares_views=True, data_alignment=128, scale_alignment=16, features=features))
+    weights = make_case(hidden=hidden, intermediate=32, experts=2).weights.quantize(quant)
+    assert weights.prepare().matrices()[0].data.stride(1) == row_bytes
+
+
 def test_tensors_that_the_caller_holds_are_left_alone_and_their_snapshot_is_whole(unaligned):
     owned = unaligned.weights
     views = [replace(matrices, scales=matrices.scales[:]) for matrices in owned.matrices()]

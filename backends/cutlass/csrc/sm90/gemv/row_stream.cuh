@@ -14,7 +14,7 @@
 namespace moe {
 
 constexpr int kStreamWarps = 16, kStreamThreads = 32 * kStreamWarps, kMaxPieces = 8 * kStreamWarps;
-constexpr int kMaxStreamStages = 4, kMaxPartialSums = 1024, kMaxPaddingShare = 24;
+constexpr int kMaxStreamStages = 4, kMaxPartialSums = 1024, kMaxPaddingShare = 16;
 
 // Exactly half of an SM's shared memory. With unequal shares, it becomes too fragmented for two blocks.
 constexpr int kStreamBytes = 113 * 1024;
