@@ -56,7 +56,9 @@ def ours(backend, bf16_as=None):
         expert_map = ids.where(ids < w.experts, -1) if w.ranks > 1 else None
         weights = moe_dispatch.ExpertWeights(w13, w2, activation=w.activation, expert_map=expert_map)
         quant = {"bf16": bf16_as, "gptq": None, "awq": None}.get(w.quant, w.quant)
-        weights = (weights.quantize(quant) if quant else weights).prepare(backend)
+        if quant:
+            weights = weights.quantize(w.stored_as or quant, group_size=w.group_size).quantize(quant)
+        weights = weights.prepare(backend)
         return lambda hidden, scores, ids: moe_dispatch.run(
             hidden, weights, (scores, ids), quant=quant, backend=backend
         )

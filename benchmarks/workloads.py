@@ -8,6 +8,7 @@ TOKENS = (1, 16, 128, 1024, 8192)
 WEIGHT_BYTES = {
     "bf16": 2, "fp8": 1, "fp8_channel": 1, "fp8_tensor": 1, "int8": 1, "w8a16": 1, "w4a8": 0.5 + 2 / 128,
     "w4a16": 0.5 + 2 / 32, "gptq": 0.5 + 2 / 128, "awq": 0.5 + 2.5 / 128, "nvfp4": 0.5 + 1 / 16, "mxfp4": 0.5 + 1 / 32,
+    "fp8_w8a16": 1,
 }  # fmt: skip
 
 
@@ -20,6 +21,9 @@ class Workload:
     quant: str  # "gptq" is int4 in groups of 128, in fp16; "awq" is the same with zero points
     activation: str = "silu"  # or the ungated "relu2"
     ranks: int = 1  # tokens choose among this many times the experts held here; the others' ids are -1
+    group_size: int | None = None  # in place of the format's own
+    stored_as: str | None = None  # the format whose weights it runs, if that is another
+    fp16: bool = False
 
     @property
     def gated(self) -> bool:
@@ -27,7 +31,13 @@ class Workload:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float16 if self.quant in ("gptq", "awq") else torch.bfloat16
+        return torch.float16 if self.fp16 or self.quant in ("gptq", "awq") else torch.bfloat16
+
+    @property
+    def weight_bytes(self) -> float:
+        if self.group_size is None:
+            return WEIGHT_BYTES[self.quant]
+        return 0.5 + 2 / self.group_size if self.quant.startswith("w4") else 1 + 4 / self.group_size
 
 
 WORKLOADS = {
@@ -81,6 +91,6 @@ def true_output(w13, w2, hidden, weights, ids) -> torch.Tensor:
 def floor_us(w: Workload, ids: torch.Tensor, ceilings: dict[str, float]) -> float:
     """Returns the larger of the time to move each needed byte once and the time to do the products."""
     per_expert, local = (2 + w.gated) * w.hidden * w.intermediate, ids[ids >= 0]
-    moved = local.unique().numel() * per_expert * WEIGHT_BYTES[w.quant] + 4 * len(ids) * w.hidden
+    moved = local.unique().numel() * per_expert * w.weight_bytes + 4 * len(ids) * w.hidden
     rate = ceilings["fp8" if w.quant in ("fp8", "fp8_channel", "fp8_tensor", "int8", "w4a8") else "bf16"]
     return 1e6 * max(moved / ceilings["bytes"], 2 * local.numel() * per_expert / rate)
