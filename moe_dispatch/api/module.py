@@ -12,6 +12,7 @@ from ..base.activations import Activation
 from ..base.errors import InvalidInputError, check_dtype, summary
 from ..layer.checks import check_experts
 from ..layer.experts import MATRICES
+from ..ops.sizes import with_padding
 from ..quant.tensor import Matrices
 from . import state
 from .router import Router
@@ -248,8 +249,8 @@ def _can_overwrite(current: ExpertWeights, saved: ExpertWeights) -> bool:
     ours, theirs = state.tensors_of(current), state.tensors_of(saved)
     if state.describe(current) != state.describe(saved) or current.layout_owner():
         return False
-    padded = [name for name in ours if current.prepared and name.endswith("_scales") and all(ours[name].stride())]
-    return set(state.entangled(ours)) <= set(padded) and all(
+    whole = {name: with_padding(tensor) if current.prepared else tensor for name, tensor in ours.items()}
+    return not state.entangled(whole) and all(
         (tensor.shape, tensor.dtype) == (theirs[name].shape, theirs[name].dtype)
         and not tensor.is_meta
         and not tensor.is_inference()

@@ -35,6 +35,15 @@ def zeros_with_aligned_rows(like: Tensor, shape: Sequence[int], alignment: int) 
     return like.new_zeros(*outer, width, dtype=torch.uint8).view(like.dtype)[..., :columns]
 
 
+def with_padding(tensor: Tensor) -> Tensor:
+    """Returns a stack of matrices with the gaps after its rows, if it is laid out as `zeros_with_aligned_rows` does."""
+    if tensor.dim() != 3 or tensor.storage_offset():
+        return tensor
+    (count, rows, columns), width = tensor.shape, tensor.stride(1)
+    fills = count * rows * width * tensor.itemsize == tensor.untyped_storage().nbytes()
+    return tensor.as_strided((count, rows, width), tensor.stride()) if fills and width > columns else tensor
+
+
 def tokens_that_fit(problem: Problem, slot_bytes: int, token_bytes: int) -> int:
     """Returns the most tokens whose scratch fits in SCRATCH_BYTES."""
     slots = problem.slots_per_token

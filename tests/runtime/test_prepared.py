@@ -223,6 +223,28 @@ def test_rows_are_padded_to_what_fits_in_a_twentieth_more(quant, hidden, row_byt
     assert weights.prepare().matrices()[0].data.stride(1) == row_bytes
 
 
+@pytest.mark.parametrize("quant", ["nvfp4", "mxfp4", "w4a16"])
+def test_a_state_is_loaded_into_padded_rows_where_they_lie(quant, install):
+    features = ("strided_weights", "split_gate_up", "zero_points")
+    install(Plugin(prepares_views=True, data_alignment=128, scale_alignment=16, features=features))
+
+    def draw():
+        weights = make_case(hidden=2880, intermediate=32, experts=2).weights.quantize(quant)
+        if quant != "w4a16":
+            return weights
+        shifted = [
+            replace(m, zero_points=torch.randint_like(m.scales, 4, dtype=torch.int8)) for m in weights.matrices()
+        ]
+        return ExpertWeights(*shifted).take_ownership()
+
+    layer, other = MoELayer(draw().prepare()), MoELayer(draw())
+    held = list(layer.weights.tensors())
+    assert not held[0].is_contiguous()
+    layer.load_state_dict(other.state_dict())
+    assert all(map(same_bits, held, other.weights.tensors()))
+    assert [tensor.data_ptr() for tensor in layer.weights.tensors()] == [tensor.data_ptr() for tensor in held]
+
+
 def test_tensors_that_the_caller_holds_are_left_alone_and_their_snapshot_is_whole(unaligned):
     owned = unaligned.weights
     views = [replace(matrices, scales=matrices.scales[:]) for matrices in owned.matrices()]
