@@ -98,7 +98,7 @@ class CutlassW4a16(CutlassBackend):
         features=(*ON_HOPPER.features, "zero_points", "expert_input_scales"),  # it leaves activations unquantized
         size_multiple=32,
         scale_alignment=16,
-        data_alignment=128,  # a cache line, of which half is the least that memory gives
+        data_alignment=128,  # a cache line; memory gives at least half of one
     )
 
 

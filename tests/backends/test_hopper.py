@@ -172,6 +172,21 @@ def test_blocks_in_pairs(kind, activation, intermediate, force_splits):
     assert same_bits(run(case, kind), in_pairs)
 
 
+@kinds("bf16")
+@pytest.mark.parametrize(("activation", "intermediate"), [("silu", 136), ("relu2", 264)])
+def test_blocks_in_pairs_keep_what_backward_needs(kind, activation, intermediate):
+    case = with_rows(kind, ROWS[:-1], 264, intermediate, activation=Activation(activation))
+    with FilledAllocations(0xFF):
+        check_gradients(case, kind.backend, ["hidden", "scores"])
+
+
+@kinds("bf16")
+def test_blocks_in_pairs_with_tiles_of_one_step_or_none(kind, force_splits):
+    force_splits(2)  # The second launch has only two N blocks of down.
+    check(kind, case := layer(kind, 8192, 1024, 64, experts=8, k=4))
+    assert not run(case.but(ids=torch.full_like(case.ids, -1)), kind).any()
+
+
 @kinds("bf16", "fp8", "w4a8", "mxfp4")
 def test_every_count_of_rows(kind):
     case = with_rows(kind, range(1, 301), 192, 192)
