@@ -34,6 +34,8 @@ def main(words: list[str] | None = None) -> list[float]:
     """Trains and saves the adapter, and returns the loss of each step."""
     options = parse_arguments(words)
     tokens = AutoTokenizer.from_pretrained(options.model)(options.text.read_text(), return_tensors="pt").input_ids[0]
+    if len(tokens) < options.length:
+        raise SystemExit(f"{options.text} has {len(tokens)} tokens, but --length asks for {options.length}")
     rows = tokens.unfold(0, options.length, options.length)
 
     model = AutoModelForCausalLM.from_pretrained(
