@@ -40,7 +40,8 @@ class FilledAllocations(TorchDispatchMode):
 
 @pytest.mark.parametrize("combine", [True, False])
 def test_no_tokens(backend, quant, combine, monkeypatch):
-    monkeypatch.setattr(registry.installed().backends[backend], "run", lambda *_: pytest.fail("launched"))
+    # On the class, since a variant of the backend may be a copy that outlives the test.
+    monkeypatch.setattr(type(registry.installed().backends[backend]), "run", lambda *_: pytest.fail("launched"))
     case = case_for(backend, 0, quant=quant, combine=combine)
     accepted(case, backend)
     out = case.run(backend)
