@@ -16,6 +16,8 @@ from .reading import NAME
 
 if is_peft_greater_or_equal("0.22.0", accept_dev=True):
     from . import adapters  # noqa: F401  Importing it installs them.
+elif is_peft_greater_or_equal("0.18.0"):  # Earlier ones don't run with transformers 5.
+    from . import outdated_peft  # noqa: F401
 
 __all__ = ["MoEDispatchConfig", "quantize_experts"]
 

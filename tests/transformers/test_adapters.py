@@ -1,6 +1,7 @@
 """peft's LoRA on the experts. The oracle is stock peft, on the same model in floats."""
 
 import copy
+import runpy
 
 import pytest
 import torch
@@ -215,3 +216,14 @@ def test_prepare_model_for_kbit_training_changes_no_value():
     model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), config())
     assert_same_gradients(model, cast)
     assert_close(logits(model.merge_and_unload()), logits(cast))
+
+
+def test_an_outdated_peft_refuses_only_adapters_on_packed_experts(monkeypatch):
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    monkeypatch.setattr(tuner, "_inject_parameters", tuner._inject_parameters)  # so that the guard is taken out again
+    runpy.run_module("moe_dispatch.transformers.outdated_peft")
+    packed, floats = twins("mixtral", "w4a16")
+    peft.get_peft_model(floats, config())
+    peft.get_peft_model(copy.deepcopy(packed), config(target_modules=[], target_parameters=["q_proj.weight"]))
+    with pytest.raises(UnsupportedError, match=r"layers.0.mlp.experts, which is packed.*peft>=0.22"):
+        peft.get_peft_model(packed, config())
