@@ -60,7 +60,7 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
     if step == "down" and quantized:  # Two programs share an SM, so one scales while the other multiplies.
         warps = 8 if crowded and not (multiplies_quantized(problem) or is_row_scaled(format)) else 4
         return GemmConfig(64, 128, k, 16, warps, 4, tma=True, span=(4 if rows <= 96 else 8) if narrow else 1)
-    if rows <= 96 or (quantized and not is_hopper):  # Without wgmma, 128 rows of 8-bit weights spill.
+    if rows <= 96 or (quantized and not is_hopper) or has_fine_scales(format):  # There 128 rows would spill.
         return GemmConfig(64, 256, k, 16, 8, 4) if quantized else GemmConfig(64, 128, k, 16, 4, 3, tma=True)
     return GemmConfig(128, 128 if crowded else 256, k, 16, 8, 4, tma=step == "down")
 
@@ -152,6 +152,11 @@ def run_of(tile: GemmConfig, problem: Problem) -> int:
 
 def is_row_scaled(format: Format | None) -> bool:
     return format is not None and format.block[1] is None
+
+
+def has_fine_scales(format: Format | None) -> bool:
+    """Tells whether scales change both from step to step and among a tile's weight rows."""
+    return format is not None and not is_row_scaled(format) and (format.block[0] or 128) < 128
 
 
 def weight_bits(problem: Problem) -> int:

@@ -106,8 +106,15 @@ def formula_launches(architecture):
     found = {}
     # On sm89, formats without e4m3 take sm80's instructions, in tiles that are no larger.
     quants = [name for name in SCHEMES if architecture != "sm89" or name.startswith(("fp8", "nvfp4"))]
-    for quant, (floats, tokens, steps) in product((None, *quants), regimes):
-        weights = floats.quantize(quant) if quant else floats
+    cases = [
+        (quant, floats.quantize(quant) if quant else floats, *regime)
+        for quant, (floats, *regime) in product((None, *quants), regimes)
+    ]
+    if architecture == "sm90":  # Only there could 8-bit groups get a tile of 128 rows.
+        mxfp8 = wide.quantize("fp8_w8a16", group_size=32)
+        groups = (mxfp8, mxfp8.quantize("fp8"), wide.quantize("w8a16", group_size=128))
+        cases += [(f"{weights.quant} in groups", weights, 4096, ["up"]) for weights in groups]
+    for quant, weights, tokens, steps in cases:
         layer, problem = TritonLayer(weights), explain(weights, tokens=tokens, k=8, device=architecture).problem
         for launch, step in product(layer.launches(sample_call(problem)), steps):
             if launch.kernel.__name__.endswith(step):
