@@ -71,7 +71,9 @@ def contends(name, who):
         return False
     cells = [rows for (workload, _), rows in score.baseline().items() if workload == name and who in rows]
     return not cells or any(
-        float(rows[who]["us"]) <= CONTENDING * min(float(row["us"]) for row in rows.values()) for rows in cells
+        float(rows[who][column]) <= CONTENDING * min(float(row[column]) for row in rows.values() if row[column])
+        for rows, column in itertools.product(cells, ("us", "sustained_us"))
+        if rows[who][column]
     )
 
 
