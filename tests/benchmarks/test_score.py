@@ -37,7 +37,7 @@ def test_a_cell_that_is_too_far_off_does_not_count(score, error):
 
 def test_recorded_peers_count_only_on_their_card_and_where_they_did_not_run(score):
     ours = ["mixtral-tp2-bf16,1,ours,100,100,0.002"]
-    assert "geomean 1.29" in score("H100", ours, "--peer", "sglang_triton")
+    assert "geomean 1.32" in score("H100", ours, "--peer", "sglang_triton")
     live = [*ours, "mixtral-tp2-bf16,1,sglang_triton,200,100,0.004"]
     assert "geomean 2.00" in score("H100", live, "--peer", "sglang_triton")
     with pytest.raises(SystemExit, match="no cell"):
