@@ -4,7 +4,7 @@ import sweep
 from workloads import Workload
 
 VARIANTS = {
-    "fp8_w8a16": {"quant": "fp8_w8a16"},
+    "fp8_w8a16": {"quant": "fp8_w8a16", "stored_as": "fp8_channel"},
     "fp8_w8a16-blocks": {"quant": "fp8_w8a16", "stored_as": "fp8"},
     "fp8_w8a16-g128": {"quant": "fp8_w8a16", "group_size": 128},
     "w8a16-g128": {"quant": "w8a16", "group_size": 128},

@@ -8,7 +8,6 @@ TOKENS = (1, 16, 128, 1024, 8192)
 WEIGHT_BYTES = {
     "bf16": 2, "fp8": 1, "fp8_channel": 1, "fp8_tensor": 1, "int8": 1, "w8a16": 1, "w4a8": 0.5 + 2 / 128,
     "w4a16": 0.5 + 2 / 32, "gptq": 0.5 + 2 / 128, "awq": 0.5 + 2.5 / 128, "nvfp4": 0.5 + 1 / 16, "mxfp4": 0.5 + 1 / 32,
-    "fp8_w8a16": 1,
 }  # fmt: skip
 
 
@@ -36,7 +35,7 @@ class Workload:
     @property
     def weight_bytes(self) -> float:
         if self.group_size is None:
-            return WEIGHT_BYTES[self.quant]
+            return WEIGHT_BYTES[self.stored_as or self.quant]
         return 0.5 + 2 / self.group_size if self.quant.startswith("w4") else 1 + 4 / self.group_size
 
 

@@ -60,7 +60,8 @@ def default_config(problem: Problem, step: Step) -> GemmConfig:
     if step == "down" and quantized:  # Two programs share an SM, so one scales while the other multiplies.
         warps = 8 if crowded and not (multiplies_quantized(problem) or is_row_scaled(format)) else 4
         return GemmConfig(64, 128, k, 16, warps, 4, tma=True, span=(4 if rows <= 96 else 8) if narrow else 1)
-    if rows <= 96 or (quantized and not is_hopper) or has_fine_scales(format):  # There 128 rows would spill.
+    # 128 rows of 8-bit weights spill without wgmma, or with fine scales.
+    if rows <= 96 or (quantized and not is_hopper) or has_fine_scales(format):
         return GemmConfig(64, 256, k, 16, 8, 4) if quantized else GemmConfig(64, 128, k, 16, 4, 3, tma=True)
     return GemmConfig(128, 128 if crowded else 256, k, 16, 8, 4, tma=step == "down")
 

@@ -10,7 +10,7 @@
 
 namespace moe {
 
-// __syncthreads has the first of a block's 16.
+// __syncthreads has the first of a block's 16. CUTLASS's NamedBarrier would leave us only eight.
 enum Barrier : int { kProducers = 1, kConsumers, kFirstWarpgroup, kFirstStored = kFirstWarpgroup + 2, kBarriers = 16 };
 
 CUTE_DEVICE void sync(int barrier, int threads) {
