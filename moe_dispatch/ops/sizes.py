@@ -1,5 +1,6 @@
 """States sizes and limits. The planning code uses them too, so this must not import Triton."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ..backend import Problem
 
+ALLOCATOR_ALIGNMENT = 64  # torch promises no more on a CPU, so a copy could not mend an address beyond this.
 ACTIVATION_GROUP = 128  # columns of a quantized row that share a scale
 SCRATCH_BYTES = 2 << 30
 MAX_CHUNK_SLOTS = 1 << 20  # keeps grids and the sort's indices far inside 32 bits
@@ -24,8 +26,9 @@ def next_power_of_2(size: int) -> int:
 def has_aligned_rows(tensor: Tensor, alignment: int) -> bool:
     """Tells whether its rows are contiguous, are not broadcast, and start at multiples of this many bytes."""
     *outer, inner = tensor.stride()
-    starts = (tensor.data_ptr(), *(stride * tensor.itemsize for stride in outer))
-    return inner == 1 and all(outer) and not any(start % alignment for start in starts)
+    if tensor.data_ptr() % math.gcd(alignment, ALLOCATOR_ALIGNMENT):
+        return False
+    return inner == 1 and all(outer) and not any(stride * tensor.itemsize % alignment for stride in outer)
 
 
 def zeros_with_aligned_rows(like: Tensor, shape: Sequence[int], alignment: int) -> Tensor:

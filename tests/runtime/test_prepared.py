@@ -13,7 +13,7 @@ import torch
 from moe_dispatch import ExpertWeights, MoELayer, QuantizedTensor
 from moe_dispatch.backend import derived
 from moe_dispatch.base.log import warn_once
-from moe_dispatch.ops import conversion
+from moe_dispatch.ops import conversion, sizes
 from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import dispatch
 from moe_dispatch.testing.cases import make_case, same_bits
@@ -243,6 +243,15 @@ def test_a_state_is_loaded_into_padded_rows_where_they_lie(quant, install):
     layer.load_state_dict(other.state_dict())
     assert all(map(same_bits, held, other.weights.tensors()))
     assert [tensor.data_ptr() for tensor in layer.weights.tensors()] == [tensor.data_ptr() for tensor in held]
+
+
+@pytest.mark.parametrize("alignment", [16, 48, 128, 4096])
+def test_padded_rows_count_as_aligned_wherever_they_are_allocated(alignment):
+    """Or `prepare` would pad them for ever."""
+    like = torch.empty(0, dtype=torch.uint8)
+    held = [sizes.zeros_with_aligned_rows(like, (2, 3, 10), alignment) for _ in range(32)]
+    assert all(sizes.has_aligned_rows(rows, alignment) for rows in held)
+    assert not any(sizes.has_aligned_rows(rows[..., 8:], alignment) for rows in held)
 
 
 def test_tensors_that_the_caller_holds_are_left_alone_and_their_snapshot_is_whole(unaligned):
