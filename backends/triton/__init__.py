@@ -1,6 +1,5 @@
 """Declares the `triton` backend. Triton itself is imported at the first launch."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -71,16 +70,7 @@ class TritonBackend(Backend):
         prepared.run(call)
 
     def bind(self, prepared: Any, call: Call) -> Bound:
-        call_on = functools.partial(
-            Call,
-            problem=call.problem,
-            expert_map=prepared.expert_map,
-            routed_scaling_factor=call.routed_scaling_factor,
-            weight_on_input=call.weight_on_input,
-        )
-        return lambda hidden, weights, ids, out: self.run(
-            prepared, call_on(hidden=hidden, topk_weights=weights, topk_ids=ids, out=out)
-        )
+        return prepared.bind(call)
 
     def keeps(self, problem: Problem) -> bool:
         return not plan.is_tiny(problem)

@@ -7,22 +7,23 @@ from dataclasses import replace
 import torch
 
 from moe_dispatch import Activation
-from moe_dispatch.backend import Call, Experts, Problem
+from moe_dispatch.backend import Bound, Call, Experts, Problem
 from moe_dispatch.ops import steps
 from moe_dispatch.ops.kernels.rows import Rows
 from moe_dispatch.ops.kernels.slots import Slots
 from moe_dispatch.ops.kernels.sort import SortedRouting
-from moe_dispatch.ops.launch import INTERPRETED, Launch, compile_all, constants, pointers, start_all
+from moe_dispatch.ops.launch import INTERPRETED, Launch, Starter, compile_all, constants, pointers, starter_for
 from moe_dispatch.ops.sizes import ACTIVATION_GROUP, cdiv
 
 from . import hardware, plan, tiles
-from .kernels import gemv, grouped
+from .kernels import grouped
 from .kernels.operands import LowRank, Operand
 from .kernels.schedule import Tile
 from .plan import GemmPlan, GemvPlan, Plan
 from .products import Products, indexed, low_rank, plain
 from .projection import ProjectionViews, descriptor
 from .tiles import GemmConfig, Step
+from .tiny import TinyCall
 
 
 class TritonLayer:
@@ -41,9 +42,24 @@ class TritonLayer:
     def run(self, call: Call, forced: Plan | None = None) -> None:
         """Runs a call by its own plan, or by the one that the tuner forces."""
         for chunk, its_plan, launches in self._chunks(call, forced):
-            tensors = pointers(chunk.hidden, chunk.topk_weights, chunk.topk_ids, chunk.expert_map, chunk.out)
-            signature = (self.specs, chunk.problem, its_plan, tensors, self.training_signature(chunk))
-            start_all(launches, chunk.problem.target, signature)
+            self._starter(chunk, its_plan).start(launches)
+
+    def bind(self, call: Call) -> Bound:
+        """Plans a tiny call once. The launches of any other take the host far longer than its plan."""
+        call = replace(call, expert_map=self.expert_map)
+        if isinstance(configs := self.plan(call.problem), GemvPlan):
+            start, launches = self._starter(call, configs).start, self._tiny(call, configs).launches
+            return lambda *batch: start(launches(*batch))
+        options = {name: getattr(call, name) for name in ("expert_map", "routed_scaling_factor", "weight_on_input")}
+        call_on = functools.partial(Call, problem=call.problem, **options)
+        return lambda hidden, weights, ids, out: self.run(
+            call_on(hidden=hidden, topk_weights=weights, topk_ids=ids, out=out)
+        )
+
+    def _starter(self, call: Call, its_plan: Plan) -> Starter:
+        tensors = pointers(call.hidden, call.topk_weights, call.topk_ids, call.expert_map, call.out)
+        signature = (self.specs, call.problem, its_plan, tensors, self.training_signature(call))
+        return starter_for(call.problem.target, signature)
 
     def training_signature(self, call: Call) -> Hashable:
         """Returns what else the kernels are compiled for, in a call that has factors or keeps something."""
@@ -76,26 +92,14 @@ class TritonLayer:
 
     def _chunks(self, call: Call, forced: Plan | None) -> Iterator[tuple[Call, Plan, Iterable[Launch]]]:
         if isinstance(whole := forced or self.plan(call.problem), GemvPlan):
-            yield call, whole, self._gemv_launches(call, whole)
+            yield call, whole, self._tiny(call, whole).launches(call.hidden, call.topk_weights, call.topk_ids, call.out)
             return
         for chunk in call.chunks(plan.chunk_tokens(call.problem)):
             its_plan = whole if forced or chunk is call else plan.gemm_plan(chunk.problem)
             yield chunk, its_plan, self._gemm_launches(chunk, its_plan)
 
-    def _gemv_launches(self, call: Call, configs: GemvPlan) -> tuple[Launch, Launch]:
-        problem, slots, (gate, up, down) = call.problem, steps.slots_of(call), self._operands(call.problem)
-        count, terms = problem.tokens * slots.per_token, slots.per_token if call.combine else 1
-        wide_enough = torch.float32 if problem.dtype == torch.float16 else problem.dtype  # fp16 ends at 65504.
-        activated = call.hidden.new_empty(count, problem.intermediate, dtype=wide_enough)
-
-        up_tile, down_tile = _gemv_tiles(configs)
-        up_grid = (cdiv(problem.intermediate, configs.up.n), count)
-        down_grid = (cdiv(problem.hidden, configs.down.n), count // terms)
-        up_arguments = (call.hidden, up, gate, activated, slots, self.form, up_tile)
-        return (
-            Launch(gemv.gemv_gate_up, up_grid, up_arguments, configs.up.warps),
-            Launch(gemv.gemv_down, down_grid, (activated, down, call.out, slots, terms, down_tile), configs.down.warps),
-        )
+    def _tiny(self, call: Call, configs: GemvPlan) -> TinyCall:
+        return TinyCall(call, configs, self._operands(call.problem), self.form)
 
     def _gemm_launches(self, call: Call, configs: GemmPlan) -> Iterator[Launch]:
         problem, slots, (_, _, down) = call.problem, steps.slots_of(call), self._operands(call.problem)
@@ -163,8 +167,3 @@ def _grid_and_tile(problem: Problem, config: GemmConfig, step: Step) -> tuple[tu
     in_turn = step == "up" and tiles.is_row_scaled(problem.format) and tiles.multiplies_quantized(problem)
     assembly = (False, False) if INTERPRETED else (tiles.must_drain(config, problem), in_turn)
     return (row_blocks * columns,), Tile(*constants(*sizes, config.swap, tiles.deal(config, problem, width), *assembly))
-
-
-@functools.lru_cache(maxsize=1024)
-def _gemv_tiles(configs: GemvPlan) -> list[gemv.GemvTile]:
-    return [gemv.GemvTile(*constants(one.n, one.k, one.run, one.stages)) for one in (configs.up, configs.down)]

@@ -41,33 +41,44 @@ class Launch(NamedTuple):
         )
 
 
-def start_all(launches: Iterable[Launch], target: Target, signature: Hashable) -> None:
-    """Starts launches. Once a signature is known it skips Triton's search for their binaries, which is slow.
+class Starter:
+    """Starts launches that always take the same binaries. It searches for those only once, since Triton is slow to."""
 
-    signature: differs whenever the target or the launches' kernels, options, constants, integers or `pointers` do.
-    Tensors fresh from torch's allocator are always aligned, so their addresses need not count.
-    """
-    if INTERPRETED or _is_watched():
-        for launch in launches:
-            launch.start(target)
-        return
-    driver = triton.runtime.driver.active
-    device = driver.get_current_device()
-    if known := _binaries(signature, device):
-        stream = driver.get_current_stream(device)
-        for launch, (binary, use_pdl) in zip(launches, known, strict=True):
-            (x, y, z), arguments = (*launch.grid, 1, 1)[:3], launch.arguments
-            # The last line of JITFunction.run, with None for the hooks and what they would be told.
-            binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, use_pdl)
-    else:
-        binaries, use_pdl = [launch.start(target) for launch in launches], has_pdl(target)
-        if all(isinstance(binary, CompiledKernel) for binary in binaries):  # A hook may have stopped the compiler.
-            known[:] = [(binary, use_pdl) for binary in binaries]
+    def __init__(self, target: Target) -> None:
+        self.target, self.use_pdl = target, has_pdl(target)
+        self._binaries: dict[int, list[CompiledKernel]] = {}  # by device
+
+    def start(self, launches: Iterable[Launch]) -> None:
+        if INTERPRETED or _is_watched():
+            for launch in launches:
+                launch.start(self.target)
+            return
+        driver = triton.runtime.driver.active
+        device = driver.get_current_device()
+        if known := self._binaries.get(device):
+            stream, pdl = driver.get_current_stream(device), self.use_pdl
+            for launch, binary in zip(launches, known, strict=True):
+                (x, y, z), arguments = (*launch.grid, 1, 1)[:3], launch.arguments
+                # The last line of JITFunction.run, with None for the hooks and what they would be told.
+                binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, pdl)
+        else:
+            binaries = [launch.start(self.target) for launch in launches]
+            if all(isinstance(binary, CompiledKernel) for binary in binaries):  # A hook may have stopped the compiler.
+                self._binaries[device] = binaries
 
 
 @functools.lru_cache(maxsize=4096)
-def _binaries(signature: Hashable, device: int) -> list[tuple[CompiledKernel, bool]]:
-    return []
+def starter_for(target: Target, signature: Hashable) -> Starter:
+    """Returns the starter that launches of one signature share.
+
+    signature: differs whenever the launches' kernels, options, constants, integers or `pointers` do.
+    Tensors fresh from torch's allocator are always aligned, so their addresses need not count.
+    """
+    return Starter(target)
+
+
+def start_all(launches: Iterable[Launch], target: Target, signature: Hashable) -> None:
+    starter_for(target, signature).start(launches)
 
 
 def _is_watched() -> bool:

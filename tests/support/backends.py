@@ -25,7 +25,8 @@ class TritonAs(TritonBackend):
     def run(self, prepared, call):
         super().run(prepared, replace(call, problem=self.moved(call.problem)))
 
-    bind = TritonBackend.bind  # It goes through `run`.
+    def bind(self, prepared, call):
+        return super().bind(prepared, replace(call, problem=self.moved(call.problem)))
 
     def backward(self, prepared, backward):
         backward.call = replace(backward.call, problem=self.moved(backward.call.problem))
