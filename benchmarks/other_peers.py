@@ -9,6 +9,7 @@ import contextvars
 import functools
 import importlib.util
 import itertools
+import math
 import os
 import random
 import subprocess
@@ -26,6 +27,18 @@ import triton.testing
 def _interleaved(w13, rows=1):
     """Gate and up rows in turn, this many at a time."""
     return w13.unflatten(1, (2, -1, rows)).transpose(1, 2).flatten(1, 3).contiguous()
+
+
+def _tuned_at_each_size(fastest, run):
+    """Returns call(*batch), which is run(fastest(batch), *batch) with the choice kept for batches of that size."""
+    best = {}
+
+    def call(*batch):
+        if (tokens := len(batch[0])) not in best:
+            best[tokens] = fastest(batch)
+        return run(best[tokens], *batch)
+
+    return call
 
 
 def torch_grouped_mm(w, w13, w2):
@@ -211,7 +224,7 @@ def flashinfer_colonels(w, w13, w2):
     if w.quant == "fp8":
         (w13, s13), (w2, s2) = peers.fp8_blocks(w13), peers.fp8_blocks(w2)
         s13 = _interleaved(s13)
-    w13, best = _interleaved(w13, 8), {}
+    w13 = _interleaved(w13, 8)
 
     def prepare(tactic, hidden, weights, ids):
         """Everything before the kernel; returns the output and the launch, which says whether the tactic fits."""
@@ -250,20 +263,46 @@ def flashinfer_colonels(w, w13, w2):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(_colonels_kernel, random.Random().sample(tactics, len(tactics))))
         launches = ((tactic, prepare(tactic, *batch)[1]) for tactic in tactics)
-        return min((triton.testing.do_bench(run, 2, 10, return_mode="median"), t) for t, run in launches if run())[1]
+        return min((triton.testing.do_bench(go, 2, 10, return_mode="median"), t) for t, go in launches if go())[1]
 
-    def call(*batch):
-        if len(batch[0]) not in best:
-            best[len(batch[0])] = fastest(batch)
-        out, run = prepare(best[len(batch[0])], *batch)
-        run()
+    def run(tactic, *batch):
+        out, launch = prepare(tactic, *batch)
+        launch()
         return out
 
-    return call
+    return _tuned_at_each_size(fastest, run)
+
+
+def flashinfer_cute_dsl(w, w13, w2):
+    """vLLM's default for bf16. Its own tuner tries every pair of tactics, and this one each GEMM's in turn."""
+    from flashinfer.fused_moe import cute_dsl_fused_moe_bf16
+
+    w13 = _interleaved(w13.roll(w.intermediate, 1), 32)  # up rows first
+
+    def run(choice, hidden, weights, ids):
+        m, (up_n, swizzle), (down_n, cluster, adds_to_output) = choice
+        tactic = m, ((m, up_n), swizzle), ((m, down_n), (1, cluster), False)
+        return cute_dsl_fused_moe_bf16(
+            hidden, ids, weights, w13, w2, w.experts, w.top_k, use_fused_finalize=adds_to_output, tactic=tactic
+        )
+
+    def fastest(batch):
+        def ms(choice):
+            try:
+                return triton.testing.do_bench_cudagraph(lambda: run(choice, *batch), rep=1, return_mode="median")
+            except ValueError:  # The tile does not fit this layer.
+                return math.inf
+
+        ups = list(itertools.product((256, 192, 128, 64), (1, 8, 16)))
+        downs = list(itertools.product((256, 128, 64), (1, 2), (False, True)))
+        halfway = (min(((m, up, downs[0]) for up in ups), key=ms) for m in (64, 128))
+        return min(((m, up, down) for m, up, _ in halfway for down in downs), key=ms)
+
+    return _tuned_at_each_size(fastest, run)
 
 
 PEERS = {
-    "bf16": [torch_grouped_mm, openai_matmul_ogs, flashinfer_colonels, sonic_moe],
+    "bf16": [torch_grouped_mm, openai_matmul_ogs, flashinfer_colonels, flashinfer_cute_dsl, sonic_moe],
     "fp8": [flashinfer_colonels, flashinfer_small_batch],
     "mxfp4": [openai_matmul_ogs],
 }
