@@ -17,13 +17,13 @@ from moe_dispatch.ops.sizes import ACTIVATION_GROUP, cdiv
 
 from . import hardware, plan, tiles
 from .kernels import grouped
-from .kernels.operands import LowRank, Operand
+from .kernels.operands import LowRank
 from .kernels.schedule import Tile
 from .plan import GemmPlan, GemvPlan, Plan
 from .products import Products, indexed, low_rank, plain
 from .projection import ProjectionViews, descriptor
 from .tiles import GemmConfig, Step
-from .tiny import TinyCall
+from .tiny import Operands, TinyCall
 
 
 class TritonLayer:
@@ -37,7 +37,7 @@ class TritonLayer:
         self.specs = (self.gate and self.gate.spec, self.up.spec, self.down.spec)
         self.transposed = (self.up.spec.is_transposed, self.down.spec.is_transposed)
         self.weights, self.halves = weights, weights.halves()
-        self._operands_for: dict[str, tuple[Operand | None, Operand, Operand]] = {}
+        self._operands_for: dict[str, Operands] = {}
 
     def run(self, call: Call, forced: Plan | None = None) -> None:
         """Runs a call by its own plan, or by the one that the tuner forces."""
@@ -48,8 +48,7 @@ class TritonLayer:
         """Plans a tiny call once. The launches of any other take the host far longer than its plan."""
         call = replace(call, expert_map=self.expert_map)
         if isinstance(configs := self.plan(call.problem), GemvPlan):
-            start, launches = self._starter(call, configs).start, self._tiny(call, configs).launches
-            return lambda *batch: start(launches(*batch))
+            return self._tiny(call, configs).bind(self._starter(call, configs))
         options = {name: getattr(call, name) for name in ("expert_map", "routed_scaling_factor", "weight_on_input")}
         call_on = functools.partial(Call, problem=call.problem, **options)
         return lambda hidden, weights, ids, out: self.run(
@@ -149,7 +148,7 @@ class TritonLayer:
         arguments = (hidden, up, up_tma, gate, gate_tma, *updates, out, call.kept, slots, routing, self.form, shapes)
         yield Launch(grouped.grouped_gate_up, grid, arguments, config.warps, config.stages)
 
-    def _operands(self, problem: Problem) -> tuple[Operand | None, Operand, Operand]:
+    def _operands(self, problem: Problem) -> Operands:
         if (architecture := problem.target.architecture) not in self._operands_for:
             has_fp8 = hardware.has_fp8(problem.target)
             gate = self.gate.operand(has_fp8) if self.gate else None

@@ -41,30 +41,38 @@ class Launch(NamedTuple):
         )
 
 
+Shortcut = Callable[[Iterable[Launch]], None]
+
+
 class Starter:
     """Starts launches that always take the same binaries. It searches for those only once, since Triton is slow to."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.use_pdl = target, has_pdl(target)
-        self._binaries: dict[int, list[CompiledKernel]] = {}  # by device
+        self.target = target
+        self._shortcuts: dict[int, Shortcut] = {}  # by device
 
     def start(self, launches: Iterable[Launch]) -> None:
-        if INTERPRETED or _is_watched():
-            for launch in launches:
-                launch.start(self.target)
-            return
-        driver = triton.runtime.driver.active
-        device = driver.get_current_device()
-        if known := self._binaries.get(device):
-            stream, pdl = driver.get_current_stream(device), self.use_pdl
-            for launch, binary in zip(launches, known, strict=True):
-                (x, y, z), arguments = (*launch.grid, 1, 1)[:3], launch.arguments
-                # The last line of JITFunction.run, with None for the hooks and what they would be told.
-                binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, pdl)
-        else:
-            binaries = [launch.start(self.target) for launch in launches]
-            if all(isinstance(binary, CompiledKernel) for binary in binaries):  # A hook may have stopped the compiler.
-                self._binaries[device] = binaries
+        if shortcut := self.shortcut():
+            return shortcut(launches)
+        binaries = [launch.start(self.target) for launch in launches]
+        # A hook may have stopped the compiler.
+        if not (INTERPRETED or _is_watched()) and all(isinstance(binary, CompiledKernel) for binary in binaries):
+            device = triton.runtime.driver.active.get_current_device()
+            self._shortcuts[device] = functools.partial(_start_binaries, binaries, device, has_pdl(self.target))
+
+    def shortcut(self) -> Shortcut | None:
+        """Returns what starts the binaries directly, if they are known. It also takes addresses in place of tensors."""
+        if not self._shortcuts or _is_watched():
+            return None
+        return self._shortcuts.get(triton.runtime.driver.active.get_current_device())
+
+
+def _start_binaries(binaries: list[CompiledKernel], device: int, use_pdl: bool, launches: Iterable[Launch]) -> None:
+    stream = triton.runtime.driver.active.get_current_stream(device)
+    for launch, binary in zip(launches, binaries, strict=True):
+        (x, y, z), arguments = (*launch.grid, 1, 1)[:3], launch.arguments
+        # The last line of JITFunction.run, with None for the hooks and what they would be told.
+        binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *arguments, use_pdl)
 
 
 @functools.lru_cache(maxsize=4096)
