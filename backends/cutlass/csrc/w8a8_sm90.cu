@@ -12,6 +12,7 @@ struct ByteWeights : StagedWeights {
   static constexpr int kBlockK = kGroupSize, kMaxStages = 4, kRowsPerShape = 64, kProducerRegisters = 56;
   // Swapped, a thread needs the scales of a quarter of the rows; unswapped, of two. So full tiles are not swapped.
   static constexpr int kMaxSwappedRows = 64;
+  static constexpr bool kTakesTurns = kBlockScales;  // the other formats lose as much as this one gains
 
   struct Scales {
     float inputs[kBlockM], weights[2];
@@ -61,6 +62,7 @@ struct ByteWeights : StagedWeights {
         const Operand<> weights(pipeline.weights() + acc.first_weight_row(block) * kBlockKBytes);
         const Operand<> inputs(pipeline.inputs() + acc.first_row() * kBlockK);
         pin(products);
+        if (kTakesTurns) await_turn(acc.warpgroup);
         cute::warpgroup_arrive();
         CUTE_UNROLL
         for (int k = 0; k < kInstructionsPerPanel; ++k) {
@@ -68,6 +70,7 @@ struct ByteWeights : StagedWeights {
                              k > 0);
         }
         cute::warpgroup_commit_batch();
+        if (kTakesTurns) pass_turn(acc.warpgroup);
         float scales[Acc::kValues];  // few are distinct
         CUTE_UNROLL
         for (int i = 0; i < Acc::kValues; ++i) {

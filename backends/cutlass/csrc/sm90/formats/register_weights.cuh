@@ -12,7 +12,7 @@ struct RegisterWeights {
   static constexpr int kBlockK = 4 * kLaneValues, kBlockKBytes = kBlockK * kWeightBits / 8, kRowsPerShape = 32;
   static constexpr int kWindow = 16, kWindowsBytes = kBlockN * kWindow;
   static constexpr bool kStreamsWindows = false;  // the rest of a window's line is for much later stages
-  static constexpr bool kLoadsFarAhead = kBlockKBytes == kPanelWidth, kPairs = false;
+  static constexpr bool kLoadsFarAhead = kBlockKBytes == kPanelWidth, kPairs = false, kTakesTurns = false;
 
   struct Staging {};
 };

@@ -15,7 +15,7 @@ struct alignas(128) Staging {
 struct StagedWeights {
   using Staging = moe::Staging;
   static constexpr int kBlockKBytes = kPanelWidth, kStepsPerStage = 1, kMaxRows = kBlockM, kWindows = 0, kWindow = 0;
-  static constexpr bool kLoadsFarAhead = true, kPairs = false;
+  static constexpr bool kLoadsFarAhead = true, kPairs = false, kTakesTurns = false;
 };
 
 // Stores the activated values as bytes. A tile's row is one scale group; past the edge it holds activate(0) = 0.

@@ -9,6 +9,7 @@
 //   kRowsPerShape          between the tallest shape of the accumulators and the next
 //   kMaxStages             in flight, if they fit
 //   kPairs                 blocks gain from sharing their loads, as in pair.cuh
+//   kTakesTurns            its consumers call await_turn and pass_turn around their products
 //   kProducerRegisters     the consumers get the rest
 //   Scales, ScaleLoader    a stage's scales in shared memory, and what copies them there
 //   kWindows, kWindow      that it copies by TMA for each weight row (none, of scales, of zero points too), and bytes
@@ -135,9 +136,10 @@ CUTE_DEVICE void convert_tile(const Params& params, Pipeline<Weights>& pipeline,
 template <class Weights>
 CUTE_DEVICE void run_consumer(const Params& params, SharedStorage<Weights>& shared, int warpgroup) {
   Pipeline<Weights> pipeline(params, shared);
+  if (Weights::kTakesTurns && warpgroup == 1) pass_turn(warpgroup);
   while (true) {
     pipeline.consumer_wait();
-    if (pipeline.tile().rows == 0) return;
+    if (pipeline.tile().rows == 0) break;
     if (kConvertsRows<Weights> && pipeline.tile().job == kConversion) {
       convert_tile(params, pipeline, warpgroup);
     } else {
@@ -149,6 +151,7 @@ CUTE_DEVICE void run_consumer(const Params& params, SharedStorage<Weights>& shar
     // Unless ptxas sees that the warp has come together again, it uses no uniform registers in the whole loop.
     __syncwarp();
   }
+  if (Weights::kTakesTurns && warpgroup == 0) await_turn(warpgroup);  // so that no barrier is left half full
 }
 
 template <class Weights>

@@ -11,7 +11,14 @@
 namespace moe {
 
 // __syncthreads has the first of a block's 16. CUTLASS's NamedBarrier would leave us only eight.
-enum Barrier : int { kProducers = 1, kConsumers, kFirstWarpgroup, kFirstStored = kFirstWarpgroup + 2, kBarriers = 16 };
+enum Barrier : int {
+  kProducers = 1,
+  kConsumers,
+  kFirstWarpgroup,
+  kFirstStored = kFirstWarpgroup + 2,
+  kFirstTurn = 14,
+  kBarriers = 16
+};
 
 CUTE_DEVICE void sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -20,6 +27,10 @@ CUTE_DEVICE void sync(int barrier, int threads) {
 CUTE_DEVICE void arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+
+// Where the consumers take turns at starting their products, one scales its sums while the other's are made.
+CUTE_DEVICE void await_turn(int warpgroup) { sync(kFirstTurn + warpgroup, 2 * kWarpgroup); }
+CUTE_DEVICE void pass_turn(int warpgroup) { arrive(kFirstTurn + 1 - warpgroup, 2 * kWarpgroup); }
 
 template <class Weights>
 constexpr bool kConvertsRows = Weights::Inputs::kScaling == Scaling::by_row;
@@ -80,7 +91,7 @@ class Pipeline {
 
   // Returns the barrier of the tile that has just ended. One consumer may be a whole ring ahead of the other.
   CUTE_DEVICE int stored() const {
-    static_assert(kFirstStored + 2 * Weights::kMaxStages <= kBarriers);
+    static_assert(kFirstStored + 2 * Weights::kMaxStages <= (Weights::kTakesTurns ? kFirstTurn : kBarriers));
     return kFirstStored + 2 * stage_ + phase_;
   }
 
