@@ -77,7 +77,7 @@ class CutlassW4a8(CutlassBackend):
 class CutlassW8a16(CutlassBackend):
     name = "cutlass_w8a16"
     priority = 65  # below those that quantize activations, whose weights it takes too
-    kernels = Kernels(weight_bytes=1, max_gemv_width=16384, short_tiles=((32, 32),))
+    kernels = Kernels(weight_bytes=1, max_gemv_width=16384, short_tiles=((32, 32),), max_short_width=4096)
     libraries = _on_hopper("wna16", "e4m3_rows", "int8_rows", "e4m3_groups", "int8_groups")
     capabilities = replace(
         ON_HOPPER, formats=(FP8_BLOCKS, *FP8_ROWS, *INT8_ROWS, *BYTE_GROUPS), size_multiple=32, narrower=FOR_BLOCKS
@@ -104,7 +104,7 @@ class CutlassW4a16(CutlassBackend):
 
 class CutlassW12a16(CutlassBackend):
     name = "cutlass_w12a16"
-    kernels = replace(CutlassW8a16.kernels, weight_bytes=1.5, max_gemv_width=8192)
+    kernels = Kernels(weight_bytes=1.5, max_gemv_width=8192, short_tiles=((16, 32),), max_short_width=1024)
     libraries = _on_hopper("wna16", "e4m7")
     capabilities = replace(ON_HOPPER, formats=(E4M7,), size_multiple=32)
 

@@ -24,6 +24,7 @@ class Kernels:
     weight_bytes: float
     max_gemv_width: int = 0  # the inputs that a block of its GEMV kernels holds
     short_tiles: tuple[tuple[int, int], ...] = ()  # up to so many rows for the average expert, block_m is so many
+    max_short_width: float = math.inf  # past this I, down's tiles are too few and long for a short tile's two stages
     narrow: int = 0  # up to this I, keeping down's rows in L2 is worth more launches
     activated_bytes: int = 2  # of scratch for an activated value, at most
 
@@ -54,7 +55,8 @@ def of(problem: Problem, kernels: Kernels) -> Schedule:
 
 
 def grouped(problem: Problem, kernels: Kernels) -> Schedule:
-    short_enough = (rows for limit, rows in kernels.short_tiles if problem.rows_per_expert <= limit)
+    short_tiles = kernels.short_tiles if problem.intermediate <= kernels.max_short_width else ()
+    short_enough = (rows for limit, rows in short_tiles if problem.rows_per_expert <= limit)
     return Schedule(gemv=False, block_m=next(short_enough, MAX_BLOCK_M), n_splits=_n_splits(problem, kernels))
 
 

@@ -256,6 +256,23 @@ def test_a_rank_sorts_sooner_since_its_tokens_have_unequal_work(tokens, ranks, g
     assert schedule.of(problem, cutlass.CutlassFp8.kernels).gemv == gemv
 
 
+@pytest.mark.parametrize(
+    ("backend", "intermediate", "tokens", "block_m"),
+    [
+        (cutlass.CutlassW4a16, 4096, 128, 32),
+        (cutlass.CutlassW4a16, 4096, 132, 128),
+        (cutlass.CutlassW4a16, 7168, 64, 128),
+        (cutlass.CutlassW12a16, 1024, 64, 32),
+        (cutlass.CutlassW12a16, 2048, 64, 128),
+    ],
+)
+def test_short_tiles_are_for_few_rows_of_narrow_experts(backend, intermediate, tokens, block_m):
+    shapes = ((2 * intermediate, 4096), (4096, intermediate))
+    weights = ExpertWeights(*(torch.empty(8, *shape, dtype=torch.bfloat16, device="meta") for shape in shapes))
+    problem = explain(weights, tokens=tokens, k=2, device="sm90").problem
+    assert schedule.of(problem, backend.kernels).block_m == block_m
+
+
 def test_a_schedule_has_the_fields_of_its_struct():
     assert list(schedule.Schedule._fields) == [name for name, _ in native.Schedule._fields_]
 
