@@ -70,7 +70,8 @@ class TritonBackend(Backend):
         prepared.run(call)
 
     def bind(self, prepared: Any, call: Call) -> Bound:
-        return prepared.bind(call)
+        bound: Bound = prepared.bind(call)
+        return bound
 
     def keeps(self, problem: Problem) -> bool:
         return not plan.is_tiny(problem)

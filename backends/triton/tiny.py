@@ -27,7 +27,7 @@ class TinyCall:
     def __init__(self, call: Call, configs: GemvPlan, operands: Operands, form: Activation) -> None:
         problem, slots = call.problem, steps.slots_of(call)
         self.configs, self.operands, self.form, self.tiles = configs, operands, form, _tiles(configs)
-        _, _, *self.slot_settings = slots
+        self.slot_settings = slots[2:]  # all but the ids and weights
         count, self.terms = problem.tokens * slots.per_token, slots.per_token if call.combine else 1
         self.activated_values = count * problem.intermediate
         self.activated_dtype = torch.float32 if problem.dtype == torch.float16 else problem.dtype  # fp16 ends at 65504.
