@@ -72,14 +72,23 @@ def comparable(value):
         return comparable(value.base), value.block_shape
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, value.stride(), value.data_ptr() % 16
-    return [comparable(item) for item in value] if isinstance(value, tuple | list) else value
+    return value
+
+
+def agree(direct, ordinary, again):
+    """An address stands for a tensor. It must be that tensor's own, unless a second ordinary call has another."""
+    if isinstance(ordinary, tuple | list):
+        return len(direct) == len(ordinary) and all(map(agree, direct, ordinary, again))
+    if isinstance(ordinary, torch.Tensor) and isinstance(direct, int):
+        return direct == ordinary.data_ptr() if ordinary.data_ptr() == again.data_ptr() else direct % 16 == 0
+    return comparable(direct) == comparable(ordinary)
 
 
 def launches_of(call):
     """And how many of them went through Triton's search."""
     driver.launches.clear(), searches.clear()
     call()
-    return comparable(driver.launches), len(searches)
+    return list(driver.launches), len(searches)
 
 
 OTHER_DTYPES = {"scores": torch.float32, "ids": torch.int64}
@@ -95,6 +104,7 @@ if __name__ == "__main__":
         direct, searched = launches_of(call)
         hooks.add(watch)
         ordinary, searched_when_watched = launches_of(call)
+        again, _ = launches_of(call)
         hooks.remove(watch)
-        results.append((direct == ordinary, len(ordinary), searched, searched_when_watched))
+        results.append((agree(direct, ordinary, again), len(ordinary), searched, searched_when_watched))
     json.dump(results, sys.stdout)
