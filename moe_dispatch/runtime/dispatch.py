@@ -68,8 +68,8 @@ def fill(
     if new_kept and backend.keeps(problem):
         call = replace(call, kept=new_kept())
     backend.run(view, call)
-    if may_repeat and layer.is_lasting(backend, view) and (launch := backend.bind(view, call)):
-        repeats.remember(hidden, weights, topk, options, state, launch)
+    if may_repeat and layer.is_lasting(backend, view):
+        repeats.remember(hidden, weights, topk, options, state, lambda: backend.bind(view, call))
     return call.kept
 
 

@@ -4,7 +4,7 @@ Calls are alike if checks, description and selection read the same of both. None
 """
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -51,13 +51,17 @@ def run_again(hidden: Tensor, weights: Experts, topk: Routing, options: Options)
     return out
 
 
-def remember(hidden: Tensor, weights: Experts, topk: Routing, options: Options, state: Hashable, launch: Bound) -> None:
+def remember(
+    hidden: Tensor, weights: Experts, topk: Routing, options: Options, state: Hashable, bind: Callable[[], Bound | None]
+) -> None:
     """Notes a call that has run. `state` is selection's from before the call, since another thread may change it."""
     flat = weights.flatten()
     guarded = (hidden, *topk, *flat.tensors)
     if not _is_usual(hidden, *topk) or len(set(guarded)) < len(guarded):  # The guards refuse a tensor given twice.
         return
     if not all(tensor is None or tensor.is_contiguous() for tensor in (hidden, *topk, options.expert_map)):
+        return
+    if (launch := bind()) is None:  # Only now, since it may take longer than the call.
         return
     guards = torch._C._dynamo.guards.TensorGuards(*guarded, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     repeats = _repeats.setdefault(flat.tensors[0].untyped_storage(), {})

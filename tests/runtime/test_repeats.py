@@ -146,6 +146,12 @@ def test_a_backend_that_is_ruled_out_while_it_runs_is_not_remembered(binding):
     assert not binding.shortcuts
 
 
+def test_a_call_that_cant_be_remembered_is_not_bound(case, binding):
+    binding.bind = lambda *_: pytest.fail("it was bound")
+    strided = case.hidden.repeat(1, 2)[:, : case.hidden.shape[1]]
+    assert same_bits(case.but(hidden=strided).run(), case.run())
+
+
 def test_tensors_without_plain_memory_take_the_long_way(case, binding):
     with pytest.raises(RuntimeError):
         case.but(hidden=torch.nested.nested_tensor([case.hidden, case.hidden])).run()
