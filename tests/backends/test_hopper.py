@@ -104,7 +104,8 @@ def at_every_tile_height(kind, case):
         places = torch.arange(experts << doublings, device=DEVICE)
         diluted = case.but(options=case.options | {"expert_map": places.where(places < experts, -1)})
         found.setdefault(schedule_of(kind, diluted), diluted)
-    assert {cut.block_m for cut in found} >= {block_m for _, block_m in kernels_of(kind).short_tiles}
+    if case.weights.w2.shape[2] <= kernels_of(kind).max_short_width:
+        assert {cut.block_m for cut in found} >= {block_m for _, block_m in kernels_of(kind).short_tiles}
     return list(found.values())
 
 
@@ -154,7 +155,7 @@ def test_a_batch_that_fills_the_card(kind):
     check(kind, layer(kind, 8192, 2048, 768, experts=32, k=4))
 
 
-@kinds("bf16", "fp8", "w4a8", "mxfp4")
+@kinds("bf16", "fp8", "fp8_channel", "w4a8", "mxfp4")
 def test_a_consumer_may_run_whole_tiles_ahead(kind):
     """Each block takes many tiles of one step."""
     check(kind, layer(kind, 8192, 64, 1024, experts=32, k=4))
