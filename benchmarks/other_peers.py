@@ -197,7 +197,7 @@ def _colonels_tactics(w, tokens):
         ]
         depths = [stages for stages in range(2, 6) if max(up_bytes[stages], down_bytes[stages]) <= 224 << 10]
         yield from ((variant, bm, bn, wn, stages, reduce, 1) for stages in depths[-2:])
-    if tokens == 1 and not fp8:
+    if tokens <= 16 and not fp8:  # as far as flashinfer offers its GEMV
         yield from (("bf16_gemv", 64, bn, bn // 16, 4, 0, split) for bn in (32, 64, 128) for split in (1, 2))
 
 
