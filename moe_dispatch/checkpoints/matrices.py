@@ -40,7 +40,7 @@ class Matrix:
         return values.mul_(self.parts["global_scales"]) if "global_scales" in self.parts else values
 
     def split(self, count: int, axis: int) -> list["Matrix"]:
-        """Returns views of `count` equal runs of rows (axis 0) or columns (axis 1)."""
+        """Returns `count` equal runs of rows (axis 0) or columns (axis 1). They are views wherever they can be."""
         if count == 1:
             return [self]
         block = self.format.block[axis] if self.format else None
@@ -48,6 +48,8 @@ class Matrix:
             raise UnsupportedError(f"{self.name}: {list(self.shape)} of {self.kind} can't be cut into {count} parts")
         cut = {"data", *(("scales", "zero_points") if block else ()), *(("bias",) if axis == 0 else ())}
         runs = {key: part.chunk(count, axis) if key in cut else [part] * count for key, part in self.parts.items()}
+        if axis == 1 and self.format and len(planes := ELEMENTS[self.format.element].split(self.parts["data"])) > 1:
+            runs["data"] = [torch.cat(run, 1) for run in zip(*(plane.chunk(count, 1) for plane in planes), strict=True)]
         if axis == 1 and "bias" in runs:  # The pieces' results are summed, so only one has the bias.
             runs["bias"] = [self.parts["bias"], *[torch.zeros_like(self.parts["bias"])] * (count - 1)]
         return [replace(self, parts={key: run[index] for key, run in runs.items()}) for index in range(count)]

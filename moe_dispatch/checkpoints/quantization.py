@@ -212,7 +212,10 @@ def _own(group: Config, stored: Stored) -> Recipe:
         return _compressed_tensors(group, stored)
     weights = group.need("weights", OwnWeights)
     format = Format(weights.element, weights.block, weights.scale)
-    return Recipe(packings.plain, format, group.choice("quant", tuple(SCHEMES)))
+    quant = group.choice("quant", tuple(SCHEMES))
+    if not SCHEMES[quant].matches(format, has_zero_points=False):
+        raise group.unsupported("quant", f"it can't run the group's weights, which are {format}")
+    return Recipe(packings.plain, format, quant)
 
 
 def _number(arguments: Config) -> str:

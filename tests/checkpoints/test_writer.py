@@ -91,6 +91,27 @@ def test_other_formats_get_our_own_form_with_a_version(format, tmp_path):
         Checkpoint(CONFIG | {"quantization_config": described | {"version": 2}}, tensors)
 
 
+def test_damage_to_our_own_form_is_named(tmp_path):
+    tensors, described = assert_read_back(floats().quantize("w12a16"), tmp_path)
+    config, name = CONFIG | {"quantization_config": described}, f"{BLOCK}experts.2.down_proj.weight_packed"
+    with pytest.raises(InvalidInputError, match=f"{name} has rows of {I * 3 // 2 + 1} bytes"):
+        Checkpoint(config, tensors | {name: torch.nn.functional.pad(tensors[name], (0, 1))}).read_experts(1)
+    described["config_groups"]["group_0"]["quant"] = "w4a16"
+    with pytest.raises(UnsupportedError, match=r'group_0\.quant is "w4a16"; it can.t run'):
+        Checkpoint(config, tensors).read_experts(1)
+
+
+def test_a_wide_shared_expert_in_12_bits_is_cut_in_each_plane(tmp_path):
+    routed, wide = floats().quantize("w12a16"), floats(intermediate=2 * I).quantize("w12a16")
+    tensors, described = write_experts(routed, BLOCK, CONFIG), quantization_config({BLOCK: routed}, CONFIG)
+    for name, tensor in write_experts(wide, BLOCK, CONFIG).items():
+        tensors.setdefault(name.replace("experts.0.", "shared_experts."), tensor)
+    described["config_groups"]["group_0"]["targets"].append(r"re:.*shared_experts\.")
+    config = CONFIG | {"n_shared_experts": 2, "quantization_config": described | {"ignore": []}}
+    read = load(writers.Checkpoint(config, tensors, {}).save(tmp_path), 1, shared=True)
+    assert torch.equal(torch.cat([*read.w2.dequantize()[E:]], 1), wide.w2.dequantize()[0])
+
+
 @pytest.mark.parametrize("group_size", [64, 96])
 def test_layers_may_differ_in_format(group_size):
     layers = {"model.layers.1.mlp.": floats().quantize("fp8")}
