@@ -1,7 +1,7 @@
 """Presents an engine's layer as `ExpertWeights`, through its first load and every reload."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,16 @@ from ..api.weights import ExpertWeights
 from ..base.activations import Activation
 from ..base.errors import UnsupportedError
 from ..ops.sizes import cdiv
-from ..quant.tensor import empty_quantized
+from ..quant.tensor import QuantizedTensor, empty_quantized
 from ..runtime.arguments import check_scales
-from . import QUANT_VARIABLE
+from . import QUANT_VARIABLE, VARIABLE
 from .packing import Packing
 from .parameters import Parameters, write
 
 FLOATS_ARE_FREED = (
     f"the experts can't be updated in place, as {QUANT_VARIABLE} has freed their floats; start without it"
 )
+CANT_BE_SAVED = f"the experts can't be saved, as they are not in the engine's own layout; start without {VARIABLE}"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -58,15 +59,13 @@ class ServedLayer:
         shapes = ((width * (2 if self.activation.gated else 1), self.hidden), (self.hidden, width))
         floats = [torch.empty(self.experts, *shape, dtype=self.dtype, device="meta") for shape in shapes]
         w13, w2 = (empty_quantized(matrices, format) if format else matrices for matrices in floats)
-        return self._with_settings(w13, w2)
+        return self._quantized(self._with_settings(w13, w2))
 
     @torch.no_grad()
     def load(self, module: nn.Module) -> ExpertWeights:
         """Takes in what the engine has loaded. The first load builds the kernels, and later ones keep every address."""
         self.is_loaded = False
-        self._w13.load(module, f"{self.name}.w13")
-        self._w2.load(module, f"{self.name}.w2")
-        loaded = self._assemble(module)
+        loaded = self._quantized(self._take_in(module))
         if self.weights is None:
             self._source, self.weights = loaded, loaded.prepare()
         else:
@@ -79,6 +78,14 @@ class ServedLayer:
             self._w2.free(module)
         self.is_loaded = True
         return self.weights
+
+    @torch.no_grad()
+    def write_floats(self, module: nn.Module) -> None:
+        """Fills temporary parameters with the converted layer that we run, so that an update may leave parts out."""
+        floats = self._take_in(module)
+        for target, kept in zip(floats.projections(), self._source.projections(), strict=True):
+            if target and kept:
+                cast(Tensor, target.weight).copy_(cast(QuantizedTensor, kept.weight).dequantize())
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -96,7 +103,9 @@ class ServedLayer:
         topk = (topk_weights, topk_ids)
         return run(hidden, self.weights, topk, routed_scaling_factor=self.routed_scaling_factor, out=out)
 
-    def _assemble(self, module: nn.Module) -> ExpertWeights:
+    def _take_in(self, module: nn.Module) -> ExpertWeights:
+        self._w13.load(module, f"{self.name}.w13")
+        self._w2.load(module, f"{self.name}.w2")
         format, is_gated = self.packing.format, self.activation.gated
         allotted = self._w13.parts["data"].shape[1] // (2 if is_gated else 1)
         width = min(self._most_intermediate, allotted)
@@ -120,5 +129,7 @@ class ServedLayer:
     def _with_settings(self, w13: Any, w2: Any, **biases: Any) -> ExpertWeights:
         expert_map = torch.tensor(self.expert_map, dtype=torch.int32, device=w2.device) if self.expert_map else None
         settings: Any = {name: getattr(self, name) for name in ("activation", "interleaved", "weight_on_input")}
-        weights = ExpertWeights(w13, w2, expert_map=expert_map, **settings, **biases)
+        return ExpertWeights(w13, w2, expert_map=expert_map, **settings, **biases)
+
+    def _quantized(self, weights: ExpertWeights) -> ExpertWeights:
         return weights.quantize(self.packing.quant) if self.packing.quant else weights

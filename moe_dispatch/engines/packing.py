@@ -44,6 +44,13 @@ class Packing:
         """Says whether the engine loads floats that we quantize, and then free."""
         return self.format is None and self.quant is not None
 
+    @property
+    def can_be_saved(self) -> bool:
+        """Says whether the parameters stay as they were loaded, both with us and with the engine's own kernels."""
+        if self.format is None:
+            return not self.converts
+        return self.format.bits == 8 and not self.unpack and self.format != PER_TENSOR
+
     def by_part(self) -> dict[str, str]:
         """Returns the suffix that holds each part of a `QuantizedTensor`."""
         parts = dict(zip(("data", "scales", "zero_points"), self.suffixes, strict=False))

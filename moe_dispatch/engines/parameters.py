@@ -84,6 +84,7 @@ class Parameters:
         alignment = SCALE_ALIGNMENT if has_4_bits and key != "global_scales" else 1
         return zeros_with_aligned_rows(one.to(data.device), (len(data), *one.shape), alignment)
 
+    @torch.inference_mode(False)  # A view made in that mode could not be written to by a reload outside it.
     def _point(self, parameter: Tensor, key: str) -> None:
         part = self.parts[key]
         if key == "scales" and part.itemsize != parameter.itemsize:  # These are mxfp4's powers of two, held as floats.

@@ -17,7 +17,7 @@ from sglang.srt.utils import is_cuda
 from ..base.activations import Activation
 from ..base.errors import InvalidInputError, UnsupportedError
 from . import packing
-from .layer import FLOATS_ARE_FREED, ServedLayer
+from .layer import CANT_BE_SAVED, FLOATS_ARE_FREED, ServedLayer
 from .packing import Packing
 from .takeover import LOAD_FORMATS, Takeover, refuse
 
@@ -42,6 +42,11 @@ def _fp8(method: Any) -> Packing:
     return packing.fp8(block, "weight_scale_inv" if block else "weight_scale")
 
 
+def _nvfp4(method: Any) -> Packing:
+    refuse({"it is quantized as it loads": not method.quant_config.is_checkpoint_nvfp4_serialized})
+    return packing.MODELOPT_NVFP4
+
+
 def _integers(scheme: Any) -> Packing:
     refuse({"act-order scatters each group's columns": scheme.actorder not in (None, "static")})
     return packing.in_words(scheme.num_bits, scheme.group_size, scheme.sym, transposed=True)
@@ -52,7 +57,7 @@ PACKINGS: dict[str, Callable[[Any], Packing]] = {
     "UnquantizedFusedMoEMethod": lambda _: packing.FLOATS,
     "Fp8MoEMethod": _fp8,
     "ModelOptFp8MoEMethod": lambda _: packing.fp8(None),
-    "ModelOptNvFp4FusedMoEMethod": lambda _: packing.MODELOPT_NVFP4,
+    "ModelOptNvFp4FusedMoEMethod": _nvfp4,
     "W4AFp8MoEMethod": lambda method: packing.w4afp8(method.quant_config.group_size),
     "W8A8Int8MoEMethod": lambda _: packing.INT8,
     "Mxfp4MoEMethod": lambda _: packing.mxfp4(),
@@ -73,16 +78,20 @@ class Overrides:
 
     served: ServedLayer
     unwritten: dict[str, torch.Tensor]  # a sample of each parameter that no loader has been given yet
+    shards: set[str]  # those of w13 that its loader has been given, of "w1", "w3" and "w13"
 
     def restore_weights_before_loading(self, layer: Any) -> None:
         self.served.restore()
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        _check_written(layer, self.unwritten)
+        if self.served.weights is None:
+            _check_written(layer, self.unwritten, self.shards)
         self.served.restore()
         self.served.load(layer)
         if self.served.packing.converts:  # SGLang then declines every update before it writes anything.
             layer._derived_weight_cache_error = FLOATS_ARE_FREED
+        if not self.served.packing.can_be_saved:
+            layer._weight_export_error = CANT_BE_SAVED
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         hidden, topk = dispatch_output.hidden_states, dispatch_output.topk_output
@@ -98,6 +107,7 @@ def plug_in() -> None:
     def offer(_: None, module: Any, *arguments: Any, **options: Any) -> None:
         if served := takeover.offer(module):
             module.quant_method.unwritten = unwritten = {}
+            module.quant_method.shards = set()
             for prefix, (key, suffix) in itertools.product(("w13_", "w2_"), served.packing.by_part().items()):
                 parameter = getattr(module, name := prefix + suffix)
                 if key == "data":  # Reused memory may hold the very weights that are about to be written.
@@ -115,6 +125,8 @@ def _watch(method: Any, name: str, parameter: Any) -> None:
     @functools.wraps(loader)
     def restore_and_load(*arguments: Any, **options: Any) -> None:
         method.unwritten.pop(name, None)
+        if name.startswith("w13_"):
+            method.shards.update(arguments[3:4] or [options.get("shard_id")])
         if method.served:
             method.served.restore()
         loader(*arguments, **options)
@@ -129,15 +141,16 @@ def _sample(parameter: torch.Tensor) -> torch.Tensor:
     return values[:: len(values) // 257 + 1].clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _check_written(layer: Any, unwritten: dict[str, torch.Tensor]) -> None:
+def _check_written(layer: Any, unwritten: dict[str, torch.Tensor], shards: set[str]) -> None:
     """SGLang's models silently skip the tensors whose names they don't know."""
     missing = [name for name, sample in unwritten.items() if torch.equal(_sample(getattr(layer, name)), sample)]
+    if layer.moe_runner_config.is_gated and shards in ({"w1"}, {"w3"}):
+        missing.append(f"the {'up' if 'w1' in shards else 'gate'} rows")
     if missing and get_model().load_format != "dummy":
         raise InvalidInputError(
             f"SGLang loaded nothing into {', '.join(missing)} of {layer.layer_name}: "
             "the checkpoint lacks these tensors, or this model's loader does not know their names"
         )
-    unwritten.clear()
 
 
 def describe(module: Any) -> ServedLayer:

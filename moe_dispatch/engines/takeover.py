@@ -15,7 +15,7 @@ from torch import nn
 from ..api.run import explain
 from ..api.weights import ExpertWeights
 from ..base.devices import names_card
-from ..base.errors import UnsupportedError, check_choice, dtype_name
+from ..base.errors import InvalidInputError, UnsupportedError, check_choice, dtype_name
 from ..runtime import registry, selection, winners
 from ..runtime.selection import Decision
 from . import QUANT_VARIABLE
@@ -73,6 +73,9 @@ class Takeover:
             check_choice(QUANT_VARIABLE, quant, ("w12a16",))
         try:
             served = self.describe(module, *context)
+        except (InvalidInputError, UnsupportedError) as refusal:  # The engine may allow a setting that we don't.
+            return str(refusal)
+        try:
             added, device = sorted(module._parameters.keys() - parameters), served.device(module)
             refuse(
                 {

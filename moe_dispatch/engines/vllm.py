@@ -8,13 +8,14 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.model_loader.reload import direct
+from vllm.model_executor.model_loader import ShardedStateLoader
+from vllm.model_executor.model_loader.reload import direct, layerwise
 from vllm.platforms import current_platform
 
 from ..base.activations import Activation
 from ..base.errors import UnsupportedError
 from . import QUANT_VARIABLE, packing
-from .layer import ServedLayer
+from .layer import CANT_BE_SAVED, ServedLayer
 from .packing import Packing
 from .takeover import LOAD_FORMATS, Takeover, refuse
 
@@ -59,6 +60,8 @@ class Overrides:
     def process_weights_after_loading(self, layer: Any) -> None:
         if layer._loaded_expert_biases:  # GPTQ has these parameters whether or not the checkpoint fills them.
             self.served.bias = "bias"
+        if self.served.packing.converts and self.served.weights:
+            _complete_update(layer, self.served)
         self.served.load(layer)
         _loaded.add(self.served.name)
 
@@ -80,12 +83,35 @@ def plug_in() -> None:
     # vLLM keys its compiled graphs by these values. Those for its own kernels pad the hidden states, and ours don't.
     envs.environment_variables["MOE_DISPATCH_LAYERS"] = lambda: sorted(_loaded)
     direct._module_refusal = functools.partial(_why_not_reload_directly, direct._module_refusal)
+    ShardedStateLoader.save_model = staticmethod(functools.partial(_save, ShardedStateLoader.save_model))
+
+
+def _served_layers(model: Any) -> list[ServedLayer]:
+    layers = (getattr(getattr(module, "quant_method", None), "served", None) for module in model.modules())
+    return [layer for layer in layers if layer]
+
+
+def _save(stock: Callable[..., None], model: Any, *arguments: Any, **options: Any) -> None:
+    refuse({CANT_BE_SAVED: not all(layer.packing.can_be_saved for layer in _served_layers(model))})
+    stock(model, *arguments, **options)
 
 
 def _why_not_reload_directly(stock: Callable[[Any], str | None], model: Any) -> str | None:
     """Freed floats can't be written to. Given a reason, vLLM reloads through temporary ones, a layer at a time."""
-    layers = (getattr(getattr(module, "quant_method", None), "served", None) for module in model.modules())
-    return QUANT_VARIABLE if any(layer and layer.packing.converts for layer in layers) else stock(model)
+    return QUANT_VARIABLE if any(layer.packing.converts for layer in _served_layers(model)) else stock(model)
+
+
+def _complete_update(module: Any, served: ServedLayer) -> None:
+    """Those temporary parameters start as zeros. If an update left any, this makes it again over the present values."""
+    update = layerwise.get_layerwise_info(module)
+    if not update.loaded_weights or update.load_numel >= update.load_numel_total:
+        return
+    served.write_floats(module)
+    for name, present in update.kernel_tensors[0].items():
+        if present.numel():  # a bias
+            getattr(module, name).data.copy_(present)
+    for name, given in update.loaded_weights:
+        getattr(module, name).weight_loader(*given.args, **given.kwargs)
 
 
 def describe(module: Any, runner: Any, config: Any) -> ServedLayer:

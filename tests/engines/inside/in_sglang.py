@@ -19,6 +19,7 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
 from sglang.srt.plugins import load_plugins
@@ -124,6 +125,10 @@ class Layer(torch.nn.Module):
         if way == "session":
             DefaultModelLoader.restore_weights_before_loading(self, CPU)
         self.load(tensors)
+
+    def save(self, folder):
+        exporter = WeightExporter(tp_rank=0, tp_size=1, gpu_id=0, get_model_path=str, get_model=lambda: self)
+        exporter.save_sharded_model(str(folder))
 
     def forward(self, hidden, logits):
         top, ids = logits.topk(K)

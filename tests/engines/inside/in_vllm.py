@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory, unquantized_fu
 from vllm.model_executor.layers.fused_moe.layer import RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.model_loader import reload as reloading
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -153,6 +154,9 @@ class Layer(torch.nn.Module):
         reloading.start_reload(self)
         self.write(tensors)
         reloading.finish_reload(self, MODEL_CONFIG, torch.device("cpu"))
+
+    def save(self, folder):
+        ShardedStateLoader.save_model(self, str(folder))
 
     def forward(self, hidden, logits):
         with set_forward_context(None, get_current_vllm_config()):

@@ -2,6 +2,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn.functional import gelu, relu, silu
 
 from moe_dispatch import InvalidInputError, UnsupportedError
@@ -136,6 +137,33 @@ def test_a_compiled_layer_has_one_op_for_the_experts(engine, name):
     assert [graph.code.count(f"torch.ops.{engine.OP}") for graph in graphs] == [1]
 
 
+@pytest.mark.parametrize("name", ["bf16", "awq"])
+def test_a_reload_in_inference_mode_does_not_stop_one_outside_it(engine, name):
+    old, new = checkpoint(name), checkpoint(name, seed=1)
+    layer = engine.Layer(old).load(old.tensors)
+    with torch.inference_mode():
+        layer.reload(old.tensors, engine.RELOADS[0])
+    layer.reload(new.tensors, engine.RELOADS[0])
+    assert_close(layer(*batch()), reference(new.values, *batch()), name)
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8-block"])
+def test_parameters_in_the_engines_own_layout_are_saved(engine, name, tmp_path):
+    stored = checkpoint(name)
+    layer = engine.Layer(stored).load(stored.tensors)
+    layer.save(tmp_path)
+    [saved] = [t for key, t in load_file(*tmp_path.iterdir()).items() if key.endswith("w2_weight")]
+    assert torch.equal(saved[1].float(), stored.tensors[f"{BLOCK}experts.1.down_proj.weight"].float())
+
+
+@pytest.mark.parametrize("name", ["awq", "w4afp8", "gptq-8", "modelopt-nvfp4", "fp8-tensor"])
+def test_parameters_in_another_layout_are_not_saved(engine, name, tmp_path):
+    stored = checkpoint(name)
+    with pytest.raises(RuntimeError, match="experts can't be saved"):
+        engine.Layer(stored).load(stored.tensors).save(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_broken_scale_stops_the_load(engine):
     stored = checkpoint("fp8-block")
     broken = stored.tensors | {f"{BLOCK}experts.1.down_proj.weight_scale_inv": torch.full((2, 4), torch.nan)}
@@ -194,6 +222,17 @@ def test_another_makers_gpu_is_left_though_a_backend_is_named(engine, log, monke
     assert log == [f"moe_dispatch took 0 of 1 MoE layers: 1 left to {engine.NAME}, as the GPU is not NVIDIA's"]
 
 
+def test_a_setting_that_only_the_engine_allows_leaves_it_the_layer(engine):
+    assert engine.Layer(checkpoint("bf16"), swiglu_limit=-1.0).routed.quant_method.served is None
+
+
+@only_sglang
+def test_nvfp4_that_is_quantized_as_it_loads_is_left(engine):
+    config = engine.QUANTIZATION_METHODS["modelopt_fp4"](group_size=16, exclude_modules=[], packed_modules_mapping={})
+    with mock.patch.object(type(config), "from_config", return_value=config):
+        assert engine.Layer(checkpoint("modelopt-nvfp4")).routed.quant_method.served is None
+
+
 @only_sglang
 def test_fp8_is_left_where_only_its_quantized_rows_would_arrive(engine):
     """Under these options, GLM-5-Next passes hidden states that it has never written."""
@@ -218,6 +257,8 @@ def test_fp8_blocks_that_hold_both_gate_and_up_are_left(engine):
         ("compressed-mxfp4", "weight_packed", "w13_weight, w2_weight"),  # as Qwen3-MoE's loader does
         ("fp8-block", "down_proj.weight_scale_inv", "w2_weight_scale_inv"),
         ("awq", "qzeros", "w13_qzeros, w2_qzeros"),
+        ("bf16", "up_proj.weight", "the up rows"),
+        ("bf16", "gate_proj.weight", "the gate rows"),
     ],
 )
 def test_tensors_that_the_model_skips_stop_the_load(engine, name, skipped, missing):

@@ -60,6 +60,30 @@ def test_vllm_reloads_in_place(engine, asked, calls):
     assert layer.routed.w13_weight.numel() == layer.routed.w2_weight.numel() == 0
 
 
+@pytest.mark.skipif(ENGINE != "vllm", reason="SGLang declines updates")
+@pytest.mark.parametrize("changed", [("experts.1.",), ("gate_proj.weight", "up_proj.bias")])
+def test_a_partial_update_keeps_the_other_weights(engine, asked, changed):
+    def with_biases(stored):
+        return stored.tensors | {
+            f"{module}.bias": torch.randn(len(w)).bfloat16() for module, w in stored.values.items()
+        }
+
+    def loaded(tensors):
+        return engine.Layer(checkpoint("bf16"), **engine.FORMS["bias"]).load(tensors)
+
+    old, new = with_biases(checkpoint("bf16")), with_biases(checkpoint("bf16", seed=1))
+    update = {name: tensor for name, tensor in new.items() if any(part in name for part in changed)}
+    wanted, layer = loaded(old | update)(*batch()), loaded(old)
+    layer.reload(update, "direct")
+    assert torch.equal(layer(*batch()), wanted)
+
+
+def test_freed_floats_are_not_saved_as_empty(engine, asked, tmp_path):
+    stored = checkpoint("bf16")
+    with pytest.raises(RuntimeError, match="experts can't be saved"):
+        engine.Layer(stored).load(stored.tensors).save(tmp_path)
+
+
 @pytest.mark.skipif(ENGINE != "sglang", reason="vLLM reloads")
 def test_sglang_refuses_an_update_and_serves_on(engine, asked):
     from sglang.srt.model_executor.model_runner_components.weight_updater import _unsupported_derived_weight_cache_error
