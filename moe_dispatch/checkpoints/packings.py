@@ -123,7 +123,7 @@ def plain(stored: Stored, format: Format) -> Parts:
     """Reads our own form, which is a `QuantizedTensor`'s."""
     element = ELEMENTS[format.element]
     data = stored.take("weight_packed", element.storage, dims=2)
-    if element.items_of(element.columns_of(data.shape[1])) != data.shape[1]:
+    if not element.is_whole_row(data.shape[1]):
         raise stored.wrong("weight_packed", f"has rows of {data.shape[1]} bytes, which no row of {format} has")
     scales = _scales(stored, "weight_scale", stored.take("weight_scale", *SCALE_DTYPES[format.scale]), format, data)
     parts = {"data": data, "scales": scales}

@@ -46,7 +46,7 @@ def convert(
 
     layouts = tuple([(source.shape, source.stride(), out.format) for source, out in zip(sources, targets, strict=True)])
     tensors = pointers(topk_ids, expert_map, *sources, *[part for out in targets for part in out.parts().values()])
-    start_all(launches, target, (target, layouts, shared, slots.k, slots.known_ids, tensors))
+    start_all(launches, target, (layouts, shared, slots.k, slots.known_ids, tensors))
 
 
 @functools.lru_cache(maxsize=256)

@@ -35,6 +35,9 @@ class Element:
     def columns_of(self, items: int) -> int:
         return items * 8 // self.bits
 
+    def is_whole_row(self, items: int) -> bool:
+        return self.items_of(self.columns_of(items)) == items
+
     def split(self, data: Tensor) -> tuple[Tensor, ...]:
         """Returns a view of each plane."""
         columns = self.columns_of(data.shape[-1])

@@ -70,9 +70,9 @@ class QuantizedTensor:
         if not isinstance(self.layout, Layout | None):
             raise InvalidInputError(f"layout must be None, as only prepare() sets it; got {summary(self.layout)}")
         (experts, rows, items), beside = self.data.shape, ("data", self.data.device)
-        if element.items_of(columns := element.columns_of(items)) != items:
+        if not element.is_whole_row(items):
             raise InvalidInputError(f"data must hold whole rows of {self.format.element}, got {summary(self.data)}")
-        down, across = self.format.grid_of(rows, columns)
+        down, across = self.format.grid_of(rows, element.columns_of(items))
         grid = {"experts": experts, "blocks down": down, "blocks across": across}
         check_tensor("scales", self.scales, SCALE_DTYPES[self.format.scale], grid, beside)
         if self.zero_points is not None:
