@@ -31,7 +31,7 @@ ROUNDS = 7
 SUSTAINED_FROM_TOKENS = 1024
 SUSTAINED_US = 250_000
 COMPILE_SECONDS = 400  # Marlin builds two modules, of about two minutes each
-NAMED_ONLY = ("flashinfer_colonels", "flashinfer_cute_dsl", "sonic_moe")  # they compile for minutes
+NAMED_ONLY = ("flashinfer_cute_dsl",)  # It needs a newer CuTe DSL than SonicMoE takes, so it runs apart.
 CONTENDING = 1.02  # a peer that is never this close to the best in the baseline runs only when named
 
 
