@@ -12,6 +12,7 @@ import argparse
 import csv
 import functools
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -30,7 +31,8 @@ import moe_dispatch
 ROUNDS = 7
 SUSTAINED_FROM_TOKENS = 1024
 SUSTAINED_US = 250_000
-COMPILE_SECONDS = 400  # Marlin builds two modules, of about two minutes each
+# Marlin builds two modules, of about two minutes each. Colonels spreads half an hour over the cores.
+COMPILE_SECONDS = max(400, 4000 // os.cpu_count())
 NAMED_ONLY = ("flashinfer_cute_dsl",)  # It needs a newer CuTe DSL than SonicMoE takes, so it runs apart.
 CONTENDING = 1.02  # a peer that is never this close to the best in the baseline runs only when named
 

@@ -13,6 +13,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 ERROR_SLACK = 1.2  # ours may be this much further from the true output than the worst peer
+ATOMIC_PEERS = ("flashinfer_colonels", "flashinfer_cute_dsl")  # Their sums round at each slot, which excuses nothing.
 UNCHECKED_ERROR = 0.22  # the bound for 4-bit weights against Marlin alone, whose output is not comparable
 
 
@@ -57,7 +58,8 @@ def score_run(path, contender="ours", peer=None, column="us", workloads=None):
         if not (rows.get(contender, {}).get(column) and timed and workload in (workloads or [workload])):
             continue
         ours, best = rows[contender], min(timed, key=lambda row: float(row[column]))
-        bounds = [float(row["error"]) * ERROR_SLACK for row in peers if row["error"]]
+        judges = [row for row in peers if row["contender"] not in ATOMIC_PEERS] or peers
+        bounds = [float(row["error"]) * ERROR_SLACK for row in judges if row["error"]]
         if not float(ours["error"]) <= max(bounds, default=UNCHECKED_ERROR):  # NaN fails too
             print(f"{workload:20}{tokens:7}  not counted: error {ours['error']}")
             continue

@@ -35,6 +35,13 @@ def test_a_cell_that_is_too_far_off_does_not_count(score, error):
     assert f"not counted: error {error}" in printed and "1 of 2 cells: geomean 2.00" in printed
 
 
+def test_a_peer_with_coarse_sums_excuses_no_error(score):
+    rows = ["a,1,ours,1,1,0.02", "a,1,peer,9,1,0.01", "a,1,flashinfer_colonels,2,1,0.03"]
+    rows += ["a,2,ours,1,1,0.01", "a,2,peer,9,1,0.01", "a,2,flashinfer_colonels,2,1,0.03"]
+    printed = score("H200", rows)
+    assert "not counted: error 0.02" in printed and "1 of 2 cells: geomean 2.00" in printed
+
+
 def test_recorded_peers_count_only_on_their_card_and_where_they_did_not_run(score):
     ours = ["mixtral-tp2-bf16,1,ours,100,100,0.002"]
     assert "geomean 1.32" in score("H100", ours, "--peer", "sglang_triton")
