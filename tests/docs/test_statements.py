@@ -113,7 +113,7 @@ def test_the_speed_ups_are_those_of_the_record():
 
     readme = " ".join((ROOT / "README.md").read_text("utf-8").split())
     losses = sum(one < 1 for one in speedups)
-    spread = f"from {min(speedups):.2f}x to {max(speedups):.2f}x, " + (f"and {losses} of them" if losses else "so none")
+    spread = f"from {min(speedups):.2f}x to {max(speedups):.2f}x, " + (f"with {losses} loss" if losses else "so none")
     assert headline in readme and f"{len(cells)} cells" in readme and spread in readme
 
 
