@@ -104,7 +104,9 @@ class CutlassW4a16(CutlassBackend):
 
 class CutlassW12a16(CutlassBackend):
     name = "cutlass_w12a16"
-    kernels = Kernels(weight_bytes=1.5, max_gemv_width=8192, short_tiles=((16, 32),), max_short_width=1024)
+    kernels = Kernels(
+        weight_bytes=1.5, max_gemv_width=8192, short_tiles=((16, 32),), max_short_width=1024, tall_from=128
+    )
     libraries = _on_hopper("wna16", "e4m7")
     capabilities = replace(ON_HOPPER, formats=(E4M7,), size_multiple=32)
 

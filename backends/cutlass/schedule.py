@@ -12,8 +12,9 @@ MAX_GEMV_SLOTS = 32
 MAX_WASTED_BYTES = 24 << 20  # reading more a second time, or waiting as long, takes longer than sorting
 WHOLE_BYTES = 128 << 20  # of the down projection's rows; more are made and summed half at a time
 CACHED_BYTES = 24 << 20  # of those rows stay in L2 until they are summed
-MAX_BLOCK_M = 128
+BLOCK_M = 128
 SHORT_BLOCK_M = 32  # decoded weights have a kernel of their own for tiles this short
+TALL_BLOCK_M = 256  # and e4m7 one for tiles this tall, which decode each weight half as often
 BLOCK_N = 256  # outputs of a tile of the down projection
 
 
@@ -25,6 +26,7 @@ class Kernels:
     max_gemv_width: int = 0  # the inputs that a block of its GEMV kernels holds
     short_tiles: tuple[tuple[int, int], ...] = ()  # up to so many rows for the average expert, block_m is so many
     max_short_width: float = math.inf  # past this I, down's tiles are too few and long for a short tile's two stages
+    tall_from: float = math.inf  # rows for the average expert
     narrow: int = 0  # up to this I, keeping down's rows in L2 is worth more launches
     activated_bytes: int = 2  # of scratch for an activated value, at most
 
@@ -57,7 +59,8 @@ def of(problem: Problem, kernels: Kernels) -> Schedule:
 def grouped(problem: Problem, kernels: Kernels) -> Schedule:
     short_tiles = kernels.short_tiles if problem.intermediate <= kernels.max_short_width else ()
     short_enough = (rows for limit, rows in short_tiles if problem.rows_per_expert <= limit)
-    return Schedule(gemv=False, block_m=next(short_enough, MAX_BLOCK_M), n_splits=_n_splits(problem, kernels))
+    tallest = TALL_BLOCK_M if problem.rows_per_expert >= kernels.tall_from else BLOCK_M
+    return Schedule(gemv=False, block_m=next(short_enough, tallest), n_splits=_n_splits(problem, kernels))
 
 
 def _n_splits(problem: Problem, kernels: Kernels) -> int:

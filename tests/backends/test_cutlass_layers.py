@@ -264,9 +264,12 @@ def test_a_rank_sorts_sooner_since_its_tokens_have_unequal_work(tokens, ranks, g
         (cutlass.CutlassW4a16, 7168, 64, 128),
         (cutlass.CutlassW12a16, 1024, 64, 32),
         (cutlass.CutlassW12a16, 2048, 64, 128),
+        (cutlass.CutlassW12a16, 2048, 508, 128),
+        (cutlass.CutlassW12a16, 2048, 512, 256),
+        (cutlass.CutlassW4a16, 2048, 8192, 128),
     ],
 )
-def test_short_tiles_are_for_few_rows_of_narrow_experts(backend, intermediate, tokens, block_m):
+def test_the_height_of_tiles_goes_by_the_rows_of_an_expert_and_its_width(backend, intermediate, tokens, block_m):
     shapes = ((2 * intermediate, 4096), (4096, intermediate))
     weights = ExpertWeights(*(torch.empty(8, *shape, dtype=torch.bfloat16, device="meta") for shape in shapes))
     problem = explain(weights, tokens=tokens, k=2, device="sm90").problem

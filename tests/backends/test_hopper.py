@@ -37,6 +37,7 @@ pytestmark = [
 
 # Both sides of each change of shape, alone and after full tiles; 2,200 rows are more than kGroupM tiles.
 ROWS = (1, 16, 17, 32, 0, 33, 64, 65, 96, 97, 128, 129, 145, 161, 200, 256, 257, 300, 2200)
+TALL_ROWS = (1, 32, 33, 64, 65, 128, 129, 0, 192, 193, 256, 257, 320, 321, 449, 513)
 MANY_EXPERTS = 80  # so that 32 slots are a tiny batch
 EVERY_OPTION = {
     "activation": Activation(alpha=1.702, limit=0.7, up_offset=1.0),
@@ -46,6 +47,9 @@ EVERY_OPTION = {
     "weight_on_input": True,
     "routed_scaling_factor": 2.5,
 }
+each_form = pytest.mark.parametrize(
+    "options", [{}, {"activation": ACTIVATIONS["relu2"]}, EVERY_OPTION], ids=["plain", "ungated", "all"]
+)
 
 
 def run(case, kind, **options):
@@ -119,9 +123,7 @@ def test_every_tile(kind, hidden, intermediate):
 
 
 @kinds("bf16", "int4_g64", "nvfp4", "w8a16", "mxfp8")
-@pytest.mark.parametrize(
-    "options", [{}, {"activation": ACTIVATIONS["relu2"]}, EVERY_OPTION], ids=["plain", "ungated", "all"]
-)
+@each_form
 def test_every_tile_keeps_what_backward_needs(kind, options):
     case = with_rows(kind, ROWS[:-1], 136, 392, **options)
     for cut in at_every_tile_height(kind, case):
@@ -155,7 +157,7 @@ def test_a_batch_that_fills_the_card(kind):
     check(kind, layer(kind, 8192, 2048, 768, experts=32, k=4))
 
 
-@kinds("bf16", "fp8", "fp8_channel", "w4a8", "mxfp4")
+@kinds("bf16", "fp8", "fp8_channel", "w4a8", "mxfp4", "w12a16")
 def test_a_consumer_may_run_whole_tiles_ahead(kind):
     """Each block takes many tiles of one step."""
     check(kind, layer(kind, 8192, 64, 1024, experts=32, k=4))
@@ -187,7 +189,23 @@ def test_blocks_in_pairs_with_tiles_of_one_step_or_none(kind, force_splits):
     assert not run(case.but(ids=torch.full_like(case.ids, -1)), kind).any()
 
 
-@kinds("bf16", "fp8", "w4a8", "mxfp4")
+@kinds("w12a16", "w12a16_fp16")
+@each_form
+@pytest.mark.parametrize(("hidden", "intermediate"), [(608, 32), (160, 96), (288, 160), (768, 256)])
+def test_tall_tiles(kind, hidden, intermediate, options, force_splits):
+    """A projection's last tile ends in its first half, in its second, or with it."""
+    case = with_rows(kind, TALL_ROWS, hidden, intermediate, **options)
+    assert schedule_of(kind, case).block_m == schedule.TALL_BLOCK_M
+    check(kind, case)
+    whole = run(case, kind)
+    assert all(same_bits(run(cut, kind), whole) for cut in at_every_tile_height(kind, case))
+    with FilledAllocations(0xFF):
+        check_gradients(case, kind.backend, ["hidden", "scores"])
+    force_splits(2)
+    assert same_bits(run(case, kind), whole)
+
+
+@kinds("bf16", "fp8", "w4a8", "mxfp4", "w12a16")
 def test_every_count_of_rows(kind):
     case = with_rows(kind, range(1, 301), 192, 192)
     check_all(kind, case, at_every_tile_height(kind, case))

@@ -35,7 +35,7 @@ struct PlainWeights : StagedWeights {
             Wgmma<Half, Acc::kWidth>::start(weights[k], inputs[k], acc.values[block]);
           }
         } else {
-          Wgmma<Half, 2 * kHalfN>::start(inputs[k], Operand<>(pipeline.weights())[k], &acc.values[0][0]);
+          Wgmma<Half, 2 * kHalfN>::start(inputs[k], Operand<>(pipeline.weights())[k], acc);
         }
       }
       cute::warpgroup_commit_batch();
@@ -46,7 +46,7 @@ struct PlainWeights : StagedWeights {
     CUTE_DEVICE void store_kept(const Params& params, const Tile& tile, Acc& acc, Staging& staging) const {
       store_staged<2>(
           tile, acc, staging, [&](int row) { return tile.kept_row(params, row); },
-          [&](int weight_row) { return tile.kept_column(params, weight_row); });
+          [&](int weight_row) { return tile.kept_column(params, weight_row, kHalfN); });
     }
 
     template <class Acc>

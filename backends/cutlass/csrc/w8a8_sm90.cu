@@ -23,7 +23,7 @@ struct ByteWeights : StagedWeights {
    public:
     CUTE_DEVICE ScaleLoader(const Params& params, const Tile& tile, int) {
       const Gemm& gemm = params.gemms[tile.is_down()];
-      const int half = threadIdx.x % 2, block = min(tile.first_output(half), gemm.outputs - 1) / kHalfN;
+      const int half = threadIdx.x % 2, block = min(tile.first_output(half, kHalfN), gemm.outputs - 1) / kHalfN;
       const View& scales = params.layer.projections[tile.projection(half)].scales;
       of_row_ = gemm.input_scales + tile.source(params, threadIdx.x) * gemm.scale_row_stride;
       of_half_ = row_of(scales, tile.expert, block);

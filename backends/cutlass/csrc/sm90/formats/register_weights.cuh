@@ -1,5 +1,5 @@
-// Weights that are decoded, and so reach wgmma through registers. A thread may then take any four of a tile's weight
-// rows, and takes those that let it store its results straight from its registers.
+// Weights that are decoded, and so reach wgmma through registers. A thread may then take any of a tile's weight rows,
+// and takes those that are the easiest to store.
 #pragma once
 
 #include "../gemm/producer.cuh"
@@ -10,7 +10,7 @@ namespace moe {
 // Their operands are always swapped, since only wgmma's left operand can come from registers.
 struct RegisterWeights {
   static constexpr int kBlockK = 4 * kLaneValues, kBlockKBytes = kBlockK * kWeightBits / 8, kRowsPerShape = 32;
-  static constexpr int kWindow = 16, kWindowsBytes = kBlockN * kWindow;
+  static constexpr int kHalfN = moe::kHalfN, kWindow = 16, kWindowsBytes = kBlockN * kWindow;
   static constexpr bool kStreamsWindows = false;  // the rest of a window's line is for much later stages
   static constexpr bool kLoadsFarAhead = kBlockKBytes == kPanelWidth, kPairs = false, kTakesTurns = false;
 
@@ -35,8 +35,8 @@ struct WindowLoader {
       const bool is_last = step + Weights::kStepsPerStage >= params.gemms[tile.is_down()].steps;
       const Hint hint = (is_last || Weights::kStreamsWindows) && tile.is_alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
       pipeline.full().expect_transaction(kWindowsBytes);
-      load_halves<kWindow>(params.maps[kScales + is_second], tile, byte / kWindow * kWindow, hint, pipeline.full(),
-                           pipeline.scales().windows + is_second * kWindowsBytes);
+      load_halves<Weights::kHalfN, kWindow>(params.maps[kScales + is_second], tile, byte / kWindow * kWindow, hint,
+                                            pipeline.full(), pipeline.scales().windows + is_second * kWindowsBytes);
     });
   }
 };

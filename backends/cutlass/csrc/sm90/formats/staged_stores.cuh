@@ -1,4 +1,5 @@
-// The epilogues for weights that wgmma reads from shared memory. Results pass through it too, to be stored as rows.
+// The epilogues whose results pass through shared memory, to be stored as rows. They serve the weights that wgmma reads
+// from there, and tall tiles.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -15,6 +16,7 @@ struct alignas(128) Staging {
 struct StagedWeights {
   using Staging = moe::Staging;
   static constexpr int kBlockKBytes = kPanelWidth, kStepsPerStage = 1, kMaxRows = kBlockM, kWindows = 0, kWindow = 0;
+  static constexpr int kHalfN = moe::kHalfN;
   static constexpr bool kLoadsFarAhead = true, kPairs = false, kTakesTurns = false;
 };
 
@@ -123,6 +125,38 @@ CUTE_DEVICE void store_rows(uint16_t* corner, int width, int outputs, const Tile
   store_staged<kBlocks>(
       tile, acc, staging, [&](int row) { return corner + row * width; },
       [&](int weight_row) { return weight_row < outputs ? weight_row : -1; });
+}
+
+// Returns which of its warpgroup's 32 outputs a quad has, if neighbouring quads have those of two eights in turn.
+CUTE_DEVICE int zipped_output(int quad) { return quad / 16 * 16 + quad % 2 * 8 + quad % 16 / 2; }
+
+// Stores one block of a tall tile in consecutive rows. A warp has only half a sector of each, and a warpgroup two.
+template <bool kIsZipped, int kValues>
+CUTE_DEVICE void store_tall(uint16_t* corner, int width, const Tile& tile, const float (&values)[kValues],
+                            int warpgroup, Staging& staging) {
+  auto* rows = reinterpret_cast<cute::uint128_t(*)[4]>(staging.bytes[warpgroup]);
+  auto staged = [&](int row, int chunk) -> auto& { return rows[row][chunk ^ row / 2 % 4]; };
+  const int thread = threadIdx.x % kWarpgroup;
+  sync(kFirstWarpgroup + warpgroup, kWarpgroup);
+  CUTE_UNROLL
+  for (int i = 0; i < kValues; i += 8) {
+    const float* eight = values + i;
+    cute::SM90_U16x8_STSM_T::copy(pack(eight[0], eight[1]), pack(eight[2], eight[3]), pack(eight[4], eight[5]),
+                                  pack(eight[6], eight[7]), staged(4 * i + thread % 32, thread / 32));
+  }
+  sync(kFirstWarpgroup + warpgroup, kWarpgroup);
+  CUTE_UNROLL
+  for (int i = 0; i < kValues; i += 8) {
+    const int row = 4 * i + thread / 4, chunk = thread % 4;
+    uint4 eight = reinterpret_cast<uint4&>(staged(row, chunk));
+    if constexpr (kIsZipped) {
+      const uint4 first = reinterpret_cast<uint4&>(staged(row, chunk & 2)),
+                  second = reinterpret_cast<uint4&>(staged(row, chunk | 1));
+      auto own = [&](uint32_t low, uint32_t high) { return __byte_perm(low, high, chunk % 2 ? 0x7632 : 0x5410); };
+      eight = {own(first.x, first.y), own(first.z, first.w), own(second.x, second.y), own(second.z, second.w)};
+    }
+    if (row < tile.rows) reinterpret_cast<uint4*>(corner + row * width)[4 * warpgroup + chunk] = eight;
+  }
 }
 
 struct StagedConsumer {

@@ -9,9 +9,9 @@
 
 namespace moe {
 
-// Describes [experts, outputs, width] bytes to TMA, which copies `box_width` of a half's rows, and zeros past an edge.
-inline bool encode_map(CUtensorMap& map, const View& view, int experts, int outputs, int width, cuuint32_t box_width,
-                       CUtensorMapL2promotion promotion) {
+// Describes [experts, outputs, width] bytes to TMA, which copies a box of them, and zeros past an edge.
+inline bool encode_map(CUtensorMap& map, const View& view, int experts, int outputs, int width, cuuint32_t box_rows,
+                       cuuint32_t box_width, CUtensorMapL2promotion promotion) {
   static const auto encode = [] {  // found at run time, so that linking needs no driver
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -19,7 +19,7 @@ inline bool encode_map(CUtensorMap& map, const View& view, int experts, int outp
   }();
   const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(outputs), cuuint64_t(experts)};
   const cuuint64_t strides[] = {view.row_bytes, cuuint64_t(view.expert_bytes)};
-  const cuuint32_t box[] = {box_width, kHalfN, 1}, dense[] = {1, 1, 1};
+  const cuuint32_t box[] = {box_width, box_rows, 1}, dense[] = {1, 1, 1};
   const auto swizzle = box_width == kPanelWidth ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   return encode &&
          encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<uint8_t*>(view.data), sizes, strides, box, dense,
@@ -79,14 +79,14 @@ class GroupedCall {
       last = {counters, n_blocks}, counters += expert_count(layer_) + 1;
     };
     const bool is_gated = layer_.activation.gated;
-    add(is_gated ? kGateUp : kUp, cdiv(layer_.intermediate, is_gated ? kHalfN : kBlockN));
+    add(is_gated ? kGateUp : kUp, cdiv(layer_.intermediate, is_gated ? Weights::kHalfN : 2 * Weights::kHalfN));
     if (kConvertsRows<Weights>) add(kConversion, kConversionBlocks);
     params_.jobs[kDown].awaited = last;
 
     const int n_blocks = cdiv(layer_.hidden, kBlockN), terms = call_.combine ? slots_per_token(layer_, call_) : 1;
     for (int first = 0; first < n_blocks; first += split_blocks_) {
       const int count = min(split_blocks_, n_blocks - first);
-      params_.jobs[kDown].cover(first, count);
+      params_.jobs[kDown].cover(first * kTilesPerBlockN, count * kTilesPerBlockN);
       params_.down_rows.first_n_block = first, params_.tiles_taken = counters++;
       params_.cluster_size = can_pair() ? kPair : 1;
       launch.in_clusters(params_.cluster_size, grouped_gemm<Weights>, Storage::kBlocksPerSm * layer_.num_sms,
@@ -100,7 +100,7 @@ class GroupedCall {
  private:
   using Inputs = typename Weights::Inputs;
   using Storage = SharedStorage<Weights>;
-  static constexpr int kConversionBlocks = 4;
+  static constexpr int kConversionBlocks = 4, kTilesPerBlockN = kHalfN / Weights::kHalfN;
 
   // With even counts of N blocks, a pair's tiles are of one job and expert. So they have equally many steps.
   bool can_pair() const {
@@ -140,7 +140,7 @@ class GroupedCall {
     // Memory is a few percent faster if lines come in pairs.
     if (Weights::kLoadsFarAhead || bytes >= 2048) return {CU_TENSOR_MAP_L2_PROMOTION_L2_256B, Weights::kLoadsFarAhead};
     if (bytes % 128 == 0) return {CU_TENSOR_MAP_L2_PROMOTION_L2_128B, true};
-    // Half lines are the least that memory gives. Tall tiles are not bound by it, and need L2 for their rows.
+    // Half lines are the least that memory gives. Only short tiles are bound by it. The others need L2 for their rows.
     const View& rows = layer_.projections[projection].weights;
     const bool shares_none = (uintptr_t(rows.data) | rows.row_bytes) % 64 == 0;
     return {CU_TENSOR_MAP_L2_PROMOTION_L2_64B, shares_none || Weights::kMaxRows > kShortBlockM};
@@ -158,7 +158,8 @@ class GroupedCall {
     const Projection& of = layer_.projections[projection];
     const int width = params_.gemms[projection / 2].width, outputs = params_.gemms[projection / 2].outputs;
     auto encode = [&](Part part, const View& view, int bytes, int box_width, CUtensorMapL2promotion fetch) {
-      return encode_map(params_.maps[part][projection], view, expert_count(layer_), outputs, bytes, box_width, fetch);
+      return encode_map(params_.maps[part][projection], view, expert_count(layer_), outputs, bytes, Weights::kHalfN,
+                        box_width, fetch);
     };
     auto encode_windows = [&](Part part, const View& view) {
       return !kGroupScales || !view.data ||

@@ -4,7 +4,7 @@
 //   kBlockK, kBlockKBytes  the inputs of one step, and the bytes of a weight row in it
 //   kStepsPerStage         two make the rows of 4-bit weights whole cache lines
 //   kLoadsFarAhead         a weight row's next 128 bytes are asked for soon after the last
-//   kMaxRows               of a tile
+//   kMaxRows, kHalfN       a tile's rows, and the weight rows of each of its halves
 //   kMaxSwappedRows        of a tile whose weights are wgmma's left operand
 //   kRowsPerShape          between the tallest shape of the accumulators and the next
 //   kMaxStages             in flight, if they fit
@@ -39,10 +39,10 @@ CUTE_DEVICE void weigh_inputs(const Params& params, const Tile& tile, Acc& acc) 
 
 // Calls `use` with each of the thread's values, and its weight row's entry in a vector such as the bias, or 0 past the
 // edge. Unswapped, a thread has a quarter of the weight rows, so its warp loads them together.
-template <class Consumer, class Acc, class Function>
+template <class Weights, class Acc, class Function>
 CUTE_DEVICE void with_entries(const Params& params, const Tile& tile, View Projection::* vector,
-                              const Consumer& consumer, Acc& acc, Function use) {
-  constexpr int kHeld = Acc::kSwapped ? 2 : 4;
+                              const typename Weights::Consumer& consumer, Acc& acc, Function use) {
+  constexpr int kHeld = Acc::kSwapped ? Acc::kLeftRows : 4;
   const int outputs = params.gemms[tile.is_down()].outputs;
   float held[2][kHeld], entries[Acc::kValues];
   CUTE_UNROLL
@@ -50,8 +50,8 @@ CUTE_DEVICE void with_entries(const Params& params, const Tile& tile, View Proje
     const int block = n / kHeld, j = n % kHeld;
     const View& view = params.layer.projections[tile.projection(block)].*vector;
     const int in_half =
-        Acc::kSwapped ? consumer.weight_row(acc, block, 2 * j) - block * kHalfN : 32 * j + threadIdx.x % 32;
-    const int output = tile.first_output(block) + in_half;
+        Acc::kSwapped ? consumer.weight_row(acc, block, 2 * j) - block * Weights::kHalfN : 32 * j + threadIdx.x % 32;
+    const int output = tile.first_output(block, Weights::kHalfN) + in_half;
     const float entry = load_float(view.type, row_of(view, tile.expert, min(output, outputs - 1)));
     held[block][j] = output < outputs ? entry : 0.f;
   }
@@ -62,7 +62,7 @@ CUTE_DEVICE void with_entries(const Params& params, const Tile& tile, View Proje
       const int like = Acc::first_in_weight_row(i);
       if (i == like) {
         entries[i] =
-            Acc::kSwapped ? held[block][i / 2] : __shfl_sync(kWholeWarp, held[block][i / 16], acc.weight_row(0, i));
+            Acc::kSwapped ? held[block][like / 2] : __shfl_sync(kWholeWarp, held[block][i / 16], acc.weight_row(0, i));
       }
       use(acc.values[block][i], entries[like]);
     }
@@ -70,17 +70,20 @@ CUTE_DEVICE void with_entries(const Params& params, const Tile& tile, View Proje
 }
 
 // Asks for the scales that the epilogue will need, a weight row's by each consumer thread.
+template <int kHalfN>
 CUTE_DEVICE void prefetch_row_scales(const Params& params, const Tile& tile, int half) {
-  const int output = min(tile.first_output(half) + threadIdx.x % kHalfN, params.gemms[tile.is_down()].outputs - 1);
+  const int output =
+      min(tile.first_output(half, kHalfN) + threadIdx.x % kHalfN, params.gemms[tile.is_down()].outputs - 1);
   prefetch_to_l1(row_of(params.layer.projections[tile.projection(half)].*kSumScales, tile.expert, output));
 }
 
 template <class Weights, class Acc>
 CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline, Acc& acc,
                                typename Weights::Staging& staging) {
+  constexpr int kHalfN = Weights::kHalfN;
   const int steps = params.gemms[pipeline.tile().is_down()].steps;
   const typename Weights::Consumer consumer(params, pipeline.tile(), acc.warpgroup);
-  if (kRowScales) prefetch_row_scales(params, pipeline.tile(), acc.warpgroup);
+  if (kRowScales) prefetch_row_scales<kHalfN>(params, pipeline.tile(), acc.warpgroup);
   CUTE_NO_UNROLL
   for (int step = 0;;) {
     consumer.add(pipeline, step, acc);
@@ -95,10 +98,11 @@ CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline
 
   if (!tile.is_down()) weigh_inputs(params, tile, acc);
   if (kRowScales) {
-    with_entries(params, tile, kSumScales, consumer, acc, [](float& value, float scale) { value *= scale; });
+    with_entries<Weights>(params, tile, kSumScales, consumer, acc, [](float& value, float scale) { value *= scale; });
   }
   if (params.layer.projections[tile.projection(0)].bias.data) {
-    with_entries(params, tile, &Projection::bias, consumer, acc, [](float& value, float bias) { value += bias; });
+    with_entries<Weights>(params, tile, &Projection::bias, consumer, acc,
+                          [](float& value, float bias) { value += bias; });
   }
   if (tile.is_down()) return consumer.store_down(params, tile, acc, staging);
 
@@ -112,11 +116,11 @@ CUTE_DEVICE void multiply_tile(const Params& params, Pipeline<Weights>& pipeline
     CUTE_UNROLL
     for (auto& block : acc.values) activate(params.layer.activation, block);
   }
-  consumer.store_activated(params, tile, tile.first_output(0), acc, staging);
-  if (tile.job == kUp && tile.first_output(1) < params.layer.intermediate) {
+  consumer.store_activated(params, tile, tile.first_output(0, kHalfN), acc, staging);
+  if (tile.job == kUp && tile.first_output(1, kHalfN) < params.layer.intermediate) {
     CUTE_UNROLL
     for (int i = 0; i < Acc::kValues; ++i) acc.values[0][i] = acc.values[1][i];
-    consumer.store_activated(params, tile, tile.first_output(1), acc, staging);
+    consumer.store_activated(params, tile, tile.first_output(1, kHalfN), acc, staging);
   }
   announce(params, pipeline, tile, acc.warpgroup);
 }
@@ -161,7 +165,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, SharedStorage<Weights>::kBlock
   constexpr int kRegisters = Storage::kBlocksPerSm == 1 ? 504 : 240;  // of a thread in each warpgroup, together
   constexpr int kConsumerRegisters = (kRegisters - Weights::kProducerRegisters) / 2;
   static_assert(Weights::kProducerRegisters % 8 == 0 && kConsumerRegisters % 8 == 0, "setmaxnreg counts in eights");
-  static_assert(Weights::kMaxRows == 32 || Weights::kMaxRows == 64 || Weights::kMaxRows == kBlockM,
+  static_assert(Weights::kMaxRows >= kShortBlockM && kTallBlockM % Weights::kMaxRows == 0,
                 "the producer halves a tile's height down to kShortBlockM");
   static_assert(Weights::kMaxRows % Weights::kRowsPerShape == 0, "the scheduler shortens tiles by whole shapes");
   static_assert(Storage::kWeightRowBytes == 64 || Storage::kWeightRowBytes == kPanelWidth,
@@ -170,7 +174,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, SharedStorage<Weights>::kBlock
   static_assert(Weights::kBlockK * Weights::Inputs::kValueBytes % kPanelWidth == 0, "a step's inputs are whole panels");
   static_assert(Weights::kMaxStages >= 2 && 2 * Storage::stage_bytes(Weights::kMaxRows) <= sizeof(Storage::stages),
                 "the producer must be able to fill one stage while the consumers read another");
-  static_assert(sizeof(typename Weights::Scales) >= Weights::kWindows * kBlockN * Weights::kWindow,
+  static_assert(sizeof(typename Weights::Scales) >= Weights::kWindows * 2 * Weights::kHalfN * Weights::kWindow,
                 "TMA fills the windows");
   static_assert(Storage::kBlocksPerSm * (sizeof(Storage) + 1024) <= 228 * 1024, "the blocks must fit in an SM");
 

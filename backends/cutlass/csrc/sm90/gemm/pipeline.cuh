@@ -39,7 +39,7 @@ template <class Weights>
 struct SharedStorage {
   // A stage is a step or two of the tile's weights, and after them the same of its rows.
   static constexpr int kWeightRowBytes = Weights::kStepsPerStage * Weights::kBlockKBytes;
-  static constexpr int kWeightBytes = 2 * kHalfN * kWeightRowBytes;
+  static constexpr int kWeightBytes = 2 * Weights::kHalfN * kWeightRowBytes;
   static constexpr int kPanels =
       Weights::kStepsPerStage * Weights::kBlockK * Weights::Inputs::kValueBytes / kPanelWidth;
 

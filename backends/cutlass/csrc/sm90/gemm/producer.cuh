@@ -12,12 +12,12 @@ namespace moe {
 using Hint = cute::TMA::CacheHintSm90;
 
 // Copies so many bytes of each of the tile's weight rows, or of their scales.
-template <int kBytes>
+template <int kHalfN, int kBytes>
 CUTE_DEVICE void load_halves(const CUtensorMap (&maps)[3], const Tile& tile, int first_byte, Hint hint,
                              cutlass::arch::ClusterTransactionBarrier& full, uint8_t* to) {
   for (int half : {0, 1}) {
     cute::SM90_TMA_LOAD_3D::copy(&maps[tile.projection(half)], reinterpret_cast<uint64_t*>(&full), uint64_t(hint),
-                                 to + half * kHalfN * kBytes, first_byte, tile.first_output(half), tile.expert);
+                                 to + half * kHalfN * kBytes, first_byte, tile.first_output(half, kHalfN), tile.expert);
   }
 }
 
@@ -27,7 +27,7 @@ CUTE_DEVICE void load_half_for_both(const CUtensorMap (&maps)[3], const Tile& ti
   const int half = cute::block_rank_in_cluster();
   cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps[tile.projection(half)], reinterpret_cast<uint64_t*>(&full), kBothBlocks,
                                          uint64_t(Hint::EVICT_NORMAL), to + half * kHalfN * kPanelWidth, first_byte,
-                                         tile.first_output(half), tile.expert);
+                                         tile.first_output(half, kHalfN), tile.expert);
 }
 
 // Eight threads copy a row of a panel, so the warpgroup copies 16 rows at once. A step must take it less time than it
@@ -110,9 +110,9 @@ CUTE_DEVICE int load_tile(const Params& params, const Tile& tile, Pipeline<Weigh
       if (Weights::kPairs && tile.is_paired) {
         return load_half_for_both(params.maps[kWeights], tile, first_byte, pipeline.full(), pipeline.weights());
       }
-      load_halves<SharedStorage<Weights>::kWeightRowBytes>(params.maps[kWeights], tile, first_byte,
-                                                           frees ? Hint::EVICT_FIRST : hint, pipeline.full(),
-                                                           pipeline.weights());
+      load_halves<Weights::kHalfN, SharedStorage<Weights>::kWeightRowBytes>(params.maps[kWeights], tile, first_byte,
+                                                                            frees ? Hint::EVICT_FIRST : hint,
+                                                                            pipeline.full(), pipeline.weights());
     });
     rows.copy_next(pipeline.inputs());
     scales.copy_next(params, tile, pipeline, step);

@@ -11,8 +11,12 @@ namespace moe {
 
 // A tile of a projection is two halves of kHalfN weight rows, times up to kBlockM sorted rows.
 // The halves are a block of gate and the same one of up, or else two neighbouring blocks.
-constexpr int kBlockN = 256, kHalfN = kBlockN / 2, kBlockM = 128, kShortBlockM = 32;
+// A tall tile has up to twice as many rows, and half as many weights.
+constexpr int kBlockN = 256, kHalfN = kBlockN / 2, kBlockM = 128, kShortBlockM = 32, kTallBlockM = 256;
 constexpr int kConsumerWarps = 8;
+
+template <class Weights>
+constexpr bool kIsTall = Weights::kMaxRows == kTallBlockM;
 
 // What TMA copies of a projection. Of scales and zero points, a stage has a window for each weight row.
 enum Part : int { kWeights, kScales, kZeroPoints };
@@ -90,7 +94,9 @@ struct Tile {
 
   CUTE_DEVICE bool is_down() const { return job == kDown; }
   CUTE_DEVICE int projection(int half) const { return is_down() ? 2 : half; }
-  CUTE_DEVICE int first_output(int half) const { return (job == kGateUp ? n_block : 2 * n_block + half) * kHalfN; }
+  CUTE_DEVICE int first_output(int half, int half_n) const {
+    return (job == kGateUp ? n_block : 2 * n_block + half) * half_n;
+  }
 
   // Returns the row of the inputs that a row of the tile reads. Rows past the end repeat the last.
   CUTE_DEVICE int source(const Params& params, int row) const {
@@ -105,8 +111,8 @@ struct Tile {
   }
 
   // Returns the column there of one of the tile's weight rows, or -1 past the edge.
-  CUTE_DEVICE int kept_column(const Params& params, int weight_row) const {
-    const int half = weight_row / kHalfN, output = first_output(half) + weight_row % kHalfN;
+  CUTE_DEVICE int kept_column(const Params& params, int weight_row, int half_n) const {
+    const int half = weight_row / half_n, output = first_output(half, half_n) + weight_row % half_n;
     const int width = params.layer.intermediate;
     return output >= width ? -1 : job == kGateUp ? half * width + output : output;
   }

@@ -41,11 +41,13 @@ template <class Element, int kWidth>
 struct Wgmma {
   using Sum = std::conditional_t<std::is_integral_v<Element>, uint32_t, float>;  // CUTLASS holds an int32 so
 
-  static CUTE_DEVICE void start(uint64_t left, uint64_t right, Sum* acc, bool adds = true) {
+  template <class Sums>
+  static CUTE_DEVICE void start(uint64_t left, uint64_t right, Sums&& acc, bool adds = true) {
     issue<decltype(gmma::ss_op_selector<Element, Element, Signed, Shape>())>(acc, adds, Each{}, left, right);
   }
 
-  static CUTE_DEVICE void start(const uint32_t (&left)[4], uint64_t right, Sum* acc, bool adds = true) {
+  template <class Sums>
+  static CUTE_DEVICE void start(const uint32_t (&left)[4], uint64_t right, Sums&& acc, bool adds = true) {
     issue<decltype(gmma::rs_op_selector<Element, Element, Signed, Shape>())>(acc, adds, Each{}, left[0], left[1],
                                                                              left[2], left[3], right);
   }
@@ -55,8 +57,8 @@ struct Wgmma {
   using Signed = std::conditional_t<std::is_integral_v<Element>, int32_t, float>;
   using Each = std::make_index_sequence<kWidth / 2>;
 
-  template <class Instruction, size_t... kEach, class... Operands>
-  static CUTE_DEVICE void issue(Sum* acc, bool adds, std::index_sequence<kEach...>, Operands... operands) {
+  template <class Instruction, class Sums, size_t... kEach, class... Operands>
+  static CUTE_DEVICE void issue(Sums& acc, bool adds, std::index_sequence<kEach...>, Operands... operands) {
     Instruction::fma(operands..., acc[kEach]..., adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
 };
