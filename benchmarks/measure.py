@@ -31,11 +31,11 @@ import moe_dispatch
 ROUNDS = 7
 SUSTAINED_FROM_TOKENS = 1024
 SUSTAINED_US = 250_000
-MOST_SLOWING = 1.2  # Sustained load slows no peer by more, so one this far behind the fastest is timed only in bursts.
+MOST_SLOWING = 1.25  # Sustained load has slowed no peer more, so one this far behind the best is timed only in bursts.
 # Marlin builds two modules, of about two minutes each. Colonels spreads half an hour over the cores.
 COMPILE_SECONDS = max(400, 4000 // os.cpu_count())
 NAMED_ONLY = ("flashinfer_cute_dsl",)  # It needs a newer CuTe DSL than SonicMoE takes, so it runs apart.
-CONTENDING = 1.02  # a peer that is never this close to the best in the baseline runs only when named
+CONTENDING = 1.05  # a peer that is never this close to the best in the baseline runs only when named
 
 
 def int4_groups(weight, symmetric):
@@ -177,8 +177,8 @@ def measure(name, args, ceilings):
                 graph.replay()
                 times[who].append(elapsed_us(graph.replay) / len(batches))
         us = {who: statistics.median(values) for who, values in times.items()}
-        limit = MOST_SLOWING * min((us[who] for who in us if who != "ours"), default=0)
-        close = {who: graph for who, (graph, _) in graphs.items() if who == "ours" or us[who] < limit}
+        limit = MOST_SLOWING * min((us[who] for who in us if not who.startswith("ours")), default=0)
+        close = {who: graph for who, (graph, _) in graphs.items() if who.startswith("ours") or us[who] < limit}
         long = tokens >= SUSTAINED_FROM_TOKENS and not args.bursts_only
         sustained = sustained_us(close, {who: us[who] * len(batches) for who in close}) if long else {}
         truth = true_output(w13, w2, *batches[0])

@@ -1,6 +1,7 @@
 """Scores a run of measure.py: the speed-up over the fastest peer in each cell, and the share of the floor.
 
-On an H100, a peer that the run left out counts with its time in baseline-h100.csv.
+On an H100, a peer that the run left out counts with its time in baseline-h100.csv. If runs are joined, each peer is
+held against our time in its own run.
 """
 
 import argparse
@@ -32,13 +33,19 @@ class Score(NamedTuple):
 
 
 def read(path):
-    """Returns whether every part of the run was on an H100, and each (workload, tokens) cell's rows by contender."""
+    """Returns whether every part of the run was on an H100, and each (workload, tokens) cell's rows by contender.
+
+    A row's "beside" has the rows of its cell in its own run.
+    """
     lines = Path(path).read_text().splitlines()
     header = next(line for line in lines if line.startswith("workload,"))
-    cells = defaultdict(dict)
+    cells, run = defaultdict(dict), defaultdict(dict)
     for row in csv.DictReader(lines, header.split(",")):
-        if (row["tokens"] or "").isdigit() and row["peak_mb"]:  # not a header or a log line
-            cells[row["workload"], int(row["tokens"])][row["contender"]] = row
+        if row["workload"].startswith("# NVIDIA"):
+            run = defaultdict(dict)
+        elif (row["tokens"] or "").isdigit() and row["peak_mb"]:  # not a header or a log line
+            cell = row["workload"], int(row["tokens"])
+            cells[cell][row["contender"]] = run[cell][row["contender"]] = row | {"beside": run[cell]}
     return all("H100" in line for line in lines if line.startswith("# NVIDIA")), cells
 
 
@@ -57,7 +64,8 @@ def score_run(path, contender="ours", peer=None, column="us", workloads=None):
         timed = [row for row in peers if row.get(column)]
         if not (rows.get(contender, {}).get(column) and timed and workload in (workloads or [workload])):
             continue
-        ours, best = rows[contender], min(timed, key=lambda row: float(row[column]))
+        pairs = [(row["beside"].get(contender, rows[contender]), row) for row in timed]
+        ours, best = min(pairs, key=lambda pair: float(pair[1][column]) / float(pair[0][column]))
         judges = [row for row in peers if row["contender"] not in ATOMIC_PEERS] or peers
         bounds = [float(row["error"]) * ERROR_SLACK for row in judges if row["error"]]
         if not float(ours["error"]) <= max(bounds, default=UNCHECKED_ERROR):  # NaN fails too

@@ -28,6 +28,12 @@ def test_each_cell_is_held_against_its_fastest_peer(score):
     assert "geomean 3.16, worst 5.00 times the floor" in score("H200", rows, "--cliffs")
 
 
+def test_in_joined_runs_a_peer_is_held_against_our_time_beside_it(score):
+    rows = ["a,1,ours,10,5,0.01", "a,1,first,20,5,0.01", "# NVIDIA H200", "a,1,ours,5,5,0.01", "a,1,second,15,5,0.01"]
+    assert "1 of 1 cells: geomean 2.00" in score("H200", rows)
+    assert "1 of 1 cells: geomean 3.00" in score("H200", rows, "--peer", "second")
+
+
 @pytest.mark.parametrize("error", ["0.013", "nan"])
 def test_a_cell_that_is_too_far_off_does_not_count(score, error):
     rows = [f"a,1,ours,1,1,{error}", "a,1,peer,9,1,0.01", "a,2,ours,1,1,0.011", "a,2,peer,2,1,0.01"]
