@@ -37,7 +37,7 @@ pytestmark = [
 
 # Both sides of each change of shape, alone and after full tiles; 2,200 rows are more than kGroupM tiles.
 ROWS = (1, 16, 17, 32, 0, 33, 64, 65, 96, 97, 128, 129, 145, 161, 200, 256, 257, 300, 2200)
-TALL_ROWS = (1, 32, 33, 64, 65, 128, 129, 0, 192, 193, 256, 257, 320, 321, 449, 513)
+TALL_ROWS = (1, 32, 33, 64, 65, 128, 129, 0, 192, 193, 256, 257, 320, 321, 449, 513, 2100)
 MANY_EXPERTS = 80  # so that 32 slots are a tiny batch
 EVERY_OPTION = {
     "activation": Activation(alpha=1.702, limit=0.7, up_offset=1.0),

@@ -15,7 +15,7 @@ struct DecodedWeights : RegisterWeights {
   using ScaleLoader = WindowLoader<DecodedWeights>;
   static constexpr bool kIsShort = max_rows == kShortBlockM, kIsTall = max_rows == kTallBlockM, kTakesTurns = kIsTall;
   using Staging = std::conditional_t<kIsTall, moe::Staging, RegisterWeights::Staging>;
-  static constexpr int kMaxRows = max_rows, kMaxSwappedRows = kMaxRows, kHalfN = moe::kHalfN >> kIsTall;
+  static constexpr int kMaxRows = max_rows, kMaxSwappedRows = kMaxRows, kHalfN = moe::kHalfN / (kIsTall ? 2 : 1);
   static constexpr int kProducerRegisters = kIsShort ? 48 : kIsTall ? 72 : 40, kRowsPerShape = kIsTall ? 64 : 32;
   static constexpr int kStepsPerStage = kIsShort ? kPanelWidth / kBlockKBytes : 1;
   static constexpr int kMaxStages = kIsShort ? 2 : kIsTall ? 4 : kHasExponents ? 5 : kWeightBits == 8 ? 3 : 4;

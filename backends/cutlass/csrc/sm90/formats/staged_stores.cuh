@@ -134,6 +134,7 @@ CUTE_DEVICE int zipped_output(int quad) { return quad / 16 * 16 + quad % 2 * 8 +
 template <bool kIsZipped, int kValues>
 CUTE_DEVICE void store_tall(uint16_t* corner, int width, const Tile& tile, const float (&values)[kValues],
                             int warpgroup, Staging& staging) {
+  static_assert(kValues * kWarpgroup * sizeof(uint16_t) <= sizeof staging.bytes[0]);
   auto* rows = reinterpret_cast<cute::uint128_t(*)[4]>(staging.bytes[warpgroup]);
   auto staged = [&](int row, int chunk) -> auto& { return rows[row][chunk ^ row / 2 % 4]; };
   const int thread = threadIdx.x % kWarpgroup;

@@ -44,16 +44,16 @@ struct Accumulators {
 
 // Calls `use` with accumulators that hold the rows. Swapped ones are 16, 32, 64, 96 or 128 wide, and tall ones a
 // multiple of 64.
-template <class Weights, int kWidth = kIsTall<Weights> ? 64 : 16, class Function>
+template <class Weights, int kWidth = kHasTallTiles<Weights> ? 64 : 16, class Function>
 CUTE_DEVICE void with_accumulators(int rows, Function use) {
   if constexpr (kWidth == 16 && Weights::kMaxSwappedRows < Weights::kMaxRows) {
     if (rows > Weights::kMaxSwappedRows) return use(Accumulators<false, kHalfN>{});
   }
   if constexpr (kWidth < Weights::kMaxSwappedRows) {
-    constexpr int kNext = kWidth == 16 ? 32 : kWidth + (kIsTall<Weights> ? 64 : 32);
+    constexpr int kNext = kWidth == 16 ? 32 : kWidth + (kHasTallTiles<Weights> ? 64 : 32);
     if (rows > kWidth) return with_accumulators<Weights, kNext>(rows, use);
   }
-  use(Accumulators<true, kWidth, kIsTall<Weights>>{});
+  use(Accumulators<true, kWidth, kHasTallTiles<Weights>>{});
 }
 
 }  // namespace moe

@@ -41,7 +41,7 @@ class TileScheduler {
   }
 
  private:
-  static constexpr int kGroupM = kIsTall<Weights> ? 8 : 16;
+  static constexpr int kGroupM = kHasTallTiles<Weights> ? 8 : 16;
 
   CUTE_DEVICE const Job& job() const { return params_.jobs[job_]; }
   CUTE_DEVICE int block_m() const { return params_.call.schedule.block_m; }

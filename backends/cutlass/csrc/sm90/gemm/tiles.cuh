@@ -16,7 +16,7 @@ constexpr int kBlockN = 256, kHalfN = kBlockN / 2, kBlockM = 128, kShortBlockM =
 constexpr int kConsumerWarps = 8;
 
 template <class Weights>
-constexpr bool kIsTall = Weights::kMaxRows == kTallBlockM;
+constexpr bool kHasTallTiles = Weights::kMaxRows == kTallBlockM;
 
 // What TMA copies of a projection. Of scales and zero points, a stage has a window for each weight row.
 enum Part : int { kWeights, kScales, kZeroPoints };
