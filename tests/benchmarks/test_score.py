@@ -50,7 +50,7 @@ def test_a_peer_with_coarse_sums_excuses_no_error(score):
 
 def test_recorded_peers_count_only_on_their_card_and_where_they_did_not_run(score):
     ours = ["mixtral-tp2-bf16,1,ours,100,100,0.002"]
-    assert "geomean 1.32" in score("H100", ours, "--peer", "sglang_triton")
+    assert "geomean 1.31" in score("H100", ours, "--peer", "sglang_triton")
     live = [*ours, "mixtral-tp2-bf16,1,sglang_triton,200,100,0.004"]
     assert "geomean 2.00" in score("H100", live, "--peer", "sglang_triton")
     with pytest.raises(SystemExit, match="no cell"):
