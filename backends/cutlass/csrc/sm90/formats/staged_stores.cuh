@@ -72,6 +72,13 @@ CUTE_DEVICE void store_quantized(const Activated& to, const Tile& tile, int firs
   }
 }
 
+// Writes eight of the thread's values in 16 bits, by one of the stmatrix instructions.
+template <class Instruction>
+CUTE_DEVICE void stage_eight(Instruction instruction, const float* eight, cute::uint128_t& to) {
+  instruction.copy(pack(eight[0], eight[1]), pack(eight[2], eight[3]), pack(eight[4], eight[5]),
+                   pack(eight[6], eight[7]), to);
+}
+
 // Stores the first kBlocks blocks in 16 bits. A warpgroup lays out 64 rows of 128 values at a time, then copies.
 // `row_at` says where a row of the tile goes, and `column_of` where in it a weight row's value does, or -1.
 template <int kBlocks, class Acc, class RowAt, class ColumnOf>
@@ -79,8 +86,7 @@ CUTE_DEVICE void store_staged(const Tile& tile, Acc& acc, Staging& staging, RowA
   auto* rows = reinterpret_cast<uint8_t (*)[2 * kHalfN]>(staging.bytes[acc.warpgroup]);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   auto stage = [&](auto instruction, const float* eight, int row, int chunk) {
-    instruction.copy(pack(eight[0], eight[1]), pack(eight[2], eight[3]), pack(eight[4], eight[5]),
-                     pack(eight[6], eight[7]), *reinterpret_cast<cute::uint128_t*>(rows[row] + swizzled(row, chunk)));
+    stage_eight(instruction, eight, *reinterpret_cast<cute::uint128_t*>(rows[row] + swizzled(row, chunk)));
   };
 
   constexpr int kPasses = Acc::kSwapped ? cdiv(Acc::kWidth, 64) : kBlocks;
@@ -141,9 +147,7 @@ CUTE_DEVICE void store_tall(uint16_t* corner, int width, const Tile& tile, const
   sync(kFirstWarpgroup + warpgroup, kWarpgroup);
   CUTE_UNROLL
   for (int i = 0; i < kValues; i += 8) {
-    const float* eight = values + i;
-    cute::SM90_U16x8_STSM_T::copy(pack(eight[0], eight[1]), pack(eight[2], eight[3]), pack(eight[4], eight[5]),
-                                  pack(eight[6], eight[7]), staged(4 * i + thread % 32, thread / 32));
+    stage_eight(cute::SM90_U16x8_STSM_T{}, values + i, staged(4 * i + thread % 32, thread / 32));
   }
   sync(kFirstWarpgroup + warpgroup, kWarpgroup);
   CUTE_UNROLL

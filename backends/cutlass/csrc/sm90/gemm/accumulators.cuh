@@ -42,15 +42,15 @@ struct Accumulators {
   static CUTE_DEVICE int right(int i) { return i / (2 * kLeftRows) * 8 + threadIdx.x % 4 * 2 + i % 2; }
 };
 
-// Calls `use` with accumulators that hold the rows. Swapped ones are 16, 32, 64, 96 or 128 wide, and tall ones a
-// multiple of 64.
-template <class Weights, int kWidth = kHasTallTiles<Weights> ? 64 : 16, class Function>
+// Calls `use` with accumulators that hold the rows. Swapped ones double in width up to kRowsPerShape, and then grow by
+// that. Tall ones start there.
+template <class Weights, int kWidth = kHasTallTiles<Weights> ? Weights::kRowsPerShape : 16, class Function>
 CUTE_DEVICE void with_accumulators(int rows, Function use) {
   if constexpr (kWidth == 16 && Weights::kMaxSwappedRows < Weights::kMaxRows) {
     if (rows > Weights::kMaxSwappedRows) return use(Accumulators<false, kHalfN>{});
   }
   if constexpr (kWidth < Weights::kMaxSwappedRows) {
-    constexpr int kNext = kWidth == 16 ? 32 : kWidth + (kHasTallTiles<Weights> ? 64 : 32);
+    constexpr int kNext = kWidth < Weights::kRowsPerShape ? 2 * kWidth : kWidth + Weights::kRowsPerShape;
     if (rows > kWidth) return with_accumulators<Weights, kNext>(rows, use);
   }
   use(Accumulators<true, kWidth, kHasTallTiles<Weights>>{});

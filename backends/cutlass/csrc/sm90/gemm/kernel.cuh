@@ -62,7 +62,7 @@ CUTE_DEVICE void with_entries(const Params& params, const Tile& tile, View Proje
       const int like = Acc::first_in_weight_row(i);
       if (i == like) {
         entries[i] =
-            Acc::kSwapped ? held[block][like / 2] : __shfl_sync(kWholeWarp, held[block][i / 16], acc.weight_row(0, i));
+            Acc::kSwapped ? held[block][i / 2] : __shfl_sync(kWholeWarp, held[block][i / 16], acc.weight_row(0, i));
       }
       use(acc.values[block][i], entries[like]);
     }
