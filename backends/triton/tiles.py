@@ -113,8 +113,10 @@ def shared_memory(tile: GemmConfig, problem: Problem, step: Step) -> int:
     if problem.format and (x_bytes > 1 or "strided_weights" in problem.features):
         loop += tile.n * tile.k * x_bytes  # Decoded or transposed weights pass through once more.
     stored_bytes = 4 if step == "up" and problem.format else problem.dtype.itemsize
-    store = tile.m * tile.n // weights_per_tile(problem, step) * stored_bytes
-    return 3072 + (loop + store if tile.span > 1 else max(loop, store))
+    width = tile.n // weights_per_tile(problem, step)
+    store, low_rank = tile.m * width * stored_bytes, 128 * (tile.m + width) if "lora" in problem.features else 0
+    # Across tiles, Triton may pipeline a low-rank term's operands too.
+    return 3072 + (loop + store + tile.stages * low_rank if tile.span > 1 else max(loop, store, low_rank))
 
 
 def multiplies_quantized(problem: Problem) -> bool:

@@ -90,6 +90,14 @@ def test_the_backward_pass_compiles_and_fits(architecture, pytestconfig):
         assert kernel["tensor_cores"] and not kernel["may_overwrite_operand"], kernel
 
 
+def test_a_low_rank_term_fits_and_keeps_the_widest_swizzle(pytestconfig):
+    """With a narrower one after the main loop's, ptxas 12.8 makes wgmma's descriptors from unset registers."""
+    kernels = compiled(pytestconfig, "sm90", "lora")
+    assert [kernel["name"] for kernel in kernels] == [*["grouped_down"] * 4, "grouped_back_down", "grouped_back"]
+    assert [kernel["swizzles"] for kernel in kernels] == [[128]] * len(kernels)
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY["sm90"]
+
+
 def test_older_builds_are_assembled_for_the_card_at_hand(pytestconfig):
     assert compiled(pytestconfig, "sm90", "older") == {
         name: [{"ptx": name, "cubin": "sm_90", "instructions": ["mma.sync"]}] * 2 for name in ("sm80", "sm89")

@@ -2,6 +2,7 @@
 
 With `formula` after the architecture, it compiles the formula's configs for every format instead.
 With `training`, it compiles the largest tiles of a training step.
+With `lora`, it compiles the kernels that add a low-rank term.
 With `older`, it compiles the builds for older cards, as the parity suite runs them on that GPU.
 It is a program because a process that has Triton's interpreter on can't compile.
 """
@@ -28,6 +29,8 @@ from moe_dispatch.quant.tensor import quantize
 from moe_dispatch_backends.cutlass.blackwell import BlackwellLayer
 from moe_dispatch_backends.triton import backward, routing, tiles
 from moe_dispatch_backends.triton.compilers import AbsentGPU
+from moe_dispatch_backends.triton.kernels.grouped import grouped_down
+from moe_dispatch_backends.triton.kernels.operands import LowRank
 from moe_dispatch_backends.triton.layer import TritonLayer
 from moe_dispatch_backends.triton.plan import GemmPlan
 from tests.support import older_builds
@@ -133,6 +136,22 @@ def training_launches(architecture):
     return [launch for launch in found if launch.kernel.__name__.startswith("grouped")]
 
 
+def lora_launches(architecture):
+    """Gives the GEMMs that add a low-rank term to narrow experts, in tiles whose left operand has up to 256 rows."""
+    weights, found = ExpertWeights(empty(8, 128, 256), empty(8, 256, 64)), []
+    wide, spanning = tiles.GemmConfig(16, 256, 64, 1, 4, 3, swap=True), tiles.GemmConfig(256, 64, 64, 1, 4, 4, span=4)
+    for tokens, rank, tile in ((9, 24, None), (9, 8, wide), (4096, 32, spanning), (4096, 64, None)):
+        problem = explain(weights, tokens=tokens, k=2, device=architecture).problem
+        lora = Factors(empty(8, rank, 256), empty(8, 128, rank), empty(8, rank, 64), empty(8, 256, rank))
+        call = replace(sample_call(replace(problem, features=problem.features | {"lora"})), lora=lora)
+        forced = tile and GemmPlan(*(tiles.legalize(tile, call.problem, step) for step in tiles.STEPS), "")
+        found += [launch for launch in TritonLayer(weights).launches(call, forced) if launch.kernel is grouped_down]
+    with patch.object(backward, "start_all", lambda launches, *_: found.extend(launches)):
+        asked = Backward(call=call, wanted=frozenset({"hidden"}), kept=empty(4096, 2, 128))
+        backward.BackwardPass(TritonLayer(weights), asked).run()
+    return [launch for launch in found if any(isinstance(argument, LowRank) for argument in launch.arguments)]
+
+
 def conversions(target):
     """The formats take turns, since they compile alike for every card but in how they round to e4m3."""
     source, ids = empty(3, 200, 288), empty(4, 2, dtype=torch.int32)
@@ -200,6 +219,7 @@ def facts_of(kernel):
         "stack": stack_bytes(kernel),
         "tensor_cores": "mma" in ptx,
         "may_overwrite_operand": branches_while_reading_registers(ptx),
+        "swizzles": sorted(set(map(int, re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"])))),
     }
 
 
@@ -209,11 +229,10 @@ if __name__ == "__main__":
     if "formula" in sys.argv:
         named = formula_launches(target.architecture)
         facts = {name: facts_of(launch.start(target, only_compile=True)) for name, launch in named.items()}
-    elif "training" in sys.argv:
-        facts = [facts_of(launch.start(target, only_compile=True)) for launch in training_launches(target.architecture)]
     elif "older" in sys.argv:
         older_builds.install()
         facts = {name: list(older_facts(name)) for name in older_builds.ARCHITECTURES}
     else:
-        facts = [facts_of(launch.start(target, only_compile=True)) for launch in launches(target.architecture)]
+        chosen = {"training": training_launches, "lora": lora_launches}.get(sys.argv[-1], launches)
+        facts = [facts_of(launch.start(target, only_compile=True)) for launch in chosen(target.architecture)]
     json.dump(facts, sys.stdout)

@@ -118,11 +118,13 @@ def add_low_rank(
     total: tl.tensor, term: LowRank, block: RowBlock, first: tl.tensor, OUTPUTS: tl.constexpr, SWAP: tl.constexpr
 ) -> tl.tensor:
     """Adds the term to the block's sums, which begin at the output `first`. SWAP is the main loop's."""
-    STEP: tl.constexpr = 16 if term.RANK <= 16 else 32
     BLOCK: tl.constexpr = total.shape[1]
     outputs, factor = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK), term.factor
     factors = factor.start + block.expert.to(tl.int64) * factor.EXPERT + outputs[:, None] * factor.ROW
     total = total.T if SWAP else total
+    # Rows of 128 bytes keep the widest swizzle. After the main loop, ptxas 12.8 miscompiles the descriptors of an
+    # operand with a narrower one, unless at most two wgmmas read it.
+    STEP: tl.constexpr = 16 if term.RANK <= 16 and total.shape[0] <= 128 else 128 // term.rows.dtype.element_ty.itemsize
     for start in tl.range(0, term.RANK, STEP, num_stages=1):
         ranks, inside = (start + tl.arange(0, STEP))[None, :], within(start, STEP, term.RANK)[None, :]
         x = tl.load(term.rows + block.rows.to(tl.int64)[:, None] * term.RANK + ranks, block.live[:, None] & inside, 0.0)

@@ -193,7 +193,12 @@ def test_gradients_in_large_tiles(backend, quant, tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("quant", [None, "w4a16"])
-def test_lora_in_large_tiles(backend, quant):
-    case = with_lora(case_for(backend, 1100, hidden=640, intermediate=384, experts=6, k=3, quant=quant).packed())
+@pytest.mark.parametrize(
+    ("tokens", "intermediate", "ranks"), [(1100, 384, (4, 40)), (9, 128, (24, 24)), (1100, 64, (64, 64))]
+)
+def test_lora_in_large_tiles(backend, quant, tokens, intermediate, ranks):
+    """Narrow experts' main loops fold away, so their operands lie at the same fixed address as the factors."""
+    case = case_for(backend, tokens, hidden=640, intermediate=intermediate, experts=6, k=3, quant=quant)
+    case = with_lora(case.packed(), ranks)
     check(case, backend)
     check_gradients(case, backend)
