@@ -67,6 +67,8 @@ def test_each_key_changed_null_or_absent(tmp_path, case):
     block, hidden = block_of(saved_layer(tmp_path, case, MODELS[case])), torch.randn(16, HIDDEN)
     saved, compared, different = config_of(tmp_path), 0, []
     for key, values in VALUES.items():
+        if case == "gpt_oss" and key.startswith("swiglu") and not hasattr(transformers.GptOssConfig, key):
+            continue  # Older releases ignore what the checkpoint says.
         for value in (*values, None, ABSENT) if key in saved else values:
             rewrite(tmp_path, saved | {key: value})
             try:

@@ -43,6 +43,6 @@ def test_scratch_stops_growing(capturable, quant, monkeypatch):  # noqa: F811
     case = make_case(100_000, quant=quant)
     out = check(case, capturable)
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]  # The allocator may hand out a larger block.
     case.run(capturable, out=out)
-    assert torch.cuda.max_memory_allocated() - before <= sizes.SCRATCH_BYTES
+    assert 0 < torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= sizes.SCRATCH_BYTES

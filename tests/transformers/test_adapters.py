@@ -105,10 +105,11 @@ def test_nothing_is_as_large_as_the_float_experts(quant):
 
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **options or {})
-            if isinstance(result, torch.Tensor) and not function.is_view:
+            if isinstance(result, torch.Tensor) and not (function.is_view or function._schema.is_mutable):
                 self.largest = max(self.largest, result.numel())
             return result
 
+    logits(twins("qwen3_moe", None)[0])  # The torch backend's very first call frees a large block on purpose.
     largest = []
     for model in twins("qwen3_moe", quant):
         with Sizes() as sizes:

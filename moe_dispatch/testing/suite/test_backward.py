@@ -194,10 +194,10 @@ def test_gradients_in_large_tiles(backend, quant, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("quant", [None, "w4a16"])
 @pytest.mark.parametrize(
-    ("tokens", "intermediate", "ranks"), [(1100, 384, (4, 40)), (9, 128, (24, 24)), (1100, 64, (64, 64))]
+    ("tokens", "intermediate", "ranks"), [(1100, 384, (4, 40)), (9, 128, (24, 24)), (1100, 384, (32, 32))]
 )
 def test_lora_in_large_tiles(backend, quant, tokens, intermediate, ranks):
-    """Narrow experts' main loops fold away, so their operands lie at the same fixed address as the factors."""
+    """In narrow experts' kernels, the factors take the same fixed address of shared memory as the main operands."""
     case = case_for(backend, tokens, hidden=640, intermediate=intermediate, experts=6, k=3, quant=quant)
     case = with_lora(case.packed(), ranks)
     check(case, backend)
