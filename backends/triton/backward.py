@@ -57,7 +57,7 @@ class BackwardPass:
         _, _, a, b = call.lora
         to_output = set() if call.weight_on_input else wanted & {"topk_weights"}
         update = None if a is None or b is None else low_rank(self._times(d_out, b), a.mT)
-        config, programs, tile = self.products.plan("down", down)
+        config, programs, tile = self.products.plan("down", down, update)
         columns = cdiv(problem.intermediate, config.k)
 
         d_kept = (

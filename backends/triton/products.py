@@ -47,7 +47,7 @@ class Products:
 
     def back(self, x: Indexed, parts: Sequence[ProjectionViews], out: Indexed, update: LowRank | None = None) -> Launch:
         """Multiplies x by one matrix of each expert, or by two that lie one below the other."""
-        config, grid, tile = self.plan("back", parts[0])
+        config, grid, tile = self.plan("back", parts[0], update)
         arguments: list[object] = [None] * 6
         for index, part in enumerate(parts):
             own = x.start[:, index * part.shape[0] :][:, : part.shape[0]]
@@ -66,8 +66,10 @@ class Products:
         config, grid, tile = _plan(self.problem, "outer", *out.shape[1:], False)
         return launch(backward.grouped_outer, grid, (left, right, strided(out), self.routing, tile), config)
 
-    def plan(self, step: Step, weights: ProjectionViews) -> tuple[Config, int, Tile]:
-        return _plan(self.problem, step, *weights.shape, weights.is_packed)
+    def plan(self, step: Step, weights: ProjectionViews, update: LowRank | None) -> tuple[Config, int, Tile]:
+        rows, columns = weights.shape
+        columns = max(columns, tiles.MIN_LOW_RANK_WIDTH) if update else columns
+        return _plan(self.problem, step, rows, columns, weights.is_packed)
 
 
 def launch(kernel: object, programs: int, arguments: tuple[object, ...], config: Config) -> Launch:

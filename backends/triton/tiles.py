@@ -17,6 +17,7 @@ Step = Literal["up", "down"]
 STEPS: tuple[Step, Step] = ("up", "down")
 Size = Annotated[int, msgspec.Meta(gt=0)]
 MIN_K = 32
+MIN_LOW_RANK_WIDTH = 64  # A transposed factor's rows are as wide as the tile, and `add_low_rank` needs 128 bytes.
 MAX_SUMS_PER_THREAD = 128  # More fp32 accumulators spill out of 255 registers.
 # The tables' names for the fields of a config.
 KEYS = {"m": "BLOCK_SIZE_M", "n": "BLOCK_SIZE_N", "k": "BLOCK_SIZE_K", "group_m": "GROUP_SIZE_M"}
@@ -75,9 +76,10 @@ def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
     max_k = min(256, max(MIN_K, next_power_of_2(inputs)))
     if (run := scale_run(problem, ACTIVATION_GROUP)) >= MIN_K and problem.format and not scales_first(problem):
         max_k = min(max_k, run)  # A step along K then has one scale, which multiplies its sums.
+    min_n = MIN_LOW_RANK_WIDTH if "lora" in problem.features else 16
     tile = GemmConfig(
         m=power_between(tile.m, 16, 256),
-        n=power_between(tile.n // halves, 16, min(256, max(16, next_power_of_2(outputs)))) * halves,
+        n=power_between(tile.n // halves, min_n, min(256, next_power_of_2(outputs))) * halves,
         k=power_between(tile.k, MIN_K, max_k),
         group_m=min(tile.group_m, 64),
         warps=power_between(tile.warps, 2, 8),
@@ -86,6 +88,8 @@ def legalize(tile: GemmConfig, problem: Problem, step: Step) -> GemmConfig:
         tma=tile.tma and hardware.has_tma(problem.target),
         span=min(tile.span, 64) if step == "down" else 1,
     )
+    if "lora" in problem.features and tile.m * tile.n // halves <= 16 * 64:
+        tile = replace(tile, warps=min(tile.warps, 4))  # With 8, wgmmas are 8 wide, which ptxas 12.8 gets wrong too.
     max_sums, is_strided = MAX_SUMS_PER_THREAD, "strided_weights" in problem.features
     if problem.dtype == torch.float32 and not multiplies_quantized(problem):
         # Without tensor cores a step is unrolled into scalar products, and its operands need registers too.

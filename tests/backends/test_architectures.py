@@ -94,7 +94,8 @@ def test_a_low_rank_term_fits_and_keeps_the_widest_swizzle(pytestconfig):
     """With a narrower one after the main loop's, ptxas 12.8 makes wgmma's descriptors from unset registers."""
     kernels = compiled(pytestconfig, "sm90", "lora")
     assert [kernel["name"] for kernel in kernels] == [*["grouped_down"] * 4, "grouped_back_down", "grouped_back"]
-    assert [kernel["swizzles"] for kernel in kernels] == [[128]] * len(kernels)
+    assert [kernel["last_swizzles"] for kernel in kernels] == [[128, 128]] * len(kernels)
+    assert min(min(kernel["wgmma_widths"]) for kernel in kernels) > 8  # Those have another stride, to the same effect.
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY["sm90"]
 
 

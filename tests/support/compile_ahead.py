@@ -137,18 +137,20 @@ def training_launches(architecture):
 
 
 def lora_launches(architecture):
-    """Gives the GEMMs that add a low-rank term to narrow experts, in tiles whose left operand has up to 256 rows."""
-    weights, found = ExpertWeights(empty(8, 128, 256), empty(8, 256, 64)), []
+    """Gives the GEMMs that add a low-rank term to narrow experts: the down projection, and both that go back."""
+    found = []
     wide, spanning = tiles.GemmConfig(16, 256, 64, 1, 4, 3, swap=True), tiles.GemmConfig(256, 64, 64, 1, 4, 4, span=4)
-    for tokens, rank, tile in ((9, 24, None), (9, 8, wide), (4096, 32, spanning), (4096, 64, None)):
-        problem = explain(weights, tokens=tokens, k=2, device=architecture).problem
-        lora = Factors(empty(8, rank, 256), empty(8, 128, rank), empty(8, rank, 64), empty(8, 256, rank))
+    crowded = tiles.GemmConfig(16, 128, 64, 1, 8, 3, swap=True)
+    cases = ((256, 9, 24, None), (256, 9, 8, wide), (256, 4096, 32, spanning), (16, 9, 32, crowded))
+    for hidden, tokens, rank, tile in cases:
+        layer = TritonLayer(ExpertWeights(empty(8, 128, hidden), empty(8, hidden, 64)))
+        problem = explain(layer.weights, tokens=tokens, k=2, device=architecture).problem
+        lora = Factors(empty(8, rank, hidden), empty(8, 128, rank), empty(8, rank, 64), empty(8, hidden, rank))
         call = replace(sample_call(replace(problem, features=problem.features | {"lora"})), lora=lora)
         forced = tile and GemmPlan(*(tiles.legalize(tile, call.problem, step) for step in tiles.STEPS), "")
-        found += [launch for launch in TritonLayer(weights).launches(call, forced) if launch.kernel is grouped_down]
+        found += [launch for launch in layer.launches(call, forced) if launch.kernel is grouped_down]
     with patch.object(backward, "start_all", lambda launches, *_: found.extend(launches)):
-        asked = Backward(call=call, wanted=frozenset({"hidden"}), kept=empty(4096, 2, 128))
-        backward.BackwardPass(TritonLayer(weights), asked).run()
+        backward.BackwardPass(layer, Backward(call=call, wanted=frozenset({"hidden"}), kept=empty(9, 2, 128))).run()
     return [launch for launch in found if any(isinstance(argument, LowRank) for argument in launch.arguments)]
 
 
@@ -188,6 +190,13 @@ def branches_while_reading_registers(ptx):
     return "RB" in "".join(mark.lastgroup for mark in marks)
 
 
+def last_swizzles(ttgir):
+    """Returns the swizzles' widths of the operands that the last wgmma takes from shared memory."""
+    widths = dict(re.findall(r"(#shared\d*) = .*swizzlingByteWidth = (\d+)", ttgir))
+    *_, last = "", *re.findall(r"warp_group_dot .*", ttgir)
+    return [int(widths[layout]) for layout in re.findall(r"#shared\d*", last)]
+
+
 def dump(kernel, option):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"]), file.flush()
@@ -219,7 +228,8 @@ def facts_of(kernel):
         "stack": stack_bytes(kernel),
         "tensor_cores": "mma" in ptx,
         "may_overwrite_operand": branches_while_reading_registers(ptx),
-        "swizzles": sorted(set(map(int, re.findall(r"swizzlingByteWidth = (\d+)", kernel.asm["ttgir"])))),
+        "wgmma_widths": sorted(set(map(int, re.findall(r"mma_async\S*\.m64n(\d+)", ptx)))),
+        "last_swizzles": last_swizzles(kernel.asm["ttgir"]),
     }
 
 

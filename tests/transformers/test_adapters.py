@@ -105,7 +105,8 @@ def test_nothing_is_as_large_as_the_float_experts(quant):
 
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **options or {})
-            if isinstance(result, torch.Tensor) and not (function.is_view or function._schema.is_mutable):
+            is_alias = function.is_view or function.overloadpacket is torch.ops.aten.set_
+            if isinstance(result, torch.Tensor) and not is_alias:
                 self.largest = max(self.largest, result.numel())
             return result
 

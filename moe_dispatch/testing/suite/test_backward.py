@@ -194,11 +194,12 @@ def test_gradients_in_large_tiles(backend, quant, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("quant", [None, "w4a16"])
 @pytest.mark.parametrize(
-    ("tokens", "intermediate", "ranks"), [(1100, 384, (4, 40)), (9, 128, (24, 24)), (1100, 384, (32, 32))]
+    ("tokens", "hidden", "intermediate", "ranks"),
+    [(1100, 640, 384, (4, 40)), (1100, 640, 384, (32, 32)), (9, 640, 128, (24, 24)), (9, 16, 64, (32, 32))],
 )
-def test_lora_in_large_tiles(backend, quant, tokens, intermediate, ranks):
+def test_lora_in_each_shape_of_tile(backend, quant, tokens, hidden, intermediate, ranks):
     """In narrow experts' kernels, the factors take the same fixed address of shared memory as the main operands."""
-    case = case_for(backend, tokens, hidden=640, intermediate=intermediate, experts=6, k=3, quant=quant)
+    case = case_for(backend, tokens, hidden=hidden, intermediate=intermediate, experts=6, k=3, quant=quant)
     case = with_lora(case.packed(), ranks)
     check(case, backend)
     check_gradients(case, backend)
