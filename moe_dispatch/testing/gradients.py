@@ -36,11 +36,19 @@ def trainable(case: Case, names: Collection[str] | None = None) -> tuple[Case, d
     return case.but(hidden=hidden, scores=scores, weights=weights, options=options), leaves
 
 
+def both_passes(
+    case: Case, backend: Preference, d_out: Tensor, names: Collection[str] | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the result, and the gradients of these names, or all."""
+    case, leaves = trainable(case, names)
+    out = case.run(backend)
+    return out.detach(), dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), d_out), strict=True))
+
+
 def gradients(
     case: Case, backend: Preference, d_out: Tensor, names: Collection[str] | None = None
 ) -> dict[str, Tensor]:
-    case, leaves = trainable(case, names)
-    return dict(zip(leaves, torch.autograd.grad(case.run(backend), list(leaves.values()), d_out), strict=True))
+    return both_passes(case, backend, d_out, names)[1]
 
 
 def expected_gradients(case: Case, decision: Decision, d_out: Tensor) -> dict[str, tuple[Tensor, Tensor]]:

@@ -11,7 +11,7 @@ from moe_dispatch.quant.schemes import SCHEMES
 from moe_dispatch.runtime import registry
 from moe_dispatch.runtime.arguments import output_shape
 from moe_dispatch.testing.cases import DEVICE, make_case, normal
-from moe_dispatch.testing.gradients import distances, expected_gradients, trainable
+from moe_dispatch.testing.gradients import both_passes, distances, expected_gradients
 from moe_dispatch.testing.oracle import expected, row_errors
 
 ACTIVATIONS = {
@@ -147,9 +147,7 @@ def assert_gradients(found, expected):
 def check_gradients(case, backend, names=None, d_out=None):
     """Runs both passes, checks the result and the gradients of these names, or all, and returns those gradients."""
     decision, d_out = accepted(case, backend), gradient_for(case) if d_out is None else d_out
-    learning, leaves = trainable(case, names)
-    out = learning.run(backend)
-    assert_within(out.detach(), *expected(case, decision))  # No gradient shows a fault in the down projection.
-    found = dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), d_out), strict=True))
+    out, found = both_passes(case, backend, d_out, names)
+    assert_within(out, *expected(case, decision))  # No gradient shows a fault in the down projection.
     assert_gradients(found, expected_gradients(case, decision, d_out))
     return found
